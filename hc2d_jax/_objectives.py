@@ -1,0 +1,127 @@
+"""The objectives of HC2D's two phases (equations 7, 8 and 12)."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, Int, PyTree
+
+from ._attention import (
+    Attention,
+    Coefficient,
+    Scalar,
+    asymmetric_loss,
+    introspection_terms,
+    mean_over_batch,
+    positive_loss,
+)
+
+ApplyFn = Callable[[PyTree, Any], tuple[Any, Attention]]
+ClassificationLoss = Callable[[Any, Any], Float[Array, " batch"]]
+
+
+def _cross_entropy(
+    logits: Float[Array, "batch classes"], labels: Int[Array, " batch"]
+) -> Float[Array, " batch"]:
+    return optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), labels)
+
+
+@functools.partial(jax.jit, static_argnames=("apply_fn", "classification_loss"))
+def separation_loss(
+    params: PyTree,
+    snapshot_params: PyTree,
+    batch: Mapping[str, Any],
+    *,
+    apply_fn: ApplyFn,
+    lambda_ind: Coefficient = 1.0,
+    mass: Coefficient = 0.8,
+    alpha: Coefficient = 1e-3,
+    beta: Coefficient = 1e-2,
+    gamma: Coefficient = 0.1,
+    classification_loss: ClassificationLoss = _cross_entropy,
+) -> tuple[Scalar, dict[str, Scalar]]:
+    """Phase I, pattern separation: classification + `lambda_ind` · introspection (equation 8).
+
+    The parameters that this phase ends with are the hippocampal teacher of Phase II.
+
+    Args:
+        params: The student's parameters.
+        snapshot_params: The model as it was before this task.
+        batch: Holds "image" (whatever `apply_fn` takes, such as a frozen encoder's tokens),
+            "label" and, optionally, each example's "weight". If it holds "snapshot_attention",
+            the snapshot is not run and `snapshot_params` may be None.
+        apply_fn: Maps (params, inputs) to (logits, attention over patches). It is static under
+            jit, so pass the same function each time.
+        lambda_ind: Weight of the introspection loss.
+        mass: See `introspection_loss`.
+        alpha: See `introspection_loss`.
+        beta: See `introspection_loss`.
+        gamma: See `introspection_loss`.
+        classification_loss: Maps (logits, labels) to each example's loss. Static too.
+
+    Returns:
+        The loss, and its terms before weighting: "classification", "introspection", and the
+        latter's parts "core", "uniformity" and "cosine".
+    """
+    logits, student = apply_fn(params, batch["image"])
+    snapshot = _teacher_attention("snapshot", snapshot_params, batch, apply_fn)
+    weight = batch.get("weight")
+    terms = introspection_terms(
+        student, snapshot, mass=mass, alpha=alpha, beta=beta, gamma=gamma, weight=weight
+    )
+    terms["classification"] = mean_over_batch(classification_loss(logits, batch["label"]), weight)
+    return terms["classification"] + lambda_ind * terms["introspection"], terms
+
+
+@functools.partial(jax.jit, static_argnames=("apply_fn", "classification_loss", "per_head"))
+def consolidation_loss(
+    params: PyTree,
+    snapshot_params: PyTree,
+    hippocampal_params: PyTree,
+    batch: Mapping[str, Any],
+    *,
+    apply_fn: ApplyFn,
+    lambda_pos: Coefficient = 1.0,
+    lambda_neg: Coefficient = 1.0,
+    mass: Coefficient = 0.8,
+    per_head: bool = True,
+    classification_loss: ClassificationLoss = _cross_entropy,
+) -> tuple[Scalar, dict[str, Scalar]]:
+    """Phase II, consolidation: classification + both teachers' attention losses (equation 12).
+
+    Args:
+        params: The student's parameters. Start them where Phase I started, not where it ended.
+        snapshot_params: The model as it was before this task.
+        hippocampal_params: The model that Phase I produced.
+        batch: As in `separation_loss`. "hippocampal_attention" likewise stands in for
+            `hippocampal_params`.
+        apply_fn: As in `separation_loss`.
+        lambda_pos: Weight of `positive_loss`, against the snapshot.
+        lambda_neg: Weight of `asymmetric_loss`, against the hippocampal teacher.
+        mass: See `asymmetric_loss`.
+        per_head: See `asymmetric_loss`.
+        classification_loss: As in `separation_loss`.
+
+    Returns:
+        The loss, and its terms before weighting: "classification", "positive" and "asymmetric".
+    """
+    logits, student = apply_fn(params, batch["image"])
+    snapshot = _teacher_attention("snapshot", snapshot_params, batch, apply_fn)
+    hippocampal = _teacher_attention("hippocampal", hippocampal_params, batch, apply_fn)
+    weight = batch.get("weight")
+    classification = mean_over_batch(classification_loss(logits, batch["label"]), weight)
+    positive = positive_loss(student, snapshot, weight=weight)
+    asymmetric = asymmetric_loss(student, hippocampal, mass=mass, per_head=per_head, weight=weight)
+    terms = {"classification": classification, "positive": positive, "asymmetric": asymmetric}
+    return classification + lambda_pos * positive + lambda_neg * asymmetric, terms
+
+
+def _teacher_attention(
+    teacher: str, params: PyTree, batch: Mapping[str, Any], apply_fn: ApplyFn
+) -> Attention:
+    if (attention := batch.get(f"{teacher}_attention")) is not None:
+        return attention
+    return apply_fn(jax.lax.stop_gradient(params), batch["image"])[1]
