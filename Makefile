@@ -1,0 +1,44 @@
+# Every target sets up the environment that it needs. For another Python:
+#   make test PYTHON=python3.12 VENV=.venv312
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
+
+.PHONY: demo test test-all test-slow lint format lock
+
+demo: $(VENV)/.installed
+	$(BIN)/python main.py --config=configs/demo.py
+
+test: $(VENV)/.installed-dev
+	$(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/.installed-dev
+	$(PYTEST) -m slow
+
+test-all: test test-slow
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: $(VENV)/.installed-dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+# Pins pyproject.toml's dependencies for every supported Python and platform. It needs uv.
+LOCK := uv pip compile --quiet --universal --python-version=3.11 --no-annotate --custom-compile-command="make lock"
+lock:
+	$(LOCK) pyproject.toml --output-file=requirements.txt
+	$(LOCK) --group=dev --constraint=requirements.txt --output-file=requirements-dev.txt
+
+$(VENV)/.installed: requirements.txt
+	@$(PYTHON) -c 'import sys; sys.exit("clvit needs Python 3.11 or later: make PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --requirement=requirements.txt
+	@touch $@
+
+$(VENV)/.installed-dev: requirements-dev.txt $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet --requirement=requirements-dev.txt
+	@touch $@
