@@ -1,0 +1,102 @@
+"""Labelled images as plain values, whether they are in memory or read on demand."""
+
+import dataclasses
+import logging
+import zlib
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from jaxtyping import Int, UInt8
+
+log = logging.getLogger(__name__)
+
+Pixels = UInt8[np.ndarray, "height width 3"]
+Indices = Int[np.ndarray, " examples"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Examples:
+    """Images with random access. All labels are known without reading any image.
+
+    Attributes:
+        read: Returns the image at a position. Sizes may differ.
+        labels: The class index at each position.
+    """
+
+    read: Callable[[int], Pixels]
+    labels: Indices
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def take(self, positions: Int[np.ndarray, " chosen"]) -> "Examples":
+        """Returns the examples at `positions`, in that order."""
+        return Examples(lambda i: self.read(int(positions[i])), self.labels[positions])
+
+    def of_classes(self, classes: range) -> "Examples":
+        """Returns the examples whose label is in `classes`."""
+        return self.take(np.flatnonzero(np.isin(self.labels, classes)))
+
+    def followed_by(self, other: "Examples") -> "Examples":
+        """Returns these examples and then the others."""
+        count = len(self)
+        return Examples(
+            lambda i: self.read(i) if i < count else other.read(i - count),
+            np.concatenate([self.labels, other.labels]),
+        )
+
+    def estimated_bytes(self) -> float:
+        """Estimates the size of all decoded images from a few that are evenly spread."""
+        sample = np.linspace(0, len(self) - 1, min(len(self), 32), dtype=int)
+        return len(self) * float(np.mean([self.read(int(i)).nbytes for i in sample]))
+
+    def in_memory(self) -> "Examples":
+        """Decodes every image now."""
+        return Examples([self.read(i) for i in range(len(self))].__getitem__, self.labels)
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    """A classification data set. Labels index `class_names`."""
+
+    class_names: tuple[str, ...]
+    train: Examples
+    test: Examples
+
+
+def positions_by_class(labels: Indices, num_classes: int) -> list[Int[np.ndarray, " _"]]:
+    """Returns, for each class, the positions of its examples in ascending order."""
+    ends = np.cumsum(np.bincount(labels, minlength=num_classes))
+    return np.split(np.argsort(labels, kind="stable"), ends[:-1])
+
+
+def split_each_class(
+    examples: Examples, class_names: Sequence[str], count: Callable[[int], int], purpose: str
+) -> tuple[Examples, Examples]:
+    """Draws `count(size of the class)` examples from each class; returns them and the rest.
+
+    The draw depends on the class's name and on `purpose` alone. It is the same for every seed, so
+    runs are compared on the same images, and adding a class does not move the others' images.
+    """
+    drawn = np.zeros(len(examples), bool)
+    by_class = positions_by_class(examples.labels, len(class_names))
+    for name, positions in zip(class_names, by_class, strict=True):
+        rng = np.random.default_rng(zlib.crc32(f"{purpose}/{name}".encode(errors="replace")))
+        drawn[rng.permutation(positions)[: count(len(positions))]] = True
+    return examples.take(np.flatnonzero(drawn)), examples.take(np.flatnonzero(~drawn))
+
+
+def hold_out(
+    examples: Examples, class_names: Sequence[str], fraction: float, purpose: str
+) -> Dataset:
+    """Sets `fraction` of each class aside for scoring: at least one image, but never the last."""
+    held, rest = split_each_class(
+        examples, class_names, lambda size: min(size - 1, max(1, round(fraction * size))), purpose
+    )
+    return Dataset(tuple(class_names), train=rest, test=held)
+
+
+def with_seeded_test_split(examples: Examples, class_names: Sequence[str]) -> Dataset:
+    """Makes a data set of images that come without a test split."""
+    log.info("The data has no test split, so a seeded fifth of each class serves as one.")
+    return hold_out(examples, class_names, 0.2, "test")

@@ -1,0 +1,88 @@
+"""Reads a folder of class folders, with or without `train/` and `test/`."""
+
+import logging
+import os
+import unicodedata
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from clvit.data import images
+from clvit.data.examples import Dataset, Examples, with_seeded_test_split
+from clvit.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_TEST_FOLDERS = ("test", "val", "validation")
+_LAYOUT = (
+    "Expected FOLDER/<class>/<image>, "
+    "or FOLDER/train/<class>/<image> beside FOLDER/test/<class>/<image>."
+)
+
+
+def load(root: Path, short_side: int) -> Dataset:
+    """Reads the images under `root`, making a test split if there is none."""
+    tests = [root / name for name in _TEST_FOLDERS if (root / name).is_dir()]
+    # "train" is a class in CIFAR-100 and DomainNet, so that folder alone does not mean a split.
+    is_split = (root / "train").is_dir() and (bool(tests) or len(_subfolders(root)) == 1)
+    train = _list_classes(root / "train" if is_split else root)
+    names = tuple(train)
+    if not (is_split and tests):
+        return with_seeded_test_split(as_examples(train, names, short_side), names)
+    test = _list_classes(tests[0])
+    if unknown := sorted(set(test) - set(train)):
+        raise UserError(
+            f"{tests[0]} has classes that {root / 'train'} lacks: {', '.join(unknown)}. "
+            "Give each a folder of the same name in both."
+        )
+    return Dataset(
+        names, as_examples(train, names, short_side), as_examples(test, names, short_side)
+    )
+
+
+def as_examples(
+    files: Mapping[str, Sequence[Path]], class_names: Sequence[str], short_side: int
+) -> Examples:
+    """Makes examples of each class's files, which are decoded when they are read."""
+    paths = [path for name in class_names for path in files.get(name, ())]
+    sizes = [len(files.get(name, ())) for name in class_names]
+    labels = np.repeat(np.arange(len(class_names)), sizes)
+    return Examples(lambda i: images.decode(paths[i], short_side, str(paths[i])), labels)
+
+
+def _list_classes(root: Path) -> dict[str, list[Path]]:
+    classes: dict[str, list[Path]] = {}
+    for folder in _subfolders(root):
+        if not (files := _list_images(folder)):
+            raise UserError(f"{folder} holds no images. {_LAYOUT}")
+        classes.setdefault(unicodedata.normalize("NFC", folder.name), []).extend(files)
+    if not classes:
+        raise UserError(f"{root} holds no class folders. {_LAYOUT}")
+    return dict(sorted(classes.items()))
+
+
+def _subfolders(root: Path) -> list[Path]:
+    return sorted(path for path in root.iterdir() if path.is_dir() and _is_visible(path.name))
+
+
+def _list_images(folder: Path) -> list[Path]:
+    files: list[Path] = []
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        folders[:] = filter(_is_visible, folders)
+        files += (Path(parent, name) for name in names if _is_visible(name))
+    return [path for path in sorted(files) if _opens(path)]
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith(".") and name not in ("__MACOSX", "Thumbs.db")
+
+
+def _opens(path: Path) -> bool:
+    try:
+        Image.open(path).close()
+    except images.UNREADABLE as error:
+        log.warning("Skipped %s: %s", path, error)
+        return False
+    return True

@@ -1,0 +1,41 @@
+"""Turns `data.source`, a name or a path, into a data set."""
+
+from pathlib import Path
+
+import numpy as np
+
+from clvit.data import folders
+from clvit.data.examples import Dataset, Examples, with_seeded_test_split
+from clvit.errors import UserError
+
+
+def load(source: str, image_size: int) -> Dataset:
+    """Opens a data set without decoding its images, preparing it first if need be."""
+    # Twice the model's size leaves a random crop enough detail, and bounds what a photo costs.
+    short_side = 2 * image_size
+    path = Path(source).expanduser().absolute()
+    if path.is_dir() and not (path / "dataset_info.json").exists():
+        return folders.load(path, short_side)
+    if source == "digits":
+        return _digits()
+    if not path.exists() and (source.startswith(("/", ".", "~")) or source.endswith((".gz", "/"))):
+        raise UserError(f"data.source={source} does not exist. Check the path.")
+
+    from clvit.data import catalog  # tfds takes seconds to import.
+
+    if path.is_dir():
+        return catalog.load_prepared(str(path), short_side)
+    if path.exists():
+        return catalog.load_cifar_archive(path, short_side)
+    return catalog.load_named(source, short_side)
+
+
+def _digits() -> Dataset:
+    """The UCI handwritten digits (Alpaydin and Kaynak, 1998) that scikit-learn ships: 8x8, grey."""
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    grey = np.round(digits.images * 255 / 16).astype(np.uint8)
+    pixels = np.repeat(grey[..., None], 3, axis=-1)
+    names = [str(name) for name in digits.target_names]
+    return with_seeded_test_split(Examples(pixels.__getitem__, digits.target), names)

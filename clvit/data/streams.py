@@ -1,0 +1,127 @@
+"""Batches as pure functions of a seed and a step, so that any step can be made again."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import grain
+import numpy as np
+from jaxtyping import Int, UInt32
+
+from clvit.data.examples import Examples, Indices
+from clvit.data.transforms import Transform
+
+# "image", "label" and "weight"; in training also the "seed" of each example's randomness.
+Batch = dict[str, Any]
+Seeds = UInt32[np.ndarray, " examples"]
+
+
+def seed_for(*parts: int | str) -> int:
+    """Derives an independent seed from a path such as (run's seed, task, phase, step)."""
+    words = [zlib.crc32(part.encode()) if isinstance(part, str) else part for part in parts]
+    # SeedSequence pads with zeros, so without the length (1,) and (1, 0) would be one seed.
+    return int(np.random.SeedSequence([len(words), *words]).generate_state(1, np.uint64)[0])
+
+
+def example_seeds(seed: int, count: int) -> Seeds:
+    """Returns a seed for each of `count` examples."""
+    return np.random.default_rng(seed).integers(2**32, size=count, dtype=np.uint32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pool:
+    """What a phase draws from.
+
+    Attributes:
+        examples: Every example that it may draw.
+        shards: Positions in `examples`. The places of a batch are dealt to the rows in turn, and
+            all rows are read in the same order. This is DyTox's distributed memory, but with a
+            number of shards that does not depend on the devices.
+    """
+
+    examples: Examples
+    shards: Int[np.ndarray, "shards size"]
+
+    @classmethod
+    def of(cls, examples: Examples) -> "Pool":
+        """Returns a pool with a single shard."""
+        return cls(examples, np.arange(len(examples))[None])
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    """How a phase draws. Each epoch has its own order, whose start tops up its last batch.
+
+    Attributes:
+        epochs: The number of epochs.
+        epoch_size: The number of examples in one.
+        batch_size: The global batch size. A smaller epoch is one short batch.
+        repeats: How many times in a row each example is drawn (repeated augmentation). An epoch
+            keeps its length, so it sees that many times fewer distinct examples.
+    """
+
+    epochs: int
+    epoch_size: int
+    batch_size: int
+    repeats: int = 1
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.epoch_size / self.batch_size)
+
+    @property
+    def steps(self) -> int:
+        return self.epochs * self.steps_per_epoch
+
+    def positions(self, pool: Pool, seed: int, step: int) -> Indices:
+        """Returns the positions in `pool.examples` that make up the batch of `step`."""
+        epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
+        num_shards, size = pool.shards.shape
+        places = step_in_epoch * self.batch_size + np.arange(min(self.batch_size, self.epoch_size))
+        order = _permutation(seed_for(seed, "order", epoch), size)
+        return pool.shards[places % num_shards, order[places // self.repeats % size]]
+
+
+@functools.lru_cache(maxsize=2)
+def _permutation(seed: int, size: int) -> Indices:
+    return np.random.default_rng(seed).permutation(size)
+
+
+def load_batch(
+    examples: Examples, positions: Indices, transform: Transform, seeds: Seeds | None = None
+) -> Batch:
+    """Reads the examples at `positions`, and augments them if each is given a seed."""
+    images = map(examples.read, positions.tolist())
+    batch = {"label": examples.labels[positions], "weight": np.ones(len(positions), np.float32)}
+    if seeds is None:
+        return batch | {"image": np.stack([*map(transform.plain, images)])}
+    views = map(transform.augmented, images, seeds.tolist())
+    return batch | {"image": np.stack([*views]), "seed": seeds}
+
+
+def in_order(
+    examples: Examples, transform: Transform, batch_size: int, seeds: Seeds | None = None
+) -> Iterator[Batch]:
+    """Yields every example once. The last batch may be short."""
+
+    def load(start: int) -> Batch:
+        positions = np.arange(start, min(start + batch_size, len(examples)))
+        return load_batch(
+            examples, positions, transform, None if seeds is None else seeds[positions]
+        )
+
+    return prefetched(load, range(0, len(examples), batch_size))
+
+
+def prefetched(load: Callable[[int], Batch], keys: range, workers: int = 0) -> Iterator[Batch]:
+    """Yields `load(key)` in order, made ahead by one thread or by `workers` processes."""
+    options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)
+    batches = grain.MapDataset.source(keys).map(load).to_iter_dataset(options)
+    if workers:
+        batches = batches.mp_prefetch(grain.MultiprocessingOptions(num_workers=workers))
+    with contextlib.closing(iter(batches)) as iterator:
+        yield from iterator

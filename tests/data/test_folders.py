@@ -1,0 +1,62 @@
+import os
+
+import pytest
+
+from clvit.data import sources
+from clvit.errors import UserError
+from tests.helpers import shared_data, write_images
+
+
+def contents(examples):
+    return [examples.read(i).tobytes() for i in range(len(examples))]
+
+
+def test_train_and_test_folders(tmp_path):
+    write_images(tmp_path, {"train/b": 3, "train/a/nested": 2, "test/a": 1, "test/b": 2})
+    dataset = sources.load(str(tmp_path), 8)
+    assert dataset.class_names == ("a", "b")
+    assert dataset.train.labels.tolist() == [0, 0, 1, 1, 1]
+    assert dataset.test.labels.tolist() == [0, 1, 1]
+
+
+def test_a_class_may_be_called_train(tmp_path):
+    write_images(tmp_path, {"bus": 5, "train": 5})
+    assert sources.load(str(tmp_path), 8).class_names == ("bus", "train")
+
+
+def test_a_seeded_split_ignores_the_listing_order(tmp_path, monkeypatch):
+    write_images(tmp_path, {"a": 10, "b": 15})
+    first, walk = sources.load(str(tmp_path), 8), os.walk
+    monkeypatch.setattr(os, "walk", lambda *a, **k: ((p, d, f[::-1]) for p, d, f in walk(*a, **k)))
+    second = sources.load(str(tmp_path), 8)
+    assert first.test.labels.tolist() == [0, 0, 1, 1, 1]
+    assert contents(first.test) == contents(second.test)
+    assert len({*contents(first.train), *contents(first.test)}) == 25
+
+
+def test_clutter_is_passed_over_and_broken_files_are_named(tmp_path, caplog):
+    write_images(tmp_path, {"a": 5, "b": 5, ".thumbnails": 1, "__MACOSX": 1})
+    for name in (".DS_Store", "._0.png", "Thumbs.db", "broken.jpg"):
+        (tmp_path / "a" / name).write_text("not an image")
+    dataset = sources.load(str(tmp_path), 8)
+    assert (dataset.class_names, len(dataset.train) + len(dataset.test)) == (("a", "b"), 10)
+    assert "broken.jpg" in caplog.text and "DS_Store" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("counts", "message"),
+    [
+        ({}, "holds no class folders. Expected"),
+        ({"a": 2, "empty": 0}, "empty holds no images. Expected"),
+        ({"train/a": 2, "test/z": 1}, "lacks: z"),
+    ],
+)
+def test_bad_layouts(tmp_path, counts, message):
+    with pytest.raises(UserError, match=message):
+        sources.load(str(write_images(tmp_path, counts)), 8)
+
+
+def test_real_photographs():
+    dataset = sources.load(str(shared_data("flowers")), 32)
+    assert (len(dataset.class_names), len(dataset.train), len(dataset.test)) == (5, 160, 40)
+    assert min(dataset.train.read(0).shape[:2]) == 64
