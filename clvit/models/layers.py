@@ -1,0 +1,70 @@
+"""Pieces that every backbone uses."""
+
+import math
+
+import einops
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, UInt32
+
+Images = Float[Array, "batch side side 3"]
+Tokens = Float[Array, "batch tokens width"]
+Features = Float[Array, "batch features"]
+PatchAttention = Float[Array, "batch heads patches"]
+# One seed for each example turns drop-path on. A mask then follows its example to any device.
+Seeds = UInt32[Array, " batch"] | None
+
+small_normal = nn.initializers.normal(0.02)
+
+
+def fan_in_uniform(fan_in: int) -> nn.initializers.Initializer:
+    """U(±1/√fan_in), which is PyTorch's default for a linear layer's weights and biases."""
+    bound = 1 / math.sqrt(fan_in)
+    return lambda key, shape, dtype=jnp.float32: jax.random.uniform(
+        key, shape, dtype, -bound, bound
+    )
+
+
+def exact_gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """GELU through erf. `jax.nn.gelu` goes through erfc, which is much slower on a CPU."""
+    return x * (1 + jax.lax.erf(x * math.sqrt(0.5))) / 2
+
+
+def to_patches(images: Images, patch_size: int) -> Float[Array, "batch_patches pixels"]:
+    """Cuts images into flat patches, one a row. Dense layers are fastest on a single matrix."""
+    return einops.rearrange(
+        images, "b (h p) (w q) c -> (b h w) (p q c)", p=patch_size, q=patch_size
+    )
+
+
+def uniform_noise(seeds: Seeds, stream: int, shape: tuple[int, ...]) -> Float[Array, "..."] | None:
+    """Draws [batch, *shape] numbers in [0, 1). Each `stream` is independent of the others."""
+    if seeds is None:
+        return None
+    root = jax.random.key(stream)
+    return jax.vmap(lambda seed: jax.random.uniform(jax.random.fold_in(root, seed), shape))(seeds)
+
+
+def drop_path(
+    branch: Float[Array, "rows width"], noise: Float[Array, " groups"] | None, rate: float
+) -> Float[Array, "rows width"]:
+    """Zeroes each group of consecutive rows whose noise is under `rate`, and rescales the rest."""
+    if noise is None or rate == 0:
+        return branch
+    scale = (noise >= rate).astype(branch.dtype) / (1 - rate)
+    return branch * jnp.repeat(scale, len(branch) // len(noise))[:, None]
+
+
+class Mlp(nn.Module):
+    """The two dense layers of a Transformer block."""
+
+    hidden: int
+    dtype: DTypeLike
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "rows width"]) -> Float[Array, "rows width"]:
+        hidden = nn.Dense(self.hidden, kernel_init=small_normal, dtype=self.dtype, name="up")(x)
+        down = nn.Dense(x.shape[-1], kernel_init=small_normal, dtype=self.dtype, name="down")
+        return down(exact_gelu(hidden))
