@@ -1,0 +1,36 @@
+"""Settings of the whole process. A command may choose these; importing a library must not."""
+
+import ctypes
+import logging
+import os
+import platform
+import sys
+
+from tqdm import tqdm
+
+from clvit import files
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(self.format(record), file=sys.stderr)
+
+
+def configure() -> None:
+    """Sets up logging, the compilation cache and the allocator. Call it before importing JAX."""
+    log = logging.getLogger("clvit")
+    log.handlers, log.propagate = [_AboveTheBar()], False
+    log.setLevel(logging.INFO)
+    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax and tfds narrate at WARNING.
+
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(files.cache_dir() / "compiled"))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+
+    if platform.libc_ver()[0] == "glibc":
+        # Each step on a CPU allocates its scratch memory anew. glibc would hand that back to the
+        # kernel in between, and the next step would fault every page in again.
+        mallopt = ctypes.CDLL(None).mallopt
+        for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1), (_M_ARENA_MAX, 1)):
+            mallopt(option, value)

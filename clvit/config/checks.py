@@ -1,0 +1,100 @@
+"""Refuses a bad config before anything is downloaded or trained."""
+
+import fnmatch
+import math
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from ml_collections import ConfigDict
+
+from clvit.config.defaults import default_config
+from clvit.config.loading import flatten
+from clvit.errors import UserError
+from clvit.learners import METHODS
+from clvit.training.optimizers import SHAPES
+
+
+class _Rule(NamedTuple):
+    accepts: Callable[[Any], bool]
+    expected: str
+
+
+def _one_of(choices: Collection[str]) -> _Rule:
+    return _Rule(lambda value: value in choices, f"one of {', '.join(choices)}")
+
+
+def _each(kinds: tuple[type, ...], rule: _Rule, expected: str, length: int | None = None) -> _Rule:
+    return _Rule(
+        lambda values: (
+            length in (None, len(values))
+            and all(type(value) in kinds and rule.accepts(value) for value in values)
+        ),
+        expected,
+    )
+
+
+_ANY = _Rule(lambda value: True, "")
+_POSITIVE = _Rule(lambda value: 0 < value < math.inf, "above 0")
+_NOT_NEGATIVE = _Rule(lambda value: 0 <= value < math.inf, "0 or more")
+_RATE = _Rule(lambda value: 0 <= value < 1, "0 or more and below 1")
+_SHARE = _Rule(lambda value: 0 < value <= 1, "above 0 and at most 1")
+
+# The first pattern that matches a key decides. Any other number must not be negative.
+_RULES = {
+    "seed": _Rule(lambda value: 0 <= value < 2**32, "0 or more and below 2**32"),
+    "method": _one_of(METHODS),
+    "learner": _Rule(
+        lambda value: value is None or callable(value), "a function from Setup to Learner"
+    ),
+    "head": _one_of(["concatenated"]),
+    "precision": _one_of(["auto", "bfloat16", "float32"]),
+    "batch_size": _POSITIVE,
+    "data.source": _Rule(bool, "a data set's name or a path"),
+    "data.num_tasks": _POSITIVE,
+    "data.task_sizes": _each((int,), _POSITIVE, "a list of whole numbers above 0"),
+    "data.class_order": _each((int, str), _ANY, "a list of class names or labels"),
+    "data.split": _one_of(["test", "validation"]),
+    "data.validation_fraction": _Rule(lambda value: 0 < value < 1, "between 0 and 1"),
+    "augment.crop": _one_of(["padded", "resized"]),
+    "augment.policy": _one_of(["none", "randaugment"]),
+    "augment.magnitude": _Rule(lambda value: 0 <= value <= 10, "from 0 to 10"),
+    "augment.eval_crop": _SHARE,
+    "model.drop_path": _RATE,
+    "model.stem": _one_of(["linear", "convolutional"]),
+    "model.mean": _each((int, float), _ANY, "three numbers", length=3),
+    "model.std": _each((int, float), _POSITIVE, "three numbers above 0", length=3),
+    "model.*": _POSITIVE,
+    "train.first_task_factor": _POSITIVE,
+    "train.label_smoothing": _RATE,
+    "train.repeats": _POSITIVE,
+    "memory.shards": _POSITIVE,
+    "balance.epochs": _NOT_NEGATIVE,
+    "hc2d.placement": _one_of(["after", "only", "whole"]),
+    "hc2d.anchor": _one_of(["per_head", "head_mean"]),
+    "hc2d.*_mass": _SHARE,
+    "*.epochs": _POSITIVE,
+    "*.learning_rate": _POSITIVE,
+    "*.schedule": _one_of(SHAPES),
+}
+
+
+def check(config: ConfigDict) -> None:
+    """Raises a `UserError` that names the first bad value and what would do."""
+    values = flatten(config)
+    for key, default in flatten(default_config()).items():
+        if key not in values:
+            raise UserError(f"The config lacks {key}. Build it on clvit.config.default_config().")
+        fallback = _NOT_NEGATIVE if isinstance(default, int | float) else _ANY
+        rule = next(
+            (_RULES[pattern] for pattern in _RULES if fnmatch.fnmatch(key, pattern)), fallback
+        )
+        if (values[key] is None and default is not None) or not rule.accepts(values[key]):
+            raise UserError(
+                f"{key}={values[key]} will not do: it must be {rule.expected or 'set'}."
+            )
+    for whole, part in (("model.width", "model.heads"), ("model.image_size", "model.patch_size")):
+        if values[whole] % values[part]:
+            raise UserError(f"{whole}={values[whole]} must be a multiple of {part}={values[part]}.")
+    patch_size = config.model.patch_size
+    if config.model.stem == "convolutional" and (patch_size < 2 or patch_size.bit_count() > 1):
+        raise UserError(f"model.patch_size={patch_size} must be 2, 4, 8, ... for this model.stem.")

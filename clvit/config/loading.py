@@ -1,0 +1,111 @@
+"""Loads a config file and applies `--config.KEY=VALUE` overrides."""
+
+import ast
+import dataclasses
+import runpy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from clvit.errors import UserError, did_you_mean
+
+
+@dataclasses.dataclass(frozen=True)
+class Loaded:
+    """A config with its overrides applied, and what else its file says.
+
+    Attributes:
+        config: The values.
+        name: The default workdir's name.
+        other_variants: The file's `VARIANTS`, less the one chosen.
+        next_steps: The file's `NEXT_STEPS`: flags to suggest after the run, by what they show.
+    """
+
+    config: ConfigDict
+    name: str
+    other_variants: tuple[str, ...]
+    next_steps: Mapping[str, str]
+
+
+def load(spec: str, overrides: Mapping[str, str]) -> Loaded:
+    """Loads "FILE[:variant]", where FILE is a path or a shipped config's name.
+
+    The file defines `get_config()`. If that takes a variant, the file lists them in `VARIANTS`.
+    """
+    file, variant = spec.rsplit(":", 1) if ":" in Path(spec).name else (spec, "")
+    path = _find(file)
+    module = runpy.run_path(str(path)) if path.suffix == ".py" else {}
+    if "get_config" not in module:
+        raise UserError(f"{path} is not a config: that is a Python file with a get_config().")
+    variants = tuple(module.get("VARIANTS", ()))
+    if variant and variant not in variants:
+        raise UserError(
+            f"{path.name} has no variant {variant!r}. It has: {', '.join(variants) or 'none'}."
+        )
+    config = module["get_config"](variant) if variant else module["get_config"]()
+    for key, text in overrides.items():
+        _override(config, key, text)
+    name = f"{path.stem}-{variant}" if variant else path.stem
+    others = tuple(other for other in variants if other != variant)
+    return Loaded(config, name, others, module.get("NEXT_STEPS", {}))
+
+
+def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Returns the values by dotted key."""
+    flat = {}
+    for key, value in config.items():
+        is_tree = isinstance(value, ConfigDict | Mapping)
+        flat |= flatten(value, f"{prefix}{key}.") if is_tree else {prefix + key: value}
+    return flat
+
+
+def _find(file: str) -> Path:
+    if Path(file).is_file():
+        return Path(file)
+    package = Path(__file__).parents[1]
+    # The wheel has the configs inside the package; a checkout has them beside it.
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    shipped = {path.stem: path for path in sorted(folder.glob("*.py"))}
+    name = file.removeprefix("configs/").removesuffix(".py")
+    if name not in shipped:
+        raise UserError(
+            f"There is no config {file}. Give a file's path, or one of: {', '.join(shipped)}."
+        )
+    return shipped[name]
+
+
+def _override(config: ConfigDict, key: str, text: str) -> None:
+    current = flatten(config)
+    if key not in current:
+        raise UserError(f"There is no config key {key}.{did_you_mean(key, current)}")
+    kind = type(current[key])
+    if kind not in _PARSERS:
+        raise UserError(f"{key} can be set only in a config file.")
+    parse, expected = _PARSERS[kind]
+    try:
+        value = parse(text)
+    except (ValueError, KeyError) as error:
+        raise UserError(f"{key}={text} is not {expected}.") from error
+    config.update_from_flattened_dict({key: value})
+
+
+def _parse_tuple(text: str) -> tuple[Any, ...]:
+    try:
+        value = ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return tuple(filter(None, (word.strip() for word in text.strip("()[]").split(","))))
+    return tuple(value) if isinstance(value, tuple | list) else (value,)
+
+
+_PARSERS: dict[type, tuple[Any, str]] = {
+    bool: (
+        lambda text: {"true": True, "1": True, "false": False, "0": False}[text.lower()],
+        "true or false",
+    ),
+    int: (int, "a whole number"),
+    float: (float, "a number"),
+    str: (str, "text"),
+    tuple: (_parse_tuple, "a list"),
+}

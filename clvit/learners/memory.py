@@ -1,0 +1,94 @@
+"""The class-balanced replay memory.
+
+It is the state's "memory" entry: the exemplars' own pixels, so that it outlives their files. Within
+a shard and a class, exemplars stand in order of merit, and a shrinking quota keeps the front.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from jaxtyping import Float, Int
+
+import hc2d_jax
+from clvit.data.examples import Examples
+from clvit.data.streams import Pool
+
+Stored = dict[str, np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class Memory:
+    """A memory of `size` images in all, in `shards` parts that are each chosen on their own."""
+
+    size: int
+    shards: int
+
+    def quota(self, num_classes: int) -> int:
+        """Returns how many exemplars a class may have in one shard."""
+        return self.size // self.shards // num_classes
+
+    def shard_size(self, class_sizes: Sequence[int]) -> int:
+        """Returns how many exemplars one shard holds once it has seen classes of these sizes."""
+        return sum(min(size, self.quota(len(class_sizes))) for size in class_sizes)
+
+    def update(
+        self,
+        stored: Stored | None,
+        new: Examples,
+        features: Callable[[int], Float[np.ndarray, "examples features"]],
+    ) -> Stored:
+        """Makes room for the classes of `new`, and herds them by each shard's `features(shard)`."""
+        everything = new if stored is None else new.followed_by(examples_of(stored))
+        old_classes = 0 if stored is None else len(np.unique(stored["labels"]))
+        new_classes = np.unique(new.labels)
+        quota = self.quota(old_classes + len(new_classes))
+        shards = []
+        for shard in range(self.shards):
+            kept = []
+            if stored is not None:
+                old = len(new) + stored["shards"][shard]
+                labels = everything.labels[old]
+                kept += [old[labels == label][:quota] for label in np.unique(labels)]
+            rows = features(shard)
+            for label in new_classes:
+                members = np.flatnonzero(new.labels == label)
+                kept.append(members[hc2d_jax.herd(rows[members], quota)])
+            shards.append(np.concatenate(kept))
+        return _store(everything, np.stack(shards))
+
+
+def examples_of(stored: Stored) -> Examples:
+    """Returns the stored images. One that several shards chose is there once."""
+    ends = np.cumsum(stored["shapes"].prod(axis=1))
+    images = [
+        flat.reshape(shape)
+        for flat, shape in zip(np.split(stored["pixels"], ends[:-1]), stored["shapes"], strict=True)
+    ]
+    return Examples(images.__getitem__, stored["labels"])
+
+
+def mixed_pool(new: Examples, stored: Stored | None) -> Pool:
+    """Returns a pool in which each shard has all of `new` and its own exemplars."""
+    if stored is None:
+        return Pool.of(new)
+    shared = np.tile(np.arange(len(new)), (len(stored["shards"]), 1))
+    return Pool(
+        new.followed_by(examples_of(stored)), np.hstack([shared, len(new) + stored["shards"]])
+    )
+
+
+def balanced_pool(stored: Stored) -> Pool:
+    """Returns the exemplars of all shards as one."""
+    return Pool(examples_of(stored), stored["shards"].reshape(1, -1))
+
+
+def _store(examples: Examples, shards: Int[np.ndarray, "shards size"]) -> Stored:
+    positions, places = np.unique(shards, return_inverse=True)
+    images = [examples.read(position) for position in positions.tolist()]
+    return {
+        "pixels": np.concatenate([image.ravel() for image in images]),
+        "shapes": np.array([image.shape for image in images]),
+        "labels": examples.labels[positions],
+        "shards": places.reshape(shards.shape),
+    }

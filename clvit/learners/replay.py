@@ -1,0 +1,79 @@
+"""Replay, which is the HC2D paper's Base."""
+
+import functools
+
+from jaxtyping import PyTree
+
+from clvit.data.streams import Batch, Pool, example_seeds, seed_for
+from clvit.data.tasks import Task
+from clvit.errors import UserError
+from clvit.learners import memory
+from clvit.learners.base import Setup
+from clvit.learners.finetune import Finetune
+from clvit.learners.losses import batch_mean
+from clvit.training.optimizers import Schedule
+from clvit.training.phase import FrozenPass, Phase, Scalar, Stage, State, Terms
+
+LAST_BLOCK_AND_HEAD = ("readout/*", "head/*")
+
+
+class Replay(Finetune):
+    """Trains on the new images and the memory, refills the memory, and may then balance on it."""
+
+    def __init__(self, setup: Setup):
+        super().__init__(setup)
+        self.memory = memory.Memory(setup.config.memory.size, setup.config.memory.shards)
+
+    def pool(self, task: Task, state: State) -> Pool:
+        return memory.mixed_pool(task.train, state.get("memory"))
+
+    def epoch_size(self, task: Task) -> int:
+        return len(task.train) + self.memory.shard_size(task.class_sizes[: task.classes.start])
+
+    def retain(self, task: Task) -> list[Stage]:
+        if not self.memory.size:
+            return []
+        if not self.memory.quota(task.classes.stop):
+            raise UserError(
+                f"memory.size={self.memory.size} cannot hold {task.classes.stop} classes in "
+                f"{self.memory.shards} shard(s). Raise it, or set it to 0 for no memory."
+            )
+        stages: list[Stage] = [functools.partial(self._update_memory, task)]
+        if task.index and self.setup.config.balance.epochs:
+            stages.append(self._balance(task))
+        return stages
+
+    def _update_memory(self, task: Task, state: State) -> State:
+        def features(shard: int) -> PyTree:
+            # Each shard herds its own augmented views, which is all that makes shards differ.
+            seed = seed_for(self.setup.config.seed, task.index, "herding", shard)
+            seeds = example_seeds(seed, len(task.train))
+            return self.setup.evaluator.features(state["params"], task.train, seeds)
+
+        return state | {"memory": self.memory.update(state.get("memory"), task.train, features)}
+
+    def _balance(self, task: Task) -> Phase:
+        balance = self.setup.config.balance
+        size = self.memory.shards * self.memory.shard_size(task.class_sizes)
+        return Phase(
+            name="balance",
+            pool=lambda state: memory.balanced_pool(state["memory"]),
+            sampling=self.setup.sampling(balance.epochs, size),
+            trains=LAST_BLOCK_AND_HEAD,
+            loss=self._balance_loss,
+            context=lambda state: self.context(task),
+            optimizer=self.optimizer,
+            schedule=Schedule(balance.schedule, balance.learning_rate, balance.epochs),
+            frozen_pass=FrozenPass("balance", self._encode, balance.views),
+        )
+
+    def _encode(self, params: PyTree, context: PyTree, batch: Batch) -> Batch:
+        return {
+            "image": self.setup.model.apply({"params": params}, batch["image"], method="encode")
+        }
+
+    def _balance_loss(self, params: PyTree, context: PyTree, batch: Batch) -> tuple[Scalar, Terms]:
+        logits, _ = self.setup.model.apply(
+            {"params": params}, batch["image"], context["seen"], batch["seed"], method="decode"
+        )
+        return batch_mean(self.classification_loss(logits, batch["label"]), batch["weight"]), {}

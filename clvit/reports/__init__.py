@@ -1,0 +1,1 @@
+"""What a run's scores add up to, and how they are shown."""

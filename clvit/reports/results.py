@@ -1,0 +1,66 @@
+"""The content of `results.json`. Accuracies are in percent."""
+
+import hashlib
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from clu import parameter_overview
+from flax import traverse_util
+from jaxtyping import PyTree
+from ml_collections import ConfigDict
+
+from clvit.data.tasks import Task
+from clvit.training.checkpoints import Record
+from clvit.training.phase import State
+
+
+def collect(
+    config: ConfigDict, tasks: Sequence[Task], record: Record, state: State
+) -> dict[str, Any]:
+    """Sums up a finished run."""
+    test_counts = [len(task.test) for task in tasks]
+    return {
+        "method": config.method,
+        "split": config.data.split,
+        "tasks": [list(task.names) for task in tasks],
+        "test_counts": test_counts,
+        **accuracies([scores["correct"] for scores in record.scores], test_counts),
+        "head": config.head,
+        "first_step": record.first_step,
+        "parameters": int(parameter_overview.count_parameters(state["params"])),
+        "params_sha256": params_sha256(state["params"]),
+        "stored_images": len(state["memory"]["labels"]) if "memory" in state else 0,
+        "resumes": record.resumes,
+        "seconds": round(record.seconds, 1),
+    }
+
+
+def accuracies(correct: Sequence[Sequence[int]], test_counts: Sequence[int]) -> dict[str, Any]:
+    """Derives the usual figures from `correct[k][j]`, the right answers on task j after task k."""
+    matrix = [[100 * right / test_counts[j] for j, right in enumerate(row)] for row in correct]
+    accuracy = [100 * sum(row) / sum(test_counts[: len(row)]) for row in correct]
+    return {
+        "accuracy_matrix": matrix,
+        "accuracy": accuracy,
+        "average_accuracy": statistics.fmean(accuracy),
+        "last_accuracy": accuracy[-1],
+        "forgetting": forgetting(matrix),
+    }
+
+
+def forgetting(matrix: Sequence[Sequence[float]]) -> float:
+    """Averages, over all tasks but the last, the best earlier accuracy less the final one."""
+    *earlier, final = matrix
+    drops = [max(row[j] for row in earlier[j:]) - final[j] for j in range(len(earlier))]
+    return statistics.fmean(drops) if drops else 0.0
+
+
+def params_sha256(params: PyTree) -> str:
+    """Digests every parameter's path, shape and bytes."""
+    digest = hashlib.sha256()
+    for path, leaf in sorted(traverse_util.flatten_dict(params, sep="/").items()):
+        digest.update(f"{path}{leaf.shape}".encode())
+        digest.update(np.ascontiguousarray(leaf).data)
+    return digest.hexdigest()

@@ -1,0 +1,25 @@
+"""A finished run as a few lines of text."""
+
+from collections.abc import Mapping
+from typing import Any
+
+_MOST_COLUMNS = 12
+
+
+def summary(results: Mapping[str, Any]) -> str:
+    """Returns the accuracy matrix and the headline figures. A long run shows some of its tasks."""
+    matrix = results["accuracy_matrix"]
+    count = min(len(matrix), _MOST_COLUMNS)
+    shown = sorted({round(k * (len(matrix) - 1) / max(count - 1, 1)) for k in range(count)})
+    lines = [
+        f"Accuracy (%) on each task's {results['split']} images",
+        "after task" + "".join(f"{j + 1:>6}" for j in shown) + "    all",
+    ]
+    for k in shown:
+        cells = "".join(f"{matrix[k][j]:6.1f}" if j <= k else " " * 6 for j in shown)
+        lines.append(f"{k + 1:>10}{cells}{results['accuracy'][k]:7.1f}")
+    headline = (
+        "Average {average_accuracy:.1f}%, last {last_accuracy:.1f}%, "
+        "forgetting {forgetting:.1f} points."
+    )
+    return "\n".join([*lines, "", headline.format_map(results)])

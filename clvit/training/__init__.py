@@ -1,0 +1,1 @@
+"""Runs phases and tasks, and knows no method."""

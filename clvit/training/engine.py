@@ -1,0 +1,125 @@
+"""Runs a phase: feeds it, steps it, logs it, and offers its progress for saving."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from clvit.data import streams
+from clvit.data.streams import Batch, seed_for
+from clvit.data.transforms import Transform
+from clvit.errors import UserError
+from clvit.training import devices, feeds
+from clvit.training.phase import Phase, State
+from clvit.training.step import (
+    Carry,
+    FlatParams,
+    Metrics,
+    compile_step,
+    fresh_carry,
+    join_params,
+    split_params,
+)
+
+
+@dataclasses.dataclass
+class Engine:
+    """Starts phases, and keeps a frozen pass's results for as long as phases share them."""
+
+    seed: int
+    transform: Transform
+    workers: int
+    token_cache_mb: float
+    _tables: dict[tuple[int, str], Batch | None] = dataclasses.field(default_factory=dict)
+
+    def start(
+        self, phase: Phase, task: int, state: State, step: int = 0, saved: PyTree = None
+    ) -> "Training":
+        """Readies `phase` at its beginning, or at a `step` where `Training.save` gave `saved`."""
+        context = phase.context(state)
+        trained, frozen = split_params(state["params"], phase.trains)
+        carry = fresh_carry(trained, phase.optimizer)
+        if saved is not None:
+            leaves = [saved[str(index)] for index in range(len(saved))]
+            carry = jax.tree.unflatten(jax.tree.structure(carry), leaves)
+        feed = self._feed(phase, task, state, context)
+        workers = self.workers if feed.table is None else 0
+        return Training(phase, feed, workers, step, devices.replicate(carry), frozen, context)
+
+    def _feed(self, phase: Phase, task: int, state: State, context: PyTree) -> feeds.Feed:
+        pool, shared = phase.pool(state), phase.frozen_pass
+        feed = feeds.Feed(
+            pool, phase.sampling, self.transform, seed_for(self.seed, task, phase.name)
+        )
+        if shared is None or not shared.views:
+            self._tables.clear()
+            return feed
+        seeds = streams.example_seeds(
+            seed_for(self.seed, task, shared.name, "views"), shared.views * len(pool.examples)
+        )
+        feed = dataclasses.replace(feed, view_seeds=seeds.reshape(shared.views, -1))
+        if (key := (task, shared.name)) not in self._tables:
+            self._tables.clear()
+            self._tables[key] = feeds.tabulate(
+                feed, shared, state["params"], context, self.token_cache_mb
+            )
+        return dataclasses.replace(feed, table=self._tables[key])
+
+
+@dataclasses.dataclass
+class Training:
+    """A phase under way. Steps do not wait for the devices; only the other methods do."""
+
+    phase: Phase
+    feed: feeds.Feed
+    workers: int
+    step: int
+    carry: Carry
+    frozen: FlatParams
+    context: PyTree
+    _unread: list[Metrics] = dataclasses.field(default_factory=list)
+
+    def steps(self) -> Iterator[int]:
+        """Takes the remaining steps, and yields the number done after each."""
+        phase, sampling = self.phase, self.phase.sampling
+        in_step = phase.frozen_pass.apply if phase.frozen_pass and self.feed.table is None else None
+        take_step = compile_step(phase.loss, phase.optimizer, in_step)
+        constants = devices.replicate((self.frozen, self.context))
+        for batch in streams.prefetched(self.feed, range(self.step, sampling.steps), self.workers):
+            rate = devices.replicate(
+                np.float32(phase.schedule(self.step / sampling.steps_per_epoch))
+            )
+            self.carry, metrics = take_step(
+                self.carry, *constants, rate, devices.shard(batch, sampling.batch_size)
+            )
+            self._unread.append(metrics)
+            self.step += 1
+            yield self.step
+
+    def read_metrics(self) -> dict[str, float]:
+        """Returns each term's mean since the last call, and stops the run if one is not finite."""
+        unread, self._unread = devices.unreplicate(self._unread), []
+        means = {}
+        for name in unread[0]:
+            merged = functools.reduce(lambda a, b: a.merge(b), (step[name] for step in unread))
+            means[name] = float(merged.compute())
+        if not all(map(math.isfinite, means.values())):
+            raise UserError(
+                f"The loss or its gradient stopped being finite by step {self.step} of phase "
+                f"{self.phase.name!r}. No checkpoint was replaced.\n"
+                "Lower that phase's learning rate, in a new workdir."
+            )
+        return means
+
+    def save(self) -> PyTree:
+        """Returns the trained parameters and the optimiser's state, as numbered leaves."""
+        leaves = jax.tree.leaves(devices.unreplicate(self.carry))
+        return {str(index): np.asarray(leaf) for index, leaf in enumerate(leaves)}
+
+    def params(self) -> PyTree:
+        """Returns all parameters as they stand."""
+        return join_params(devices.unreplicate(self.carry.trained), self.frozen)

@@ -1,0 +1,71 @@
+"""What a learner hands to the engine."""
+
+import dataclasses
+from collections.abc import Callable
+
+import optax
+from jaxtyping import Array, Float, PyTree
+
+from clvit.data.streams import Batch, Pool, Sampling
+
+# Everything that a run carries along, on the host: "params", and whatever the learner keeps.
+# Entries are replaced and never changed in place, which is how a save knows what to write.
+State = dict[str, PyTree]
+Scalar = Float[Array, ""]
+Terms = dict[str, Scalar]
+# (params, context, batch) -> the mean loss, weighted by batch["weight"], and terms to log.
+Loss = Callable[[PyTree, PyTree, Batch], tuple[Scalar, Terms]]
+
+
+@dataclasses.dataclass(frozen=True)
+class FrozenPass:
+    """Work on a batch that no trained parameter affects, such as a frozen encoder's pass.
+
+    Attributes:
+        name: Consecutive phases of a task that give the same name share views and results.
+        apply: Maps (params, context, batch) to fields that replace or join the batch's.
+        views: If not 0, each image has just this many augmented views. The pass then runs once for
+            each, memory allowing, and every epoch reuses the results.
+    """
+
+    name: str
+    apply: Callable[[PyTree, PyTree, Batch], Batch]
+    views: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Phase:
+    """A stretch of gradient steps, with an optimiser that starts afresh.
+
+    A step is compiled once for each distinct `loss` and `optimizer`. Make them once, not for each
+    task, and put what varies in `context`.
+
+    Attributes:
+        name: Names its logs and its random stream. Unique within a task.
+        pool: Picks the data, given the state at its start.
+        sampling: Its length and batches.
+        trains: Patterns, such as "head/*", of the parameters to train. The others are neither
+            differentiated nor shown to the optimiser.
+        loss: What to minimise.
+        context: Picks the arrays that the loss needs beside the parameters and the batch.
+        optimizer: Makes the optimiser for a learning rate.
+        schedule: Gives the learning rate at a fractional epoch.
+        frozen_pass: Runs on each batch before the loss.
+        result: The state entry that receives the trained parameters. Unless that is "params", the
+            model itself stays as it was.
+    """
+
+    name: str
+    pool: Callable[[State], Pool]
+    sampling: Sampling
+    trains: tuple[str, ...]
+    loss: Loss
+    context: Callable[[State], PyTree]
+    optimizer: Callable[[Scalar], optax.GradientTransformation]
+    schedule: Callable[[float], float]
+    frozen_pass: FrozenPass | None = None
+    result: str = "params"
+
+
+# A task is a list of stages. One that is not a phase updates the state without gradient steps.
+Stage = Phase | Callable[[State], State]

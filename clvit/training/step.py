@@ -1,0 +1,82 @@
+"""One compiled, data-parallel training step, for any loss and optimiser."""
+
+import fnmatch
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import optax
+from clu import metrics
+from flax import traverse_util
+from jaxtyping import ArrayLike, PyTree
+
+from clvit.data.streams import Batch
+from clvit.training import devices
+from clvit.training.phase import Loss, Scalar
+
+FlatParams = dict[str, ArrayLike]
+Metrics = dict[str, metrics.Average]
+
+
+class Carry(NamedTuple):
+    """What a step changes."""
+
+    trained: FlatParams
+    optimizer_state: optax.OptState
+
+
+def split_params(params: PyTree, trains: tuple[str, ...]) -> tuple[FlatParams, FlatParams]:
+    """Returns the parameters whose path matches a pattern in `trains`, and the others."""
+    flat = traverse_util.flatten_dict(params, sep="/")
+    matches = {pattern: fnmatch.filter(flat, pattern) for pattern in trains}
+    if idle := [pattern for pattern, paths in matches.items() if not paths]:
+        raise ValueError(f"No parameter matches {idle}. The paths are {list(flat)}.")
+    trained = {path: flat[path] for paths in matches.values() for path in paths}
+    return trained, {path: leaf for path, leaf in flat.items() if path not in trained}
+
+
+def join_params(trained: FlatParams, frozen: FlatParams) -> PyTree:
+    """Undoes `split_params`."""
+    return traverse_util.unflatten_dict(trained | frozen, sep="/")
+
+
+def fresh_carry(
+    trained: FlatParams, optimizer: Callable[[Any], optax.GradientTransformation]
+) -> Carry:
+    """Returns the carry before a phase's first step."""
+    return Carry(trained, _init(optimizer, trained))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _init(
+    optimizer: Callable[[Any], optax.GradientTransformation], trained: FlatParams
+) -> optax.OptState:
+    return optimizer(0.0).init(trained)
+
+
+@functools.lru_cache(maxsize=16)
+def compile_step(
+    loss: Loss,
+    optimizer: Callable[[Scalar], optax.GradientTransformation],
+    frozen_pass: Callable[[PyTree, PyTree, Batch], Batch] | None,
+) -> Callable[..., tuple[Carry, Metrics]]:
+    """Returns the step. It takes replicated arguments and a sharded batch, and consumes `carry`."""
+
+    def step(
+        carry: Carry, frozen: FlatParams, context: PyTree, rate: Scalar, batch: Batch
+    ) -> tuple[Carry, Metrics]:
+        if frozen_pass is not None:
+            batch = batch | frozen_pass(join_params(carry.trained, frozen), context, batch)
+        (value, terms), grads = jax.value_and_grad(
+            lambda trained: loss(join_params(trained, frozen), context, batch), has_aux=True
+        )(carry.trained)
+        (grads, terms), count = devices.weighted_mean(
+            (grads, terms | {"loss": value}), batch["weight"].sum()
+        )
+        updates, state = optimizer(rate).update(grads, carry.optimizer_state, carry.trained)
+        terms["grad_norm"] = optax.tree.norm(grads)
+        averages = {name: metrics.Average(term * count, count) for name, term in terms.items()}
+        return Carry(optax.apply_updates(carry.trained, updates), state), averages
+
+    return devices.parallel(step, donate=(0,))

@@ -1,0 +1,101 @@
+import re
+
+import pytest
+
+from clvit import workdir
+from clvit.commands import main, process
+from clvit.config import default_config, loading
+from clvit.config.checks import check
+from tests.helpers import ROOT, TINY, tiny_config
+
+
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "configs").glob("*.py")), ids=lambda path: path.stem
+)
+def test_shipped_configs_are_valid_by_name_and_by_path(path):
+    loaded = loading.load(path.stem, {})
+    check(loaded.config)
+    for variant in loaded.other_variants:
+        other = loading.load(f"{path}:{variant}", {})
+        check(other.config)
+        assert other.name == f"{path.stem}-{variant}"
+
+
+def test_the_cpu_variant_keeps_the_whole_benchmark():
+    config = loading.load("hc2d_cifar:cpu", {}).config
+    assert (config.data.num_tasks, config.memory.size, config.data.class_order) == (10, 2000, ())
+    assert (config.data.test_per_class, config.data.split) == (0, "test")
+
+
+@pytest.mark.parametrize(
+    ("override", "value"),
+    [
+        ("data.class_order=3,1", (3, 1)),
+        ("data.class_order=[3, 'oak tree']", (3, "oak tree")),
+        ("data.class_order=oak tree, rose", ("oak tree", "rose")),
+        ("data.task_sizes=6", (6,)),
+        ("augment.flip=False", False),
+        ("hc2d.lambda_pos=0", 0.0),
+        ("data.source=a=b", "a=b"),
+    ],
+)
+def test_overrides(override, value):
+    assert loading.flatten(tiny_config(override))[override.partition("=")[0]] == value
+
+
+def test_every_key_is_in_the_manual():
+    manual = set(re.findall(r"`([\w.]+)`", (ROOT / "docs" / "config.md").read_text()))
+    assert set(loading.flatten(default_config())) - manual == set()
+
+
+@pytest.fixture
+def refusal(tmp_path, capsys, monkeypatch):
+    """Runs the command line on a mistake, and returns its message."""
+    monkeypatch.setattr(process, "configure", lambda: None)
+    monkeypatch.chdir(tmp_path)
+
+    def refusal(*arguments):
+        assert main([f"--config={TINY}", *arguments]) == 2
+        out, err = capsys.readouterr()
+        assert not out and len(err.splitlines()) <= 4
+        assert not (tmp_path / "runs").exists()
+        return err
+
+    return refusal
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("--config=nowhere.py", "no config nowhere.py"),
+        ("--config=hc2d_cifar:gpu", "no variant 'gpu'. It has: cpu"),
+        (f"--config={ROOT / 'README.md'}", "README.md is not a config"),
+        (f"--config={ROOT / 'main.py'}", "main.py is not a config"),
+        ("--config.memory.sise=5", "memory.sise. Did you mean memory.size?"),
+        ("--config.method=ewc", "method=ewc will not do: it must be one of finetune, replay"),
+        ("--config.batch_size=many", "batch_size=many is not a whole number"),
+        ("--config.batch_size=0", "batch_size=0"),
+        ("--config.memory.size=-1", "memory.size=-1"),
+        ("--config.memory.size=5", "memory.size=5 cannot hold"),
+        ("--config.hc2d.lambda_ind=nan", "lambda_ind=nan"),
+        ("--config.hc2d.core_mass=80", "at most 1"),
+        ("--config.data.task_sizes=a,b", "whole numbers"),
+        ("--config.model.stem=conv", "one of linear, convolutional"),
+        ("--config.model.heads=3", "multiple of model.heads=3"),
+        ("--config.data.source=/no/such/folder", "/no/such/folder does not exist"),
+        (f"--workdir={ROOT / 'main.py'}", "Cannot write to"),
+    ],
+)
+def test_mistakes(refusal, argument, message):
+    assert message in refusal(argument)
+
+
+def test_a_workdir_in_use_is_refused(refusal, tmp_path):
+    with workdir.claim(tmp_path / "busy"):
+        assert "Another process" in refusal("--workdir=busy")
+
+
+def test_another_programs_checkpoints_are_left_alone(refusal, tmp_path):
+    (tmp_path / "theirs" / "checkpoints" / "100").mkdir(parents=True)
+    assert "another program's" in refusal("--workdir=theirs")
+    assert (tmp_path / "theirs" / "checkpoints" / "100").exists()

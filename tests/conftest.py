@@ -1,0 +1,34 @@
+import os
+
+# Before JAX starts. The tests' programs are tiny, so compiling them well costs more than it saves.
+os.environ["JAX_PLATFORMS"] = os.environ.get("CLVIT_TEST_PLATFORM", "cpu")
+os.environ["XLA_FLAGS"] = (
+    "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0"
+)
+
+import jax
+import pytest
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_default_matmul_precision", "highest")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_folders(tmp_path_factory):
+    """Keeps the tests out of the user's caches. All their processes share compiled programs."""
+    base = tmp_path_factory.getbasetemp()
+    compiled = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled")
+    jax.config.update("jax_compilation_cache_dir", compiled)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_COMPILATION_CACHE_DIR", compiled)
+        patch.setenv("CLVIT_CACHE", str(base / "cache"))
+        patch.setenv("TFDS_DATA_DIR", str(base / "no-tfds"))
+        yield
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty clvit cache."""
+    monkeypatch.setenv("CLVIT_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"

@@ -1,0 +1,105 @@
+import io
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from clvit.config import loading
+from clvit.data.examples import Examples
+
+ROOT = Path(__file__).parents[1]
+TINY = str(ROOT / "tests" / "tiny.py")
+
+
+def golden(name):
+    return dict(np.load(ROOT / "tests" / "golden" / f"{name}.npz"))
+
+
+def shared_data(name):
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"needs the real images in ../shared/data/{name}")
+    return path
+
+
+def tiny_config(*overrides, spec=TINY):
+    return loading.load(spec, dict(override.split("=", 1) for override in overrides)).config
+
+
+def numbered_examples(labels):
+    """Examples whose every pixel holds their position."""
+    return Examples(lambda i: np.full((4, 4, 3), i, np.uint8), np.asarray(labels))
+
+
+def numbers_of(examples):
+    return [int(examples.read(i)[0, 0, 0]) for i in range(len(examples))]
+
+
+def write_images(root, counts, size=(8, 8)):
+    """Writes `counts[folder]` noise images into each folder under `root`."""
+    rng = np.random.default_rng(0)
+    for folder, count in counts.items():
+        (root / folder).mkdir(parents=True)
+        for index in range(count):
+            pixels = rng.integers(256, size=(*size, 3), dtype=np.uint8)
+            Image.fromarray(pixels).save(root / folder / f"{index}.png")
+    return root
+
+
+def cifar_archive(**replaced):
+    """Returns a CIFAR-100 archive with 2 + 1 noise images a class, and its training pixels."""
+    rng = np.random.default_rng(0)
+    pixels = rng.integers(256, size=(300, 32, 32, 3), dtype=np.uint8)
+    labels = np.stack([np.zeros(300), np.arange(300) % 100], axis=1).astype(np.uint8)
+    records = np.hstack([labels, pixels.transpose(0, 3, 1, 2).reshape(300, -1)])
+    members = {
+        "fine_label_names.txt": "".join(f"class{k}\n" for k in range(100)).encode(),
+        "train.bin": records[:200].tobytes(),
+        "test.bin": records[200:].tobytes(),
+    } | replaced
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w:gz") as tar:
+        for name, content in members.items():
+            if content is not None:
+                member = tarfile.TarInfo(f"cifar-100-binary/{name}")
+                member.size = len(content)
+                tar.addfile(member, io.BytesIO(content))
+    return archive.getvalue(), pixels[:200]
+
+
+def start_clvit(*arguments, cwd, devices=4, optimized=False):
+    flags = f"--xla_force_host_platform_device_count={devices}"
+    flags += "" if optimized else " --xla_backend_optimization_level=0"
+    return subprocess.Popen(
+        [sys.executable, ROOT / "main.py", *arguments],
+        cwd=cwd,
+        env=os.environ | {"XLA_FLAGS": flags},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def run_clvit(*arguments, status=0, **options):
+    """Runs the real command line, and returns its stdout and stderr."""
+    process = start_clvit(*arguments, **options)
+    out, err = process.communicate()
+    assert process.returncode == status, err
+    assert "Traceback" not in err
+    return out, err
+
+
+def run_with_lone_copy(package, folder, *arguments):
+    """Runs Python in `folder`, where a copy of `package` is all there is of this project."""
+    shutil.copytree(ROOT / package, folder / package, dirs_exist_ok=True)
+    for other in {"clvit", "hc2d_jax", "arcl_jax"} - {package}:
+        (folder / f"{other}.py").write_text("raise ImportError('not part of the copy')")
+    done = subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

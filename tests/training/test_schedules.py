@@ -1,0 +1,16 @@
+import numpy as np
+import pytest
+
+from clvit.training.optimizers import Schedule
+from tests.helpers import golden
+
+
+def test_dytox_schedule_matches_its_program():
+    schedule = Schedule("dytox", 2.5e-4, epochs=500, warmup_epochs=5)
+    rates = [schedule(epoch + 0.7) for epoch in range(500)]
+    np.testing.assert_allclose(rates, golden("dytox")["lr_by_epoch"], rtol=1e-12)
+
+
+def test_cosine_moves_within_an_epoch():
+    schedule = Schedule("cosine", 2.0, epochs=10, warmup_epochs=1)
+    assert [schedule(epoch) for epoch in (0.25, 5, 10)] == pytest.approx([0.5, 1, 0])
