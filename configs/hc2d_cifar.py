@@ -26,11 +26,11 @@ def _for_cpu(config: ConfigDict) -> ConfigDict:
     config.checkpoint_seconds = 60
     config.augment.update(padding=2, policy="none")
     config.model.update(
-        patch_size=8, width=96, heads=4, depth=2, mlp_ratio=2, drop_path=0, stem="convolutional"
+        patch_size=8, width=96, heads=4, depth=1, mlp_ratio=2, drop_path=0, stem="convolutional"
     )
     config.train.update(
-        epochs=10,
-        learning_rate=1e-3,
+        epochs=12,
+        learning_rate=2e-3,
         schedule="cosine",
         warmup_epochs=0.5,
         weight_decay=0.05,

@@ -54,7 +54,7 @@ def load(spec: str, overrides: Mapping[str, str]) -> Loaded:
 
 def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Returns the values by dotted key."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         is_tree = isinstance(value, ConfigDict | Mapping)
         flat |= flatten(value, f"{prefix}{key}.") if is_tree else {prefix + key: value}

@@ -72,7 +72,7 @@ def prepare(archive: Path) -> Path:
     return files.build_once(files.cache_dir() / "data" / f"cifar100-{_sha256(archive)[:16]}", build)
 
 
-class _Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+class _Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
     name = "cifar100"
     VERSION = tfds.core.Version("1.0.0")
 

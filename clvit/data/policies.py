@@ -19,6 +19,11 @@ def _affine(
     return image.transform(image.size, Image.Transform.AFFINE, matrix, **_WARP)
 
 
+def _keep_bits(image: Image.Image, bits: int) -> Image.Image:
+    # `ImageOps.posterize` refuses the 0 bits that full strength asks for.
+    return image.point(3 * [value >> (8 - bits) << (8 - bits) for value in range(256)])
+
+
 def _solarize_add(image: Image.Image, strength: float) -> Image.Image:
     added = int(110 * abs(strength))
     return image.point(3 * [*range(added, added + 128), *range(128, 256)])
@@ -33,7 +38,7 @@ OPERATIONS: dict[str, Operation] = {
     "equalize": lambda image, _: ImageOps.equalize(image),
     "invert": lambda image, _: ImageOps.invert(image),
     "rotate": lambda image, v: image.rotate(30 * v, **_WARP),
-    "posterize": lambda image, v: ImageOps.posterize(image, 4 - int(4 * abs(v))),
+    "posterize": lambda image, v: _keep_bits(image, 4 - int(4 * abs(v))),
     "solarize": lambda image, v: ImageOps.solarize(image, 256 - int(256 * abs(v))),
     "solarize_add": _solarize_add,
     "color": _enhance(ImageEnhance.Color),

@@ -53,9 +53,7 @@ class Finetune(Learner):
         return {"seen": np.int32(task.classes.stop)}
 
     def _loss(self, params: PyTree, context: PyTree, batch: Batch) -> tuple[Scalar, Terms]:
-        logits, _ = self.setup.model.apply(
-            {"params": params}, batch["image"], context["seen"], batch["seed"]
-        )
+        logits, _ = self.setup.model.using(params)(batch["image"], context["seen"], batch["seed"])
         return batch_mean(self.classification_loss(logits, batch["label"]), batch["weight"]), {}
 
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jaxtyping import ArrayLike, PyTree
+from jaxtyping import Array, PyTree
 
 import hc2d_jax
 from clvit.data.streams import Batch
@@ -74,17 +74,17 @@ class HC2D(Learner):
     def _shared_pass(self, params: PyTree, context: PyTree, batch: Batch) -> Batch:
         """Encodes once for the student and the hippocampal teacher; under "only", for all three."""
         model, snapshot = self.setup.model, context["snapshot"]
-        tokens = model.apply({"params": params}, batch["image"], method="encode")
+        tokens = model.using(params).encode(batch["image"])
         snapshot_tokens = tokens
         if self.options.placement == "after":
-            snapshot_tokens = model.apply({"params": snapshot}, batch["image"], method="encode")
+            snapshot_tokens = model.using(snapshot).encode(batch["image"])
         _, attention = self._apply(_Network(snapshot, context["seen"]), snapshot_tokens)
         return {"image": tokens, "snapshot_attention": attention}
 
-    def _apply(self, network: _Network, inputs: ArrayLike) -> tuple[Logits, PatchAttention]:
-        method = "decode" if self._encoder_is_frozen else "__call__"
-        return self.setup.model.apply(
-            {"params": network.params}, inputs, network.seen, network.seeds, method=method
+    def _apply(self, network: _Network, inputs: Array) -> tuple[Logits, PatchAttention]:
+        model = self.setup.model.using(network.params)
+        return (model.decode if self._encoder_is_frozen else model)(
+            inputs, network.seen, network.seeds
         )
 
     def _separation_loss(

@@ -68,12 +68,10 @@ class Replay(Finetune):
         )
 
     def _encode(self, params: PyTree, context: PyTree, batch: Batch) -> Batch:
-        return {
-            "image": self.setup.model.apply({"params": params}, batch["image"], method="encode")
-        }
+        return {"image": self.setup.model.using(params).encode(batch["image"])}
 
     def _balance_loss(self, params: PyTree, context: PyTree, batch: Batch) -> tuple[Scalar, Terms]:
-        logits, _ = self.setup.model.apply(
-            {"params": params}, batch["image"], context["seen"], batch["seed"], method="decode"
+        logits, _ = self.setup.model.using(params).decode(
+            batch["image"], context["seen"], batch["seed"]
         )
         return batch_mean(self.classification_loss(logits, batch["label"]), batch["weight"]), {}

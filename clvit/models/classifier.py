@@ -30,6 +30,11 @@ class Classifier(nn.Module):
     mean: tuple[float, ...]
     std: tuple[float, ...]
 
+    @nn.nowrap
+    def using(self, params: PyTree) -> "Classifier":
+        """Binds `params`, so that a method can be called: `model.using(params).encode(pixels)`."""
+        return self.bind({"params": params})
+
     def __call__(
         self, pixels: PixelBatch, seen: Count, seeds: Seeds = None
     ) -> tuple[Logits, PatchAttention]:
@@ -37,7 +42,7 @@ class Classifier(nn.Module):
 
     def encode(self, pixels: PixelBatch, seeds: Seeds = None) -> Tokens:
         """Normalises the pixels and runs all blocks but the last."""
-        mean, std = (np.float32(values).reshape(1, 1, 1, 3) for values in (self.mean, self.std))
+        mean, std = (np.array([[[values]]], np.float32) for values in (self.mean, self.std))
         return self.encoder((jnp.asarray(pixels, jnp.float32) / 255 - mean) / std, seeds)
 
     def decode(

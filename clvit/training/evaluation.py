@@ -44,7 +44,7 @@ class Evaluator:
         return {"correct": correct}
 
     def _features(self, params: PyTree, batch: Batch) -> Float[Array, "batch features"]:
-        return self.model.apply({"params": params}, batch["image"], method="features")
+        return self.model.using(params).features(batch["image"])
 
     def _predict(self, params: PyTree, seen: Count, batch: Batch) -> Int[Array, " batch"]:
-        return self.model.apply({"params": params}, batch["image"], seen)[0].argmax(-1)
+        return self.model.using(params)(batch["image"], seen)[0].argmax(-1)

@@ -105,7 +105,7 @@ def test_drop_path_rescales_the_survivors():
 def small():
     model = classifier.build(tiny_config().model, 6, jnp.float32)
     pixels = np.random.default_rng(0).integers(256, size=(3, 8, 8, 3), dtype=np.uint8)
-    return model, classifier.initial_params(model, 0), pixels
+    return model, jax.device_put(classifier.initial_params(model, 0)), pixels
 
 
 def test_unseen_classes_are_masked_and_attention_is_sown_on_request(small):
