@@ -1,0 +1,171 @@
+"""Attention whose one backward pass gives the plain and the masked gradient (equations 4 and 5).
+
+The masked gradient needs somewhere to arrive, so each of Q, K and V has a *probe*: an input that
+does not affect the value. The mask has rank one, which lets any attention routine serve unopened,
+with no mask of tokens by tokens.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import einops
+import jax
+import jax.numpy as jnp
+from jax.lax import stop_gradient
+from jaxtyping import Array, ArrayLike, Float, Shaped
+
+from ._options import check_choice
+
+Heads = Float[Array, "*batch tokens heads depth"]
+Attend = Callable[..., Array]
+Mask = Shaped[ArrayLike, "*mask_heads tokens"]
+Tokens = Float[ArrayLike, "*batch tokens width"]
+
+
+def _softmax_attention(query: Heads, key: Heads, value: Heads) -> Heads:
+    query, key, value = (x.swapaxes(-2, -3) for x in (query, key, value))
+    query = query / math.sqrt(query.shape[-1])
+    scores = jnp.einsum("...qd,...kd->...qk", query, key, preferred_element_type=jnp.float32)
+    return (jax.nn.softmax(scores).astype(value.dtype) @ value).swapaxes(-2, -3)
+
+
+def paired_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    probes: Sequence[Array],
+    mask: Mask,
+    *,
+    axis: str,
+    attend: Attend = _softmax_attention,
+) -> Array:
+    """Returns `attend(query, key, value)`, and sends the masked gradients to `probes`.
+
+    Query, key and value get their plain gradients, and so does anything that `attend` closes over.
+
+    Args:
+        query: [*batch, tokens, heads, depth].
+        key: Likewise.
+        value: Likewise.
+        probes: Three arrays shaped like those. Their values are ignored, so under jit whatever
+            computes them is not run. Make each as `stop_gradient(x) @ kernel_probe`, and the
+            gradient of `kernel_probe` is that kernel's masked gradient.
+        mask: [tokens] or [heads, tokens]. It is 1 where gradient passes.
+        axis: Whether the mask multiplies the attention matrix's "key" columns, as in the paper, or
+            its "query" rows, as in the authors' released code.
+        attend: Any attention routine for "query". For "key" it is given twice the depth, so it must
+            be a dot product scaled by 1/√depth, though it may add a bias, a mask or dropout.
+    """
+    check_choice("axis", axis, ("key", "query"))
+    query_probe, key_probe, value_probe = probes
+    if axis == "query":
+        # Masking rows is the ordinary backward pass of the masked cotangent. The second pass that
+        # carries it has the same inputs as the first, so XLA computes their forward half once.
+        output = attend(query, key, value)
+        inputs = [
+            _graft(stop_gradient(x), p) for x, p in zip((query, key, value), probes, strict=True)
+        ]
+        attend_openly, closed_over = jax.closure_convert(lambda *qkv: attend(*qkv), *inputs)
+        twin = attend_openly(*inputs, *stop_gradient(closed_over))
+        return _graft(output, _scale_tokens(twin, mask))
+
+    # Masking columns scales the gradients of K and V by token. That of Q becomes ∇A·(m ⊙ K), which
+    # is the gradient of a block of zeros appended to Q when m ⊙ K is appended to K.
+    depth = value.shape[-1]
+    wide_query = [query, _graft(jnp.zeros_like(query), query_probe)]
+    wide_key = [
+        _graft(key, _scale_tokens(key_probe, mask)),
+        stop_gradient(_scale_tokens(key, mask)),
+    ]
+    wide_value = [_graft(value, _scale_tokens(value_probe, mask)), jnp.zeros_like(value)]
+    query, key, value = (jnp.concatenate(x, axis=-1) for x in (wide_query, wide_key, wide_value))
+    return attend(query * math.sqrt(2), key, value)[..., :depth]
+
+
+def retained_attention_qkv(
+    x: Tokens,
+    kernels: Sequence[Float[ArrayLike, "width inner"]],
+    biases: Sequence[Float[ArrayLike, " inner"] | None],
+    probes: Sequence[Float[ArrayLike, "width inner"]],
+    mask: Mask,
+    *,
+    num_heads: int,
+    axis: str,
+) -> Float[Array, "*batch tokens inner"]:
+    """Self-attention before the output projection, from separate Q, K and V kernels.
+
+    Args:
+        x: The normalised tokens.
+        kernels: Wq, Wk and Wv, with their columns head by head.
+        biases: Their biases, each of which may be None.
+        probes: One for each kernel, of its shape. A probe has no effect on the value, and the
+            gradient that reaches it is the kernel's masked gradient.
+        mask: See `paired_attention`.
+        num_heads: The number of heads.
+        axis: See `paired_attention`.
+    """
+    x = jnp.asarray(x)
+    qkv = [_project(x, kernel, bias) for kernel, bias in zip(kernels, biases, strict=True)]
+    shadows = [_project(stop_gradient(x), probe) for probe in probes]
+    return _attend_by_head(qkv, shadows, mask, num_heads, axis)
+
+
+def retained_attention(
+    x: Tokens,
+    kernel: Float[ArrayLike, "width three_inner"],
+    bias: Float[ArrayLike, " three_inner"] | None,
+    probe: Float[ArrayLike, "width three_inner"],
+    mask: Mask,
+    *,
+    num_heads: int,
+    axis: str,
+) -> Float[Array, "*batch tokens inner"]:
+    """`retained_attention_qkv` for one kernel that holds the columns of Wq, Wk and Wv in turn.
+
+    >>> x, kernel = jnp.eye(2), jnp.ones((2, 6))
+    >>> def loss(kernel, probe):
+    ...     mask = jnp.array([0.0, 1.0])
+    ...     return retained_attention(x, kernel, None, probe, mask, num_heads=1, axis="key").sum()
+    >>> plain, masked = jax.grad(loss, (0, 1))(kernel, jnp.zeros_like(kernel))
+    >>> plain[:, -1].tolist(), masked[:, -1].tolist()
+    ([1.0, 1.0], [0.0, 1.0])
+    """
+    x = jnp.asarray(x)
+    qkv = jnp.split(_project(x, kernel, bias), 3, axis=-1)
+    shadows = jnp.split(_project(stop_gradient(x), probe), 3, axis=-1)
+    return _attend_by_head(qkv, shadows, mask, num_heads, axis)
+
+
+def _attend_by_head(
+    qkv: list[Array], probes: list[Array], mask: Mask, num_heads: int, axis: str
+) -> Array:
+    query, key, value, *probes = (
+        einops.rearrange(x, "... (h d) -> ... h d", h=num_heads) for x in (*qkv, *probes)
+    )
+    output = paired_attention(query, key, value, probes, mask, axis=axis)
+    return einops.rearrange(output, "... h d -> ... (h d)")
+
+
+def _project(x: Array, kernel: ArrayLike, bias: ArrayLike | None = None) -> Array:
+    rows = x.reshape(-1, x.shape[-1]) @ kernel  # One matrix is much the fastest on a CPU.
+    rows = rows if bias is None else rows + jnp.asarray(bias)[None]
+    return rows.reshape(*x.shape[:-1], -1)
+
+
+def _scale_tokens(x: Array, mask: ArrayLike) -> Array:
+    mask = stop_gradient(jnp.asarray(mask, x.dtype))
+    tokens, heads = x.shape[-3:-1]
+    if mask.shape not in ((tokens,), (heads, tokens)):
+        raise ValueError(f"mask must be [{tokens}] or [{heads}, {tokens}]; got {list(mask.shape)}.")
+    return x * jnp.broadcast_to(jnp.atleast_2d(mask).T[..., None], x.shape)
+
+
+@jax.custom_jvp
+def _graft(value: Array, source: Array) -> Array:
+    """Returns `value`, but passes its gradient to `source` as well."""
+    return value
+
+
+@_graft.defjvp
+def _graft_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    return _graft(*primals), tangents[0] + tangents[1].astype(tangents[0].dtype)

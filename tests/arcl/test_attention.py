@@ -1,0 +1,115 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import arcl_jax
+from tests.helpers import golden
+
+GOLDEN = golden("arcl")
+AXES = ["key", "query"]
+
+
+def gradients(axis, mask=GOLDEN["mask"], probe=0.0, dtype=jnp.float32):
+    def loss(x, kernel, probe):
+        bias = GOLDEN["bias"].astype(dtype)
+        output = arcl_jax.retained_attention(x, kernel, bias, probe, mask, num_heads=3, axis=axis)
+        return (output * GOLDEN["cotangent"]).sum(), output
+
+    arguments = GOLDEN["x"], GOLDEN["kernel"], np.full((12, 36), probe)
+    return jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True))(
+        *(jnp.asarray(a, dtype) for a in arguments)
+    )
+
+
+@pytest.mark.parametrize("axis", AXES)
+@pytest.mark.parametrize("probe", [0.0, np.nan])
+def test_matches_golden_whatever_the_probe_holds(axis, probe):
+    (x_grad, plain, masked), output = gradients(axis, probe=probe)
+    np.testing.assert_allclose(output, GOLDEN["output"], atol=1e-4)
+    np.testing.assert_allclose(x_grad, GOLDEN["x_grad"], atol=1e-4)
+    np.testing.assert_allclose(plain, GOLDEN["kernel_grad"], atol=1e-4)
+    np.testing.assert_allclose(masked, GOLDEN[f"masked_grad_{axis}"], atol=1e-4)
+
+
+@pytest.mark.parametrize("axis", AXES)
+def test_each_head_obeys_its_own_mask(axis):
+    (_, _, masked), _ = gradients(axis, np.stack([np.zeros(10), np.ones(10), GOLDEN["mask"]]))
+    by_head = [
+        grad.reshape(12, 3, 3, 4)
+        for grad in (masked, GOLDEN["kernel_grad"], GOLDEN[f"masked_grad_{axis}"])
+    ]
+    assert not by_head[0][:, :, 0].any()
+    for head in (1, 2):
+        np.testing.assert_allclose(by_head[0][:, :, head], by_head[head][:, :, head], atol=1e-4)
+
+
+@pytest.mark.parametrize("axis", AXES)
+def test_bfloat16(axis):
+    (_, _, masked), output = gradients(axis, dtype=jnp.bfloat16)
+    assert masked.dtype == output.dtype == jnp.bfloat16
+    expected = GOLDEN[f"masked_grad_{axis}"]
+    assert np.linalg.norm(masked.astype("f4") - expected) < 0.05 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("axis", AXES)
+def test_separate_kernels(axis):
+    kernels, biases = (np.split(GOLDEN[name], 3, axis=-1) for name in ("kernel", "bias"))
+
+    def loss(probes):
+        output = arcl_jax.retained_attention_qkv(
+            GOLDEN["x"], kernels, biases, probes, GOLDEN["mask"], num_heads=3, axis=axis
+        )
+        return (output * GOLDEN["cotangent"]).sum()
+
+    masked = jax.jit(jax.grad(loss))(kernels)
+    np.testing.assert_allclose(np.hstack(masked), GOLDEN[f"masked_grad_{axis}"], atol=1e-4)
+
+
+@pytest.mark.parametrize("axis", AXES)
+def test_a_trained_bias_inside_the_routine_keeps_its_plain_gradient(axis):
+    rng = np.random.default_rng(0)
+    qkv, bias = (
+        jnp.asarray(rng.normal(size=(3, 2, 10, 3, 4))),
+        jnp.asarray(rng.normal(size=(1, 3, 10, 10))),
+    )
+
+    def plain(bias):
+        return jnp.sin(jax.nn.dot_product_attention(*qkv, bias)).sum()
+
+    def paired(bias, probes):
+        def attend(*qkv):
+            return jax.nn.dot_product_attention(*qkv, bias)
+
+        return jnp.sin(
+            arcl_jax.paired_attention(*qkv, list(probes), GOLDEN["mask"], axis=axis, attend=attend)
+        ).sum()
+
+    np.testing.assert_allclose(
+        jax.jit(jax.grad(paired, (0, 1)))(bias, qkv)[0], jax.jit(jax.grad(plain))(bias), atol=1e-5
+    )
+
+
+def test_the_probes_projection_is_not_computed():
+    def flops(function):
+        arguments = np.ones((64, 8, 96), "f4"), np.ones((96, 288), "f4"), np.ones((96, 288), "f4")
+        return jax.jit(function).lower(*arguments).compile().cost_analysis()["flops"]
+
+    def attend(x, kernel, probe):
+        return arcl_jax.retained_attention(
+            x, kernel, None, probe, np.ones(8), num_heads=3, axis="query"
+        )
+
+    assert flops(attend) < 1.2 * flops(lambda x, kernel, probe: x @ kernel)
+
+
+@pytest.mark.parametrize(
+    ("axis", "mask", "message"),
+    [
+        ("rows", GOLDEN["mask"], "'key', 'query'; got 'rows'"),
+        ("key", np.ones((2, 10)), r"\[3, 10\]"),
+    ],
+)
+def test_bad_arguments(axis, mask, message):
+    with pytest.raises(ValueError, match=message):
+        gradients(axis, mask)
