@@ -1,5 +1,7 @@
 """A backbone and a head, cut where the learners need to freeze and share."""
 
+import dataclasses
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -8,24 +10,41 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree, UInt8
 from ml_collections import ConfigDict
 
-from clvit.models import convit
+from clvit.models import convit, layers, vit
 from clvit.models.layers import Features, PatchAttention, Seeds, Tokens
+from clvit.models.pretrained import Pretrained
 
 PixelBatch = UInt8[ArrayLike, "batch side side 3"]
 Logits = Float[Array, "batch classes"]
 Count = Int[ArrayLike, ""]
 
 
+class Head(nn.Module):
+    """A linear layer, after a norm of its own if it is ConViT's."""
+
+    width: int
+    classes: int
+    has_norm: bool
+
+    def setup(self) -> None:
+        init = layers.fan_in_uniform(self.width)
+        self.norm = convit.LayerNorm() if self.has_norm else lambda features: features
+        self.linear = nn.Dense(self.classes, kernel_init=init, bias_init=init)
+
+    def __call__(self, features: Features) -> Logits:
+        return self.linear(self.norm(features))
+
+
 class Classifier(nn.Module):
     """Pixels -> `encoder` -> tokens -> `readout`, the last block -> features -> `head` -> logits.
 
-    The parameters have those three names at the top. The head has a row for every class of the
+    The parameters have those three names at the top. The head has a column for every class of the
     run from the start, so shapes never change, and classes not yet seen get a logit of -inf.
     """
 
-    encoder: nn.Module
-    readout: nn.Module
-    head: nn.Module
+    encoder: convit.Encoder | vit.Encoder
+    readout: convit.Readout | vit.Readout
+    head: Head
     image_size: int
     mean: tuple[float, ...]
     std: tuple[float, ...]
@@ -50,34 +69,54 @@ class Classifier(nn.Module):
     ) -> tuple[Logits, PatchAttention]:
         """Returns logits for the first `seen` classes, and the last block's class attention."""
         features, attention = self.readout(tokens, seeds)
-        logits = self.head(features)
-        return jnp.where(jnp.arange(logits.shape[-1])[None] < seen, logits, -jnp.inf), attention
+        return layers.keep_first(self.head(features), seen), attention
 
-    def features(self, pixels: PixelBatch) -> Features:
-        """Returns what the head sees."""
-        return self.readout(self.encode(pixels))[0]
+    def features(self, pixels: PixelBatch, seeds: Seeds = None) -> Features:
+        """Returns the backbone's output."""
+        return self.readout(self.encode(pixels, seeds), seeds)[0]
+
+    def head_inputs(self, pixels: PixelBatch, seeds: Seeds = None) -> Features:
+        """Returns what the head's linear layer sees."""
+        return self.head.norm(self.features(pixels, seeds))
 
 
-def build(model: ConfigDict, num_classes: int, dtype: DTypeLike) -> Classifier:
-    """Makes the network that a config's `model` subtree describes."""
-    spec = convit.Spec(
-        model.patch_size,
-        model.width,
-        model.heads,
-        model.depth,
-        model.mlp_ratio,
-        model.drop_path,
-        model.stem,
-        dtype,
+def build(
+    model: ConfigDict, num_classes: int, dtype: DTypeLike, pretrained: Pretrained | None = None
+) -> Classifier:
+    """Makes the `pretrained` ViT, or else the ConViT that a config's `model` subtree describes."""
+    if pretrained:
+        loaded = dataclasses.replace(pretrained.spec, dtype=dtype)
+        head = Head(loaded.width, num_classes, has_norm=False)
+        return Classifier(
+            vit.Encoder(loaded),
+            vit.Readout(loaded),
+            head,
+            model.image_size,
+            pretrained.mean or model.mean,
+            pretrained.std or model.std,
+        )
+    sizes = ("patch_size", "width", "heads", "depth", "mlp_ratio", "drop_path", "stem")
+    spec = convit.Spec(**{name: model[name] for name in sizes}, dtype=dtype)
+    head = Head(spec.width, num_classes, has_norm=True)
+    return Classifier(
+        convit.Encoder(spec), convit.Readout(spec), head, model.image_size, model.mean, model.std
     )
-    parts = convit.Encoder(spec), convit.Readout(spec), convit.Head(num_classes)
-    return Classifier(*parts, model.image_size, model.mean, model.std)
 
 
-def initial_params(model: Classifier, seed: int) -> PyTree:
-    """Draws the parameters, and returns them on the host."""
+def with_attention(model: Classifier, attention: vit.AttentionFn) -> Classifier:
+    """Returns the same ViT with another attention routine."""
+    assert isinstance(model.encoder, vit.Encoder)
+    spec = dataclasses.replace(model.encoder.spec, attention=attention)
+    return model.clone(encoder=vit.Encoder(spec), readout=vit.Readout(spec))
+
+
+def initial_params(model: Classifier, seed: int, pretrained: Pretrained | None = None) -> PyTree:
+    """Draws the parameters that are not `pretrained`, and returns all of them on the host."""
+    key = jax.random.key(seed)
+    if pretrained:
+        head = model.head.init(key, jnp.zeros((1, model.head.width)))["params"]
+        return pretrained.params | {"head": jax.device_get(head)}
+    # It runs once, so optimising it would only cost time.
+    init = jax.jit(model.init, compiler_options={"xla_backend_optimization_level": 0})
     pixels = np.zeros((1, model.image_size, model.image_size, 3), np.uint8)
-    init = jax.jit(
-        model.init, compiler_options={"xla_backend_optimization_level": 0}
-    )  # It runs once.
-    return jax.device_get(init(jax.random.key(seed), pixels, 1)["params"])
+    return jax.device_get(init(key, pixels, 1)["params"])

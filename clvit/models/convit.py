@@ -228,15 +228,3 @@ class Readout(nn.Module):
         token = self.param("token", small_normal, (1, self.spec.width))
         embeddings, attention = ClassAttentionBlock(self.spec, name="block")(token, patches, seeds)
         return LayerNorm(name="norm")(embeddings[:, 0]), attention[:, 0]
-
-
-class Head(nn.Module):
-    """A norm and a linear layer."""
-
-    classes: int
-
-    @nn.compact
-    def __call__(self, features: Features) -> Float[Array, "batch classes"]:
-        init = layers.fan_in_uniform(features.shape[-1])
-        linear = nn.Dense(self.classes, kernel_init=init, bias_init=init, name="linear")
-        return linear(LayerNorm(name="norm")(features))

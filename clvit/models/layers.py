@@ -1,13 +1,14 @@
 """Pieces that every backbone uses."""
 
 import math
+from collections.abc import Callable
 
 import einops
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, UInt32
+from jaxtyping import Array, ArrayLike, Float, Int, UInt32
 
 Images = Float[Array, "batch side side 3"]
 Tokens = Float[Array, "batch tokens width"]
@@ -57,14 +58,22 @@ def drop_path(
     return branch * jnp.repeat(scale, len(branch) // len(noise))[:, None]
 
 
+def keep_first(
+    logits: Float[Array, "batch classes"], count: Int[ArrayLike, ""]
+) -> Float[Array, "batch classes"]:
+    """Sets all but the first `count` classes' logits to -inf."""
+    return jnp.where(jnp.arange(logits.shape[1])[None] < count, logits, -jnp.inf)
+
+
 class Mlp(nn.Module):
     """The two dense layers of a Transformer block."""
 
     hidden: int
     dtype: DTypeLike
+    activation: Callable[[Array], Array] = exact_gelu
 
     @nn.compact
     def __call__(self, x: Float[Array, "rows width"]) -> Float[Array, "rows width"]:
         hidden = nn.Dense(self.hidden, kernel_init=small_normal, dtype=self.dtype, name="up")(x)
         down = nn.Dense(x.shape[-1], kernel_init=small_normal, dtype=self.dtype, name="down")
-        return down(exact_gelu(hidden))
+        return down(self.activation(hidden))

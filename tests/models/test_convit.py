@@ -63,7 +63,7 @@ def test_class_attention_and_heads_match_dytox():
         over_patches, without_self / without_self.sum(-1, keepdims=True), atol=1e-5
     )
     logits = [
-        convit.Head(3).apply(
+        classifier.Head(24, 3, has_norm=True).apply(
             {"params": {"norm": norm(f"head{k}_ln"), "linear": dense(f"head{k}")}}, embeddings[:, k]
         )
         for k in range(2)

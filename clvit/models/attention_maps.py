@@ -1,0 +1,37 @@
+"""Every layer's attention in one array, whichever the backbone."""
+
+import jax.numpy as jnp
+from flax import traverse_util
+from jaxtyping import Array, Float, PyTree
+
+from clvit.models.classifier import Classifier, PixelBatch
+
+
+def attention_maps(
+    model: Classifier, params: PyTree, pixels: PixelBatch, per_head: bool = False
+) -> Float[Array, "batch layers heads tokens tokens"]:
+    """Returns the probabilities, class token first. Unless `per_head`, heads are averaged."""
+    _, sown = model.apply({"params": params}, pixels, method="features", mutable="intermediates")
+    flat = traverse_util.flatten_dict(sown["intermediates"])
+    # The encoder's blocks by number, and then the readout.
+    layers = [
+        flat[path][0] for path in sorted(flat, key=lambda path: (path[0], len(path[1]), path[1]))
+    ]
+    if layers[-1].shape != layers[0].shape:
+        layers = _with_class_token(layers[:-1], layers[-1][:, 0])
+    return jnp.stack(
+        [layer if per_head else layer.mean(1, keepdims=True) for layer in layers], axis=1
+    )
+
+
+def _with_class_token(
+    among_patches: list[Float[Array, "batch heads patches patches"]],
+    of_class_token: Float[Array, "batch heads tokens"],
+) -> list[Float[Array, "batch heads tokens tokens"]]:
+    """ConViT's blocks move either the patches or the class token. The other attends to itself."""
+    batch, heads, tokens = of_class_token.shape
+    identity = jnp.broadcast_to(jnp.eye(tokens), (batch, heads, tokens, tokens))
+    return [
+        *(identity.at[..., 1:, 1:].set(layer) for layer in among_patches),
+        identity.at[:, :, 0].set(of_class_token),
+    ]
