@@ -1,6 +1,8 @@
 """Labelled images as plain values, whether they are in memory or read on demand."""
 
+import bisect
 import dataclasses
+import itertools
 import logging
 import zlib
 from collections.abc import Callable, Sequence
@@ -37,13 +39,16 @@ class Examples:
         """Returns the examples whose label is in `classes`."""
         return self.take(np.flatnonzero(np.isin(self.labels, classes)))
 
-    def followed_by(self, other: "Examples") -> "Examples":
-        """Returns these examples and then the others."""
-        count = len(self)
-        return Examples(
-            lambda i: self.read(i) if i < count else other.read(i - count),
-            np.concatenate([self.labels, other.labels]),
-        )
+    @classmethod
+    def joined(cls, parts: Sequence["Examples"]) -> "Examples":
+        """Returns the parts' examples, one part after another."""
+        starts = [0, *itertools.accumulate(map(len, parts))]
+
+        def read(position: int) -> Pixels:
+            part = bisect.bisect_right(starts, position) - 1
+            return parts[part].read(position - starts[part])
+
+        return cls(read, np.concatenate([part.labels for part in parts]))
 
     def estimated_bytes(self) -> float:
         """Estimates the size of all decoded images from a few that are evenly spread."""
@@ -98,5 +103,7 @@ def hold_out(
 
 def with_seeded_test_split(examples: Examples, class_names: Sequence[str]) -> Dataset:
     """Makes a data set of images that come without a test split."""
-    log.info("The data has no test split, so a seeded fifth of each class serves as one.")
+    log.info(
+        "No test split was given, so a seeded fifth of each class is one. It is no paper's split."
+    )
     return hold_out(examples, class_names, 0.2, "test")

@@ -15,7 +15,7 @@ from clvit.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_TEST_FOLDERS = ("test", "val", "validation")
+_TEST_FOLDERS = ("test", "val", "valid", "validation")
 _LAYOUT = (
     "Expected FOLDER/<class>/<image>, "
     "or FOLDER/train/<class>/<image> beside FOLDER/test/<class>/<image>."
@@ -24,22 +24,37 @@ _LAYOUT = (
 
 def load(root: Path, short_side: int) -> Dataset:
     """Reads the images under `root`, making a test split if there is none."""
-    tests = [root / name for name in _TEST_FOLDERS if (root / name).is_dir()]
+    folders = {folder.name.lower(): folder for folder in _subfolders(root)}
+    tests = [folders[name] for name in _TEST_FOLDERS if name in folders]
     # "train" is a class in CIFAR-100 and DomainNet, so that folder alone does not mean a split.
-    is_split = (root / "train").is_dir() and (bool(tests) or len(_subfolders(root)) == 1)
-    train = _list_classes(root / "train" if is_split else root)
+    is_split = "train" in folders and (bool(tests) or len(folders) == 1)
+    train = _list_classes(folders["train"] if is_split else root)
     names = tuple(train)
     if not (is_split and tests):
         return with_seeded_test_split(as_examples(train, names, short_side), names)
     test = _list_classes(tests[0])
     if unknown := sorted(set(test) - set(train)):
         raise UserError(
-            f"{tests[0]} has classes that {root / 'train'} lacks: {', '.join(unknown)}. "
+            f"{tests[0]} has classes that {folders['train']} lacks: {', '.join(unknown)}. "
             "Give each a folder of the same name in both."
         )
     return Dataset(
         names, as_examples(train, names, short_side), as_examples(test, names, short_side)
     )
+
+
+def load_domains(root: Path, short_side: int) -> Dataset:
+    """Reads `root`/<domain>/<class>/<image>, as DomainNet is laid out, pooling the domains."""
+    classes: dict[str, list[Path]] = {}
+    for domain in _subfolders(root):
+        for name, files in _list_classes(domain).items():
+            classes.setdefault(name, []).extend(files)
+    if not classes:
+        raise UserError(
+            f"{root} holds no domain folders. Expected FOLDER/<domain>/<class>/<image>."
+        )
+    names = sorted(classes)
+    return with_seeded_test_split(as_examples(classes, names, short_side), names)
 
 
 def as_examples(

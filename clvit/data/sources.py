@@ -4,22 +4,37 @@ from pathlib import Path
 
 import numpy as np
 
-from clvit.data import folders
+from clvit.data import folders, listings
 from clvit.data.examples import Dataset, Examples, with_seeded_test_split
 from clvit.errors import UserError
 
 
-def load(source: str, image_size: int) -> Dataset:
-    """Opens a data set without decoding its images, preparing it first if need be."""
+def load(
+    source: str, image_size: int, lists: tuple[str, str] = ("", ""), domains: bool = False
+) -> Dataset:
+    """Opens a data set without decoding its images, preparing it first if need be.
+
+    A folder may be split by `lists` of its training and test files, or hold a folder for each of
+    several `domains`.
+    """
     # Twice the model's size leaves a random crop enough detail, and bounds what a photo costs.
     short_side = 2 * image_size
     path = Path(source).expanduser().absolute()
+    if any(lists) or domains:
+        if not path.is_dir():
+            raise UserError(
+                f"data.source={source} does not exist as a folder. Set it to the images' root."
+            )
+        if any(lists):
+            train, test = (Path(listing).expanduser() for listing in lists)
+            return listings.load(path, train, test, short_side)
+        return folders.load_domains(path, short_side)
     if path.is_dir() and not (path / "dataset_info.json").exists():
         return folders.load(path, short_side)
     if source == "digits":
         return _digits()
     if not path.exists() and (source.startswith(("/", ".", "~")) or source.endswith((".gz", "/"))):
-        raise UserError(f"data.source={source} does not exist. Check the path.")
+        raise UserError(f"data.source={source} does not exist. Set it to where the data is.")
 
     from clvit.data import catalog  # tfds takes seconds to import.
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import os
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -104,22 +105,29 @@ def load_batch(
 
 
 def in_order(
-    examples: Examples, transform: Transform, batch_size: int, seeds: Seeds | None = None
+    examples: Examples,
+    transform: Transform,
+    batch_size: int,
+    seeds: Seeds | None = None,
+    augment: bool = False,
 ) -> Iterator[Batch]:
-    """Yields every example once. The last batch may be short."""
+    """Yields every example once, with its seed if it is given one. The last batch may be short."""
 
     def load(start: int) -> Batch:
         positions = np.arange(start, min(start + batch_size, len(examples)))
-        return load_batch(
-            examples, positions, transform, None if seeds is None else seeds[positions]
-        )
+        if seeds is None:
+            return load_batch(examples, positions, transform)
+        own = seeds[positions]
+        return load_batch(examples, positions, transform, own if augment else None) | {"seed": own}
 
     return prefetched(load, range(0, len(examples), batch_size))
 
 
 def prefetched(load: Callable[[int], Batch], keys: range, workers: int = 0) -> Iterator[Batch]:
-    """Yields `load(key)` in order, made ahead by one thread or by `workers` processes."""
-    options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)
+    """Yields `load(key)` in order, made ahead by threads or by `workers` processes."""
+    # Pillow frees the GIL only for part of its work, so many threads just get in each other's way.
+    threads = 1 if workers else min(8, max(1, (os.cpu_count() or 1) // 4))
+    options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads + 3)
     batches = grain.MapDataset.source(keys).map(load).to_iter_dataset(options)
     if workers:
         batches = batches.mp_prefetch(grain.MultiprocessingOptions(num_workers=workers))

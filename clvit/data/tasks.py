@@ -38,7 +38,14 @@ class Task:
 def open_dataset(config: ConfigDict) -> Dataset:
     """Returns the classes and images that `config` asks for, classes in the order of learning."""
     data = config.data
-    dataset = sources.load(data.source, config.model.image_size)
+    dataset = sources.load(
+        data.source, config.model.image_size, (data.train_list, data.test_list), data.domains
+    )
+    if data.largest_classes:
+        largest = np.argsort(-np.bincount(dataset.train.labels), kind="stable")[
+            : data.largest_classes
+        ]
+        dataset = reorder(dataset, sorted(largest.tolist()))
     dataset = reorder(dataset, class_order(dataset, data.class_order, config.seed))
     names = dataset.class_names
     if data.split == "validation":
@@ -58,6 +65,11 @@ def class_order(dataset: Dataset, listed: Sequence[int | str], seed: int) -> lis
         return np.random.default_rng(seed).permutation(present).tolist()
     known: dict[int | str, int] = {key: label for label in present for key in (label, names[label])}
     for entry in listed:
+        if isinstance(entry, int) and known.get(str(entry), entry) != entry:
+            raise UserError(
+                f"data.class_order has {entry}, which is one class's name and could be another's "
+                f"label. For names, quote each: \"['{entry}', ...]\"."
+            )
         if entry not in known:
             raise UserError(
                 f"data.class_order has {entry!r}, which is not the name or the label "

@@ -7,7 +7,7 @@ import random
 import numpy as np
 from PIL import Image, ImageOps
 
-from clvit.data import policies
+from clvit.data import autoaugment, policies
 from clvit.data.examples import Pixels
 
 _BICUBIC = Image.Resampling.BICUBIC
@@ -24,16 +24,23 @@ class Transform:
     policy: str
     magnitude: float
     eval_crop: float
+    eval_stretch: bool = False
 
     def plain(self, pixels: Pixels) -> Pixels:
-        """Scales the short side to `size / eval_crop` and keeps the centre."""
+        """Scales the short side, or stretches both, to `size / eval_crop`, and keeps the centre."""
         side = round(self.size / self.eval_crop)
         margin = (side - self.size) // 2
+        if self.eval_stretch:
+            pixels = np.asarray(
+                Image.fromarray(pixels).resize((side, side), Image.Resampling.BILINEAR)
+            )
         return _square(pixels, side)[margin : margin + self.size, margin : margin + self.size]
 
     def augmented(self, pixels: Pixels, seed: int) -> Pixels:
         """Crops, flips and applies the policy. The result depends on the image and `seed` alone."""
         rng = random.Random(seed)
+        if self.policy in autoaugment.POLICIES:  # ARCL's recipe has it first, and DyTox's last.
+            pixels = np.asarray(autoaugment.auto_augment(Image.fromarray(pixels), rng, self.policy))
         if self.crop == "resized":
             pixels = _resized_crop(pixels, self.size, rng)
         else:

@@ -11,8 +11,11 @@ def contents(examples):
     return [examples.read(i).tobytes() for i in range(len(examples))]
 
 
-def test_train_and_test_folders(tmp_path):
-    write_images(tmp_path, {"train/b": 3, "train/a/nested": 2, "test/a": 1, "test/b": 2})
+@pytest.mark.parametrize(("train", "test"), [("train", "test"), ("Train", "valid")])
+def test_train_and_test_folders(tmp_path, train, test):
+    write_images(
+        tmp_path, {f"{train}/b": 3, f"{train}/a/nested": 2, f"{test}/a": 1, f"{test}/b": 2}
+    )
     dataset = sources.load(str(tmp_path), 8)
     assert dataset.class_names == ("a", "b")
     assert dataset.train.labels.tolist() == [0, 0, 1, 1, 1]

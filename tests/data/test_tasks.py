@@ -68,6 +68,13 @@ def test_bad_orders(listed, message):
         tasks.class_order(DATASET, listed, 0)
 
 
+def test_a_number_that_is_also_a_name_is_refused():
+    dataset = Dataset(("1", "10", "2", "3"), EXAMPLES, EXAMPLES)
+    with pytest.raises(UserError, match="quote each"):
+        tasks.class_order(dataset, (1, 2), 0)
+    assert tasks.class_order(dataset, ("1", "2"), 0) == [0, 2]
+
+
 def test_validation_comes_from_the_training_images_whatever_the_seed():
     def images(*overrides):
         config = tiny_config(

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from clvit.data import policies
+from clvit.data import autoaugment, policies
 from clvit.data.transforms import Transform
 
 PLAIN = Transform(
@@ -74,3 +74,18 @@ def test_a_quarter_of_images_pass_unchanged():
         policies.rand_augment(image, random.Random(seed), 9) is image for seed in range(2000)
     )
     assert unchanged == pytest.approx(500, abs=60)
+
+
+def test_stretching_keeps_the_whole_width():
+    wide = np.zeros((8, 80, 3), np.uint8)
+    wide[:, :20] = 200
+    assert not PLAIN.plain(wide).any()
+    assert (dataclasses.replace(PLAIN, eval_stretch=True).plain(wide)[:, 0] == 200).all()
+
+
+@pytest.mark.parametrize("policy", autoaugment.POLICIES)
+def test_autoaugment(policy):
+    assert len(autoaugment.POLICIES[policy]) == 25
+    transform = dataclasses.replace(PLAIN, policy=policy)
+    views = [transform.augmented(NOISE // 2, seed).tobytes() for seed in range(1000)]
+    assert len(set(views)) > 25 and views[7] == transform.augmented(NOISE // 2, 7).tobytes()
