@@ -1,4 +1,4 @@
-"""Puts a run together from its config: data, model, learner, loop and results."""
+"""Runs a config in a workdir, from the start or from the last save."""
 
 import contextlib
 import logging
@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from clu import parameter_overview
 from ml_collections import ConfigDict
 from tensorboardX import SummaryWriter
@@ -15,16 +14,15 @@ from clvit import files
 from clvit import workdir as workdirs
 from clvit.config.checks import check
 from clvit.data import tasks as splits
-from clvit.data.examples import Dataset
-from clvit.data.transforms import Transform
-from clvit.learners import METHODS, Learner, Setup
+from clvit.errors import UserError
 from clvit.models import classifier
+from clvit.plan import Plan, make_plan
 from clvit.reports import results
 from clvit.training import devices
 from clvit.training.checkpoints import Checkpoints, Record
 from clvit.training.engine import Engine
-from clvit.training.evaluation import Evaluator
 from clvit.training.loop import Loop
+from clvit.training.phase import State
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +30,7 @@ log = logging.getLogger(__name__)
 def prepare(config: ConfigDict) -> None:
     """Fetches and prepares all that `config` needs, after which a run needs no network."""
     check(config)
-    _plan(config)
+    make_plan(config)
 
 
 def run(config: ConfigDict, workdir: Path, advice: str = "") -> dict[str, Any]:
@@ -44,87 +42,60 @@ def run(config: ConfigDict, workdir: Path, advice: str = "") -> dict[str, Any]:
     precision = devices.resolve_precision(config.precision)
     log.info("Running %s on %s in %s.", config.method, devices.describe(), precision)
     workdirs.refuse_other_config(workdir, config)
-    if (workdir / "record.json").exists() and (workdir / "results.json").exists():
+    if workdirs.has_saved_run(workdir) and (workdir / "results.json").exists():
         log.info("%s is finished, so nothing is trained.", workdir)
         return files.read_json(workdir / "results.json")
 
-    dataset, sizes, setup, learner = _plan(config)
+    plan = make_plan(config)
     # An accelerator rounds the inputs of a float32 product unless it is told not to.
     products = jax.default_matmul_precision("highest" if precision == "float32" else None)
     with workdirs.claim(workdir), products:
-        workdirs.refuse_other_config(
-            workdir, config
-        )  # Another run may have come and gone meanwhile.
-        outcome = _train(
-            splits.cached(dataset, config.data.cache_mb), sizes, setup, learner, workdir, advice
-        )
+        workdirs.refuse_other_config(workdir, config)  # A run may have come and gone meanwhile.
+        workdirs.describe_run(workdir, config, devices.describe(), precision)
+        outcome = _train(plan, workdir, advice)
         files.write_json(workdir / "results.json", outcome)
     return outcome
 
 
-def _plan(config: ConfigDict) -> tuple[Dataset, list[int], Setup, Learner]:
-    data = config.data
-    dataset = splits.open_dataset(config)
-    num_classes = len(dataset.class_names)
-    model = classifier.build(
-        config.model, num_classes, jnp.dtype(devices.resolve_precision(config.precision))
-    )
-    transform = Transform(model.image_size, **config.augment)
-    setup = Setup(config, model, Evaluator(model, transform, config.batch_size))
-    learner = (config.learner or METHODS[config.method])(setup)
-    sizes = learner.task_sizes(
-        splits.task_sizes(num_classes, data.num_tasks, data.first_task_size, data.task_sizes)
-    )
-    for task in splits.cut(
-        dataset, sizes
-    ):  # What cannot be done is refused before images are read.
-        learner.stages(task)
-    log.info(
-        "%s: %d classes in %d task(s), %s training and %s %s images.",
-        data.source,
-        num_classes,
-        len(sizes),
-        f"{len(dataset.train):,}",
-        f"{len(dataset.test):,}",
-        data.split,
-    )
-    return dataset, sizes, setup, learner
-
-
-def _train(
-    dataset: Dataset, sizes: list[int], setup: Setup, learner: Learner, workdir: Path, advice: str
-) -> dict[str, Any]:
-    config, tasks, checkpoints = setup.config, splits.cut(dataset, sizes), Checkpoints(workdir)
-    if saved := checkpoints.restore():
-        record, state = saved
-        record.resumes += 1
-        log.info("Resuming %s after %d of %d tasks.", workdir, record.task, len(tasks))
-    else:
-        record, state = Record(), {"params": classifier.initial_params(setup.model, config.seed)}
-        (workdir / "results.json").unlink(missing_ok=True)
-        overview = parameter_overview.get_parameter_overview(state["params"], include_stats=False)
-        (workdir / "parameters.txt").write_text(f"{overview}\n", encoding="utf-8")
-    workdirs.describe_run(
-        workdir, config, devices.describe(), devices.resolve_precision(config.precision)
-    )
-    log.info(
-        "The model has %s parameters.", f"{parameter_overview.count_parameters(state['params']):,}"
-    )
-
+def _train(plan: Plan, workdir: Path, advice: str) -> dict[str, Any]:
+    config, evaluator, checkpoints = plan.setup.config, plan.setup.evaluator, Checkpoints(workdir)
+    tasks = splits.cut(splits.cached(plan.dataset, config.data.cache_mb), plan.sizes)
+    record, state = _begin(plan, checkpoints, workdir)
     engine = Engine(
-        config.seed, setup.evaluator.transform, config.data.workers, config.data.token_cache_mb
+        config.seed, evaluator.transform, config.data.workers, config.data.token_cache_mb
     )
-    stages = [learner.stages(task) for task in tasks]
     with contextlib.closing(SummaryWriter(str(workdir.absolute() / "events"))) as writer:
         loop = Loop(
-            tasks,
-            stages,
-            engine,
-            setup.evaluator,
-            checkpoints,
-            config.checkpoint_seconds,
-            writer,
-            record,
+            tasks=tasks,
+            stages=plan.stages(tasks),
+            engine=engine,
+            evaluator=evaluator,
+            head=config.head,
+            checkpoints=checkpoints,
+            checkpoint_seconds=config.checkpoint_seconds,
+            writer=writer,
+            record=record,
         )
         state = loop.run(state, advice)
     return results.collect(config, tasks, record, state)
+
+
+def _begin(plan: Plan, checkpoints: Checkpoints, workdir: Path) -> tuple[Record, State]:
+    if saved := checkpoints.restore():
+        record, state = saved
+        if changed := [
+            name for name, value in plan.origin().items() if record.origin[name] != value
+        ]:
+            raise UserError(
+                f"The data or the weights have changed since {workdir} began: "
+                f"{changed[0]} differs.\nRestore them, or choose a new --workdir."
+            )
+        record.resumes += 1
+        log.info("Resuming %s after %d of %d tasks.", workdir, record.task, len(plan.sizes))
+        return record, state
+    params = classifier.initial_params(plan.setup.model, plan.setup.config.seed, plan.pretrained)
+    log.info("The model has %s parameters.", f"{parameter_overview.count_parameters(params):,}")
+    overview = parameter_overview.get_parameter_overview(params, include_stats=False)
+    (workdir / "parameters.txt").write_text(f"{overview}\n", encoding="utf-8")
+    (workdir / "results.json").unlink(missing_ok=True)
+    return Record(origin=plan.origin()), {"params": params}

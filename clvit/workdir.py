@@ -16,6 +16,15 @@ from clvit import files
 from clvit.config.loading import flatten
 from clvit.errors import UserError
 
+_MARK = "clvit.txt"
+_OURS = (
+    "checkpoints",
+    "config.json",
+    "environment.json",
+    "parameters.txt",
+    "record.json",
+    "results.json",
+)
 # These change how a run is carried out, not what it computes, so a resumed run may differ in them.
 _OPERATIONAL = ("checkpoint_seconds", "data.cache_mb", "data.token_cache_mb", "data.workers")
 _LIBRARIES = (
@@ -33,9 +42,14 @@ _LIBRARIES = (
 )
 
 
+def has_saved_run(workdir: Path) -> bool:
+    """Whether a run has saved anything in `workdir`."""
+    return (workdir / _MARK).exists() and (workdir / "record.json").exists()
+
+
 def refuse_other_config(workdir: Path, config: ConfigDict) -> None:
     """Raises if `workdir` holds a saved run whose results `config` would change."""
-    if not (workdir / "record.json").exists():
+    if not has_saved_run(workdir):
         return
     before, now = flatten(files.read_json(workdir / "config.json")), flatten(_as_json(config))
     changes = [
@@ -51,9 +65,15 @@ def refuse_other_config(workdir: Path, config: ConfigDict) -> None:
 @contextlib.contextmanager
 def claim(workdir: Path) -> Iterator[None]:
     """Creates `workdir` if need be, and keeps other processes out of it meanwhile."""
+    # A run overwrites and prunes these names, so they must not be another program's.
+    if not (workdir / _MARK).exists() and (
+        theirs := [name for name in _OURS if (workdir / name).exists()]
+    ):
+        raise UserError(f"{workdir} holds another program's {theirs[0]}. Choose a new --workdir.")
     lock = filelock.FileLock(workdir / ".lock", blocking=False)
     try:
         workdir.mkdir(parents=True, exist_ok=True)
+        (workdir / _MARK).write_text("This folder is a clvit workdir.\n", encoding="utf-8")
         lock.acquire()
     except filelock.Timeout as error:
         raise UserError(
@@ -64,11 +84,6 @@ def claim(workdir: Path) -> Iterator[None]:
             f"Cannot write to {workdir}: {error.strerror}. Choose another --workdir."
         ) from error
     try:
-        # Saves prune this folder, so it must be ours.
-        if (workdir / "checkpoints").exists() and not (workdir / "config.json").exists():
-            raise UserError(
-                f"{workdir} holds another program's checkpoints. Choose a new --workdir."
-            )
         yield
     finally:
         lock.release()

@@ -24,11 +24,11 @@ def get_config() -> ConfigDict:
     config.data.update(source="digits", num_tasks=5)
     config.augment.update(padding=0, flip=False, policy="none")
     config.model.update(
-        image_size=8, patch_size=2, width=48, heads=4, depth=2, mlp_ratio=2, drop_path=0
+        image_size=8, patch_size=2, width=48, heads=4, depth=1, mlp_ratio=2, drop_path=0
     )
     config.model.update(mean=(0.3, 0.3, 0.3), std=(0.38, 0.38, 0.38))
     config.train.update(
-        epochs=30,
+        epochs=20,
         learning_rate=2e-3,
         schedule="cosine",
         warmup_epochs=2,

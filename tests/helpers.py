@@ -6,6 +6,7 @@ import sys
 import tarfile
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from PIL import Image
@@ -14,7 +15,7 @@ from clvit.config import loading
 from clvit.data.examples import Examples
 
 ROOT = Path(__file__).parents[1]
-TINY = str(ROOT / "tests" / "tiny.py")
+TINY, TINY_VIT = (str(ROOT / "tests" / name) for name in ("tiny.py", "tiny_vit.py"))
 
 
 def golden(name):
@@ -103,3 +104,7 @@ def run_with_lone_copy(package, folder, *arguments):
     done = subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def same(one, other):
+    return jax.tree.all(jax.tree.map(np.array_equal, one, other))

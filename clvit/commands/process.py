@@ -4,6 +4,7 @@ import ctypes
 import logging
 import os
 import platform
+import resource
 import sys
 
 from tqdm import tqdm
@@ -11,6 +12,7 @@ from tqdm import tqdm
 from clvit import files
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_OPEN_FILES = 4096
 
 
 class _AboveTheBar(logging.Handler):
@@ -19,7 +21,7 @@ class _AboveTheBar(logging.Handler):
 
 
 def configure() -> None:
-    """Sets up logging, the compilation cache and the allocator. Call it before importing JAX."""
+    """Sets up logging, the compilation cache and some limits. Call it before importing JAX."""
     log = logging.getLogger("clvit")
     log.handlers, log.propagate = [_AboveTheBar()], False
     log.setLevel(logging.INFO)
@@ -27,6 +29,11 @@ def configure() -> None:
 
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(files.cache_dir() / "compiled"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+
+    # ArrayRecord keeps every shard open, and ImageNet has as many as the usual limit on files.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < _OPEN_FILES and not 0 <= hard < _OPEN_FILES:  # A negative limit is no limit.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES, hard))
 
     if platform.libc_ver()[0] == "glibc":
         # Each step on a CPU allocates its scratch memory anew. glibc would hand that back to the

@@ -1,6 +1,7 @@
 """Refuses a bad config before anything is downloaded or trained."""
 
 import fnmatch
+import logging
 import math
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
@@ -9,9 +10,14 @@ from ml_collections import ConfigDict
 
 from clvit.config.defaults import default_config
 from clvit.config.loading import flatten
+from clvit.data.autoaugment import POLICIES
 from clvit.errors import UserError
+from clvit.heads.stages import HEADS
 from clvit.learners import METHODS
+from clvit.learners.finetune import BACKBONE_PARAMETERS
 from clvit.training.optimizers import SHAPES
+
+log = logging.getLogger(__name__)
 
 
 class _Rule(NamedTuple):
@@ -20,7 +26,10 @@ class _Rule(NamedTuple):
 
 
 def _one_of(choices: Collection[str]) -> _Rule:
-    return _Rule(lambda value: value in choices, f"one of {', '.join(choices)}")
+    return _Rule(
+        lambda value: value in choices,
+        f"one of {', '.join(choice or 'empty' for choice in choices)}",
+    )
 
 
 def _each(kinds: tuple[type, ...], rule: _Rule, expected: str, length: int | None = None) -> _Rule:
@@ -46,7 +55,9 @@ _RULES = {
     "learner": _Rule(
         lambda value: value is None or callable(value), "a function from Setup to Learner"
     ),
-    "head": _one_of(["concatenated"]),
+    "head": _one_of(HEADS),
+    "other_heads": _each((str,), _one_of(HEADS), f"a list of {', '.join(HEADS)}"),
+    "heads.shrinkage": _SHARE,
     "precision": _one_of(["auto", "bfloat16", "float32"]),
     "batch_size": _POSITIVE,
     "data.source": _Rule(bool, "a data set's name or a path"),
@@ -56,15 +67,19 @@ _RULES = {
     "data.split": _one_of(["test", "validation"]),
     "data.validation_fraction": _Rule(lambda value: 0 < value < 1, "between 0 and 1"),
     "augment.crop": _one_of(["padded", "resized"]),
-    "augment.policy": _one_of(["none", "randaugment"]),
+    "augment.policy": _one_of(["none", "randaugment", *POLICIES]),
     "augment.magnitude": _Rule(lambda value: 0 <= value <= 10, "from 0 to 10"),
     "augment.eval_crop": _SHARE,
+    "model.weights": _ANY,
     "model.drop_path": _RATE,
     "model.stem": _one_of(["linear", "convolutional"]),
     "model.mean": _each((int, float), _ANY, "three numbers", length=3),
     "model.std": _each((int, float), _POSITIVE, "three numbers above 0", length=3),
     "model.*": _POSITIVE,
-    "train.first_task_factor": _POSITIVE,
+    "train.parameters": _one_of(BACKBONE_PARAMETERS),
+    "train.optimizer": _one_of(["adamw", "adam"]),
+    "train.head_rate_factor": _POSITIVE,
+    "train.temperature": _POSITIVE,
     "train.label_smoothing": _RATE,
     "train.repeats": _POSITIVE,
     "memory.shards": _POSITIVE,
@@ -72,6 +87,13 @@ _RULES = {
     "hc2d.placement": _one_of(["after", "only", "whole"]),
     "hc2d.anchor": _one_of(["per_head", "head_mean"]),
     "hc2d.*_mass": _SHARE,
+    "arcl.reading": _one_of(["released", "paper"]),
+    "arcl.axis": _one_of(["", "query", "key"]),
+    "arcl.order": _one_of(["", "released", "paper"]),
+    "arcl.threshold": _one_of(["", "released", "paper", "fixed"]),
+    "arcl.maps": _one_of(["layerwise", "naive", "raw"]),
+    "arcl.regions": _one_of(["attention", "non_attention", "random"]),
+    "arcl.clip": _POSITIVE,
     "*.epochs": _POSITIVE,
     "*.learning_rate": _POSITIVE,
     "*.schedule": _one_of(SHAPES),
@@ -92,6 +114,21 @@ def check(config: ConfigDict) -> None:
             raise UserError(
                 f"{key}={values[key]} will not do: it must be {rule.expected or 'set'}."
             )
+    if bool(config.data.train_list) != bool(config.data.test_list):
+        raise UserError("Give both data.train_list and data.test_list, or neither.")
+    if (
+        config.train.schedule in ("cosine", "dytox")
+        and config.train.warmup_epochs >= config.train.epochs
+    ):
+        log.warning("train.warmup_epochs is not below train.epochs, so the rate never peaks.")
+    if not config.model.weights:
+        _check_convit(config)
+
+
+def _check_convit(config: ConfigDict) -> None:
+    if config.train.parameters == "qkv":
+        raise UserError("train.parameters=qkv needs a pretrained ViT. Set model.weights.")
+    values = flatten(config)
     for whole, part in (("model.width", "model.heads"), ("model.image_size", "model.patch_size")):
         if values[whole] % values[part]:
             raise UserError(f"{whole}={values[whole]} must be a multiple of {part}={values[part]}.")

@@ -1,4 +1,4 @@
-"""Every config key, with the value of HC2D's CIFAR-100 recipe. `docs/config.md` describes them."""
+"""Every config key, with the value of HC2D's CIFAR-100 recipe. See `docs/config.md`."""
 
 from ml_collections import ConfigDict, config_dict
 
@@ -11,11 +11,16 @@ def default_config() -> ConfigDict:
             "method": "hc2d",
             "learner": config_dict.placeholder(object),
             "head": "concatenated",
+            "other_heads": (),
             "precision": "auto",
             "batch_size": 256,
             "checkpoint_seconds": 300.0,
             "data": {
                 "source": "cifar100",
+                "train_list": "",
+                "test_list": "",
+                "domains": False,
+                "largest_classes": 0,
                 "num_tasks": 10,
                 "first_task_size": 0,
                 "task_sizes": (),
@@ -35,8 +40,10 @@ def default_config() -> ConfigDict:
                 "policy": "randaugment",
                 "magnitude": 9.0,
                 "eval_crop": 1.0,
+                "eval_stretch": False,
             },
             "model": {
+                "weights": "",
                 "image_size": 32,
                 "patch_size": 4,
                 "width": 384,
@@ -49,14 +56,29 @@ def default_config() -> ConfigDict:
                 "std": (0.2675, 0.2565, 0.2761),
             },
             "train": {
+                "parameters": "all",
                 "epochs": 500,
-                "first_task_factor": 1.0,
+                "optimizer": "adamw",
                 "learning_rate": 2.5e-4,
+                "head_rate_factor": 1.0,
                 "schedule": "dytox",
                 "warmup_epochs": 5.0,
                 "weight_decay": 1e-6,
                 "label_smoothing": 0.1,
+                "temperature": 1.0,
                 "repeats": 3,
+            },
+            "heads": {"refine_epochs": 20, "shrinkage": 0.1},
+            "frozen": {"views": 0},
+            "arcl": {
+                "reading": "released",
+                "axis": "",
+                "order": "",
+                "threshold": "",
+                "maps": "layerwise",
+                "regions": "attention",
+                "per_head": False,
+                "clip": 10.0,
             },
             "memory": {"size": 2000, "shards": 1},
             "balance": {"epochs": 20, "learning_rate": 2.5e-5, "schedule": "constant", "views": 0},

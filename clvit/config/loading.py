@@ -1,9 +1,11 @@
 """Loads a config file and applies `--config.KEY=VALUE` overrides."""
 
 import ast
+import contextlib
 import dataclasses
 import runpy
-from collections.abc import Mapping
+import traceback
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +38,8 @@ def load(spec: str, overrides: Mapping[str, str]) -> Loaded:
     """
     file, variant = spec.rsplit(":", 1) if ":" in Path(spec).name else (spec, "")
     path = _find(file)
-    module = runpy.run_path(str(path)) if path.suffix == ".py" else {}
+    with _mistakes_in(path):
+        module = runpy.run_path(str(path)) if path.suffix == ".py" else {}
     if "get_config" not in module:
         raise UserError(f"{path} is not a config: that is a Python file with a get_config().")
     variants = tuple(module.get("VARIANTS", ()))
@@ -44,7 +47,10 @@ def load(spec: str, overrides: Mapping[str, str]) -> Loaded:
         raise UserError(
             f"{path.name} has no variant {variant!r}. It has: {', '.join(variants) or 'none'}."
         )
-    config = module["get_config"](variant) if variant else module["get_config"]()
+    with _mistakes_in(path):
+        config = module["get_config"](variant) if variant else module["get_config"]()
+    if not isinstance(config, ConfigDict):
+        raise UserError(f"get_config() in {path} must return a ConfigDict, not {config!r}.")
     for key, text in overrides.items():
         _override(config, key, text)
     name = f"{path.stem}-{variant}" if variant else path.stem
@@ -59,6 +65,16 @@ def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[st
         is_tree = isinstance(value, ConfigDict | Mapping)
         flat |= flatten(value, f"{prefix}{key}.") if is_tree else {prefix + key: value}
     return flat
+
+
+@contextlib.contextmanager
+def _mistakes_in(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The file is the user's own code.
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
+        raise UserError(f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}") from error
 
 
 def _find(file: str) -> Path:

@@ -15,9 +15,10 @@ class CrossEntropy:
     """Each example's cross-entropy. Classes whose logit is -inf take no part in the smoothing."""
 
     smoothing: float = 0.0
+    temperature: float = 1.0
 
     def __call__(self, logits: Logits, labels: Int[Array, " batch"]) -> Float[Array, " batch"]:
-        log_probabilities = jax.nn.log_softmax(logits.astype(jnp.float32))
+        log_probabilities = jax.nn.log_softmax(logits.astype(jnp.float32) / self.temperature)
         of_label = jnp.take_along_axis(log_probabilities, labels[:, None], axis=-1)[:, 0]
         of_any = log_probabilities.mean(-1, where=logits != -jnp.inf)
         return -(1 - self.smoothing) * of_label - self.smoothing * of_any

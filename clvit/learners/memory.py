@@ -39,7 +39,7 @@ class Memory:
         features: Callable[[int], Float[np.ndarray, "examples features"]],
     ) -> Stored:
         """Makes room for the classes of `new`, and herds them by each shard's `features(shard)`."""
-        everything = new if stored is None else new.followed_by(examples_of(stored))
+        everything = new if stored is None else Examples.joined([new, examples_of(stored)])
         old_classes = 0 if stored is None else len(np.unique(stored["labels"]))
         new_classes = np.unique(new.labels)
         quota = self.quota(old_classes + len(new_classes))
@@ -74,7 +74,8 @@ def mixed_pool(new: Examples, stored: Stored | None) -> Pool:
         return Pool.of(new)
     shared = np.tile(np.arange(len(new)), (len(stored["shards"]), 1))
     return Pool(
-        new.followed_by(examples_of(stored)), np.hstack([shared, len(new) + stored["shards"]])
+        Examples.joined([new, examples_of(stored)]),
+        np.hstack([shared, len(new) + stored["shards"]]),
     )
 
 

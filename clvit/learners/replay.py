@@ -48,7 +48,7 @@ class Replay(Finetune):
             # Each shard herds its own augmented views, which is all that makes shards differ.
             seed = seed_for(self.setup.config.seed, task.index, "herding", shard)
             seeds = example_seeds(seed, len(task.train))
-            return self.setup.evaluator.features(state["params"], task.train, seeds)
+            return self.setup.evaluator.augmented_features(state["params"], task.train, seeds)
 
         return state | {"memory": self.memory.update(state.get("memory"), task.train, features)}
 

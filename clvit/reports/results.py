@@ -12,6 +12,7 @@ from jaxtyping import PyTree
 from ml_collections import ConfigDict
 
 from clvit.data.tasks import Task
+from clvit.heads.stages import wanted
 from clvit.training.checkpoints import Record
 from clvit.training.phase import State
 
@@ -21,14 +22,21 @@ def collect(
 ) -> dict[str, Any]:
     """Sums up a finished run."""
     test_counts = [len(task.test) for task in tasks]
+    by_head = {
+        head: accuracies([scores[head] for scores in record.scores], test_counts)
+        for head in wanted(config)
+    }
     return {
         "method": config.method,
         "split": config.data.split,
         "tasks": [list(task.names) for task in tasks],
         "test_counts": test_counts,
-        **accuracies([scores["correct"] for scores in record.scores], test_counts),
+        **by_head.pop(config.head),
         "head": config.head,
-        "first_step": record.first_step,
+        "other_heads": by_head,
+        "attention_drift": state["drift"]["percent"].tolist(),
+        **record.origin,
+        "first_step": record.first_step or {"loss": None, "grad_norm": None},
         "parameters": int(parameter_overview.count_parameters(state["params"])),
         "params_sha256": params_sha256(state["params"]),
         "stored_images": len(state["memory"]["labels"]) if "memory" in state else 0,

@@ -18,8 +18,16 @@ def summary(results: Mapping[str, Any]) -> str:
     for k in shown:
         cells = "".join(f"{matrix[k][j]:6.1f}" if j <= k else " " * 6 for j in shown)
         lines.append(f"{k + 1:>10}{cells}{results['accuracy'][k]:7.1f}")
-    headline = (
-        "Average {average_accuracy:.1f}%, last {last_accuracy:.1f}%, "
-        "forgetting {forgetting:.1f} points."
+    lines += ["", f"{_headline(results).capitalize()}."]
+    for name, figures in results["other_heads"].items():
+        lines.append(
+            f"With the {name} head instead of the {results['head']}: {_headline(figures)}."
+        )
+    return "\n".join(lines)
+
+
+def _headline(figures: Mapping[str, Any]) -> str:
+    return (
+        f"average {figures['average_accuracy']:.1f}%, last {figures['last_accuracy']:.1f}%, "
+        f"forgetting {figures['forgetting']:.1f} points"
     )
-    return "\n".join([*lines, "", headline.format_map(results)])

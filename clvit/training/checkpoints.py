@@ -30,7 +30,8 @@ class Record:
         task: The number of finished tasks.
         stage: The number of finished stages of the next.
         step: The number of finished steps of the next stage.
-        scores: What evaluation gave after each task.
+        origin: Digests of the labels and the starting weights, and the normalisation.
+        scores: After each task, each head's right answers on each task so far.
         losses: The loss terms at intervals through every phase.
         first_step: The loss and the gradient's norm at the run's first step.
         resumes: How often the run went on from a save.
@@ -40,7 +41,8 @@ class Record:
     task: int = 0
     stage: int = 0
     step: int = 0
-    scores: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    origin: dict[str, Any] = dataclasses.field(default_factory=dict)
+    scores: list[dict[str, list[int]]] = dataclasses.field(default_factory=list)
     losses: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     first_step: dict[str, float] = dataclasses.field(default_factory=dict)
     resumes: int = 0

@@ -41,7 +41,7 @@ def weighted_mean(tree: PyTree, weight: Scalar) -> tuple[PyTree, Scalar]:
 def replicate(tree: PyTree) -> PyTree:
     """Puts a copy of a host's `tree` on each device."""
     count = jax.local_device_count()
-    return _place(jax.tree.map(lambda leaf: np.stack([leaf] * count), tree))
+    return _place(jax.tree.map(lambda leaf: np.broadcast_to(leaf, (count, *np.shape(leaf))), tree))
 
 
 def unreplicate(tree: PyTree) -> PyTree:

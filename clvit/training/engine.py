@@ -14,10 +14,9 @@ from clvit.data.streams import Batch, seed_for
 from clvit.data.transforms import Transform
 from clvit.errors import UserError
 from clvit.training import devices, feeds
-from clvit.training.phase import Phase, State
+from clvit.training.phase import FlatParams, Phase, State
 from clvit.training.step import (
     Carry,
-    FlatParams,
     Metrics,
     compile_step,
     fresh_carry,
@@ -72,7 +71,7 @@ class Engine:
 
 @dataclasses.dataclass
 class Training:
-    """A phase under way. Steps do not wait for the devices; only the other methods do."""
+    """A phase under way. Its steps run one ahead of the host; the other methods wait."""
 
     phase: Phase
     feed: feeds.Feed
@@ -87,7 +86,7 @@ class Training:
         """Takes the remaining steps, and yields the number done after each."""
         phase, sampling = self.phase, self.phase.sampling
         in_step = phase.frozen_pass.apply if phase.frozen_pass and self.feed.table is None else None
-        take_step = compile_step(phase.loss, phase.optimizer, in_step)
+        take_step = compile_step(phase.loss, phase.differentiate, phase.optimizer, in_step)
         constants = devices.replicate((self.frozen, self.context))
         for batch in streams.prefetched(self.feed, range(self.step, sampling.steps), self.workers):
             rate = devices.replicate(
@@ -96,6 +95,8 @@ class Training:
             self.carry, metrics = take_step(
                 self.carry, *constants, rate, devices.shard(batch, sampling.batch_size)
             )
+            # One step in flight keeps the devices busy. More would hide their pace from the clock.
+            jax.block_until_ready(self._unread[-1:])
             self._unread.append(metrics)
             self.step += 1
             yield self.step

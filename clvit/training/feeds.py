@@ -60,7 +60,7 @@ def tabulate(
     examples, batch_size = feed.pool.examples, feed.sampling.batch_size
     table: Batch | None = None
     for view, seeds in enumerate(feed.view_seeds):
-        batches = streams.in_order(examples, feed.transform, batch_size, seeds)
+        batches = streams.in_order(examples, feed.transform, batch_size, seeds, augment=True)
         results = devices.map_batches(frozen_pass.apply, (params, context), batches, batch_size)
         for index, result in enumerate(results):
             if table is None:

@@ -30,6 +30,7 @@ class Loop:
     stages: Sequence[Sequence[Stage]]  # For each task.
     engine: Engine
     evaluator: Evaluator
+    head: str  # The one whose accuracy is shown.
     checkpoints: Checkpoints
     checkpoint_seconds: float
     writer: SummaryWriter
@@ -90,9 +91,9 @@ class Loop:
 
     def _evaluate(self, task: Task, state: State) -> None:
         seen = self.tasks[: task.index + 1]
-        scores = self.evaluator.score(state["params"], seen)
+        scores = self.evaluator.score(state, seen)
         self.record.scores.append(scores)
-        accuracy = 100 * sum(scores["correct"]) / sum(len(earlier.test) for earlier in seen)
+        accuracy = 100 * sum(scores[self.head]) / sum(len(earlier.test) for earlier in seen)
         self.writer.add_scalar("evaluation/accuracy", accuracy, len(seen))
         log.info(
             "After task %d/%d: %.1f%% on %d classes.",

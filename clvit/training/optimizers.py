@@ -3,24 +3,41 @@
 import dataclasses
 import math
 
-import jax
+import numpy as np
 import optax
 
-from clvit.training.phase import Scalar
+from clvit.training.phase import FlatParams, Scalar
 
 
 @dataclasses.dataclass(frozen=True)
-class AdamW:
-    """Makes AdamW for a rate. Biases, norms and gates are exempt from the decay."""
+class Adam:
+    """Makes Adam for a rate. It takes flat parameters, keyed by path.
+
+    Attributes:
+        weight_decay: Its strength.
+        decoupled: Whether it is AdamW's, which spares biases, norms and gates, or else an L2 term
+            added to every gradient.
+        head_factor: Multiplies the rate of the head's parameters.
+    """
 
     weight_decay: float
+    decoupled: bool = True
+    head_factor: float = 1.0
 
     def __call__(self, rate: Scalar) -> optax.GradientTransformation:
-        return optax.adamw(
-            rate,
-            weight_decay=self.weight_decay,
-            mask=lambda params: jax.tree.map(lambda leaf: leaf.ndim > 1, params),
-        )
+        if self.decoupled:
+            adam = optax.adamw(rate, weight_decay=self.weight_decay, mask=_is_matrix)
+        else:
+            adam = optax.chain(optax.add_decayed_weights(self.weight_decay), optax.adam(rate))
+        return optax.chain(adam, optax.masked(optax.scale(self.head_factor), _is_head))
+
+
+def _is_matrix(params: FlatParams) -> dict[str, bool]:
+    return {path: np.ndim(leaf) > 1 for path, leaf in params.items()}
+
+
+def _is_head(params: FlatParams) -> dict[str, bool]:
+    return {path: path.startswith(("head/", "slot/")) for path in params}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,4 +68,9 @@ def _dytox(schedule: Schedule, epoch: float) -> float:
     return _cosine(schedule, max(int(epoch) - 1, 0), start=1e-6, end=1e-5)
 
 
-SHAPES = {"constant": _constant, "cosine": _cosine, "dytox": _dytox}
+def _step(schedule: Schedule, epoch: float) -> float:
+    """ARCL's rate drops to a tenth for the last fifth."""
+    return schedule.peak if 5 * epoch < 4 * schedule.epochs else schedule.peak / 10
+
+
+SHAPES = {"constant": _constant, "cosine": _cosine, "dytox": _dytox, "step": _step}

@@ -2,9 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import NamedTuple
 
+import jax
 import optax
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from clvit.data.streams import Batch, Pool, Sampling
 
@@ -15,6 +17,27 @@ Scalar = Float[Array, ""]
 Terms = dict[str, Scalar]
 # (params, context, batch) -> the mean loss, weighted by batch["weight"], and terms to log.
 Loss = Callable[[PyTree, PyTree, Batch], tuple[Scalar, Terms]]
+FlatParams = dict[str, ArrayLike]  # By path, such as "head/linear/kernel".
+
+
+class Gradients(NamedTuple):
+    """A batch's loss and gradient. All of it is averaged over devices, `extra_args` included."""
+
+    loss: Scalar
+    terms: Terms
+    grads: FlatParams
+    extra_args: dict[str, PyTree]  # Keyword arguments for the optimiser's update.
+
+
+# The loss of one batch, as a function of the trained parameters and the context.
+BatchLoss = Callable[[FlatParams, PyTree], tuple[Scalar, Terms]]
+Differentiate = Callable[[BatchLoss, FlatParams, PyTree], Gradients]
+
+
+def plain_gradients(loss: BatchLoss, trained: FlatParams, context: PyTree) -> Gradients:
+    """Differentiates in the ordinary way."""
+    (value, terms), grads = jax.value_and_grad(loss, has_aux=True)(trained, context)
+    return Gradients(value, terms, grads, {})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +73,7 @@ class Phase:
         context: Picks the arrays that the loss needs beside the parameters and the batch.
         optimizer: Makes the optimiser for a learning rate.
         schedule: Gives the learning rate at a fractional epoch.
+        differentiate: Takes the loss's gradient.
         frozen_pass: Runs on each batch before the loss.
         result: The state entry that receives the trained parameters. Unless that is "params", the
             model itself stays as it was.
@@ -63,6 +87,7 @@ class Phase:
     context: Callable[[State], PyTree]
     optimizer: Callable[[Scalar], optax.GradientTransformation]
     schedule: Callable[[float], float]
+    differentiate: Differentiate = plain_gradients
     frozen_pass: FrozenPass | None = None
     result: str = "params"
 

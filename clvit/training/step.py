@@ -9,13 +9,12 @@ import jax
 import optax
 from clu import metrics
 from flax import traverse_util
-from jaxtyping import ArrayLike, PyTree
+from jaxtyping import PyTree
 
 from clvit.data.streams import Batch
 from clvit.training import devices
-from clvit.training.phase import Loss, Scalar
+from clvit.training.phase import Differentiate, FlatParams, Loss, Scalar, Terms
 
-FlatParams = dict[str, ArrayLike]
 Metrics = dict[str, metrics.Average]
 
 
@@ -58,6 +57,7 @@ def _init(
 @functools.lru_cache(maxsize=16)
 def compile_step(
     loss: Loss,
+    differentiate: Differentiate,
     optimizer: Callable[[Scalar], optax.GradientTransformation],
     frozen_pass: Callable[[PyTree, PyTree, Batch], Batch] | None,
 ) -> Callable[..., tuple[Carry, Metrics]]:
@@ -68,14 +68,16 @@ def compile_step(
     ) -> tuple[Carry, Metrics]:
         if frozen_pass is not None:
             batch = batch | frozen_pass(join_params(carry.trained, frozen), context, batch)
-        (value, terms), grads = jax.value_and_grad(
-            lambda trained: loss(join_params(trained, frozen), context, batch), has_aux=True
-        )(carry.trained)
-        (grads, terms), count = devices.weighted_mean(
-            (grads, terms | {"loss": value}), batch["weight"].sum()
+
+        def batch_loss(trained: FlatParams, context: PyTree) -> tuple[Scalar, Terms]:
+            return loss(join_params(trained, frozen), context, batch)
+
+        own = differentiate(batch_loss, carry.trained, context)
+        (value, terms, grads, extra_args), count = devices.weighted_mean(own, batch["weight"].sum())
+        updates, state = optimizer(rate).update(
+            grads, carry.optimizer_state, carry.trained, **extra_args
         )
-        updates, state = optimizer(rate).update(grads, carry.optimizer_state, carry.trained)
-        terms["grad_norm"] = optax.tree.norm(grads)
+        terms |= {"loss": value, "grad_norm": optax.tree.norm(grads)}
         averages = {name: metrics.Average(term * count, count) for name, term in terms.items()}
         return Carry(optax.apply_updates(carry.trained, updates), state), averages
 

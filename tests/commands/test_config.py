@@ -80,6 +80,11 @@ def refusal(tmp_path, capsys, monkeypatch):
         ("--config.hc2d.lambda_ind=nan", "lambda_ind=nan"),
         ("--config.hc2d.core_mass=80", "at most 1"),
         ("--config.data.task_sizes=a,b", "whole numbers"),
+        ("--config.method=arcl", "needs a pretrained ViT"),
+        ("--config.train.parameters=qkv", "needs a pretrained ViT"),
+        ("--config.other_heads=refined,best", "a list of concatenated, refined"),
+        ("--config.data.train_list=train.txt", "Give both"),
+        ("--config=arcl_imagenet_r", "imagenet-r does not exist"),
         ("--config.model.stem=conv", "one of linear, convolutional"),
         ("--config.model.heads=3", "multiple of model.heads=3"),
         ("--config.data.source=/no/such/folder", "/no/such/folder does not exist"),
@@ -95,7 +100,24 @@ def test_a_workdir_in_use_is_refused(refusal, tmp_path):
         assert "Another process" in refusal("--workdir=busy")
 
 
-def test_another_programs_checkpoints_are_left_alone(refusal, tmp_path):
-    (tmp_path / "theirs" / "checkpoints" / "100").mkdir(parents=True)
+@pytest.mark.parametrize("name", ["checkpoints/100/weights", "config.json", "record.json"])
+def test_another_programs_files_are_left_alone(refusal, tmp_path, name):
+    path = tmp_path / "theirs" / name
+    path.parent.mkdir(parents=True)
+    path.write_text("theirs")
     assert "another program's" in refusal("--workdir=theirs")
-    assert (tmp_path / "theirs" / "checkpoints" / "100").exists()
+    assert path.read_text() == "theirs" and len(list((tmp_path / "theirs").iterdir())) == 1
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("default_config().train.epoch = 3", "mine.py, line 3: AttributeError"),
+        ("return (", "SyntaxError"),
+        ("default_config()", "must return a ConfigDict, not None"),
+    ],
+)
+def test_mistakes_in_a_config_file(refusal, tmp_path, body, message):
+    source = f"from clvit.config import default_config\ndef get_config():\n    {body}\n"
+    (tmp_path / "mine.py").write_text(source)
+    assert message in refusal("--config=mine.py")

@@ -76,7 +76,8 @@ def test_the_device_count_changes_neither_gradients_nor_memory(tmp_path):
     for record, state in saved[1:]:
         np.testing.assert_equal(state["memory"], saved[0][1]["memory"])
         for ours, theirs in zip(record.losses, saved[0][0].losses, strict=True):
-            assert ours == pytest.approx(theirs, rel=1e-5)
+            for name in ("loss", "grad_norm"):
+                assert ours[name] == pytest.approx(theirs[name], rel=1e-5)
 
 
 @pytest.mark.slow

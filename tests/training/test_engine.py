@@ -9,7 +9,7 @@ from clvit.data.streams import Pool, Sampling
 from clvit.errors import UserError
 from clvit.learners.losses import CrossEntropy, batch_mean
 from clvit.training.engine import Engine
-from clvit.training.optimizers import AdamW
+from clvit.training.optimizers import Adam
 from clvit.training.phase import FrozenPass, Phase
 from tests.data.test_transforms import PLAIN
 from tests.helpers import numbered_examples
@@ -53,7 +53,7 @@ def test_padding_changes_neither_loss_nor_gradient(examples):
 
 
 def test_frozen_parameters_never_reach_the_optimiser():
-    training = finish(phase_of(10, epochs=5, optimizer=AdamW(weight_decay=0.1)))
+    training = finish(phase_of(10, epochs=5, optimizer=Adam(weight_decay=0.1)))
     assert training.params()["body"]["w"].tobytes() == np.float32(2).tobytes()
     assert training.params()["head"]["w"].item() > 1.3
     assert list(optax.tree.get(training.carry.optimizer_state, "mu")) == ["head/w"]

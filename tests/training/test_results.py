@@ -26,6 +26,6 @@ def test_accuracy_weighs_images_not_tasks():
 
 def test_a_long_run_fits_a_terminal():
     figures = results.accuracies([[1] * (k + 1) for k in range(50)], [2] * 50)
-    lines = summary(figures | {"split": "test"}).splitlines()
+    lines = summary(figures | {"split": "test", "other_heads": {}}).splitlines()
     assert max(map(len, lines)) < 100
     assert lines[-3].split() == ["50", *["50.0"] * 13]

@@ -12,30 +12,12 @@ from clvit.learners.finetune import Finetune
 from clvit.training import step
 from clvit.training.checkpoints import Checkpoints
 from clvit.training.engine import Engine
-from tests.helpers import tiny_config
+from tests.helpers import TINY, same, tiny_config
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    """Runs each set of overrides once. Returns the results, the workdir and each phase's start."""
-
-    @functools.cache
-    def run(*overrides):
-        workdir, starts, start = tmp_path_factory.mktemp("run"), {}, Engine.start
-
-        def spy(engine, phase, task, state, *arguments):
-            starts[task, phase.name] = state
-            return start(engine, phase, task, state, *arguments)
-
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Engine, "start", spy)
-            return experiment.run(tiny_config(*overrides), workdir), workdir, starts
-
-    return run
-
-
-def same(one, other):
-    return jax.tree.all(jax.tree.map(np.array_equal, one, other))
+def run(runner):
+    return functools.partial(runner, TINY)
 
 
 def test_what_a_run_leaves(run):
@@ -64,7 +46,7 @@ def test_what_a_run_leaves(run):
         "evaluation/accuracy",
     ):
         assert tag.encode() in events
-    assert sorted(Checkpoints(workdir).restore()[1]) == ["memory", "params"]
+    assert sorted(Checkpoints(workdir).restore()[1]) == ["drift", "memory", "params"]
 
 
 def test_who_teaches_and_what_trains(run):

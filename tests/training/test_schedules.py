@@ -14,3 +14,8 @@ def test_dytox_schedule_matches_its_program():
 def test_cosine_moves_within_an_epoch():
     schedule = Schedule("cosine", 2.0, epochs=10, warmup_epochs=1)
     assert [schedule(epoch) for epoch in (0.25, 5, 10)] == pytest.approx([0.5, 1, 0])
+
+
+def test_arcls_rate_drops_for_the_last_fifth():
+    schedule = Schedule("step", 1.0, epochs=50)
+    assert [schedule(epoch) for epoch in (0, 39.9, 40, 49.9)] == [1, 1, 0.1, 0.1]

@@ -1,0 +1,128 @@
+"""ARCL-ViT: Seq-FT whose updates of Wq, Wk and Wv spare what earlier tasks attended to."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, PyTree
+
+import arcl_jax
+from clvit.data.streams import Batch, example_seeds, seed_for
+from clvit.data.tasks import Task
+from clvit.errors import UserError
+from clvit.learners.base import Setup
+from clvit.learners.task_heads import SeqFT
+from clvit.models import classifier, vit
+from clvit.models.attention_maps import attention_maps
+from clvit.models.layers import Tokens
+from clvit.training.phase import (
+    BatchLoss,
+    FlatParams,
+    Gradients,
+    Phase,
+    Scalar,
+    Stage,
+    State,
+    Terms,
+)
+
+_AXES = {"released": "query", "paper": "key"}
+
+
+class ARCL(SeqFT):
+    """Masks the gradient from the second task on. The state's "masks" is their running mean."""
+
+    def __init__(self, setup: Setup):
+        super().__init__(setup)
+        if not isinstance(setup.model.encoder, vit.Encoder):
+            raise UserError(
+                "method=arcl needs a pretrained ViT. Set model.weights, or use --config=arcl_cifar."
+            )
+        if (setup.model.image_size // setup.model.encoder.spec.patch_size) < 2:
+            raise UserError("method=arcl needs more than one patch. Raise model.image_size.")
+        self.options = setup.config.arcl
+        blocks = [f"encoder/block{layer}" for layer in range(setup.model.encoder.spec.depth - 1)]
+        self._kernels = [f"{block}/qkv_kernel" for block in (*blocks, "readout/block")]
+
+    def train_phase(self, task: Task) -> Phase:
+        phase = super().train_phase(task)
+        if task.index == 0:
+            return phase
+        return dataclasses.replace(
+            phase,
+            context=lambda state: (
+                self.context(task) | {"masks": arcl_jax.MaskMean(**state["masks"]).mask}
+            ),
+            loss=self._probed_loss,
+            differentiate=self._paired_gradients,
+            optimizer=self._masked_optimizer,
+        )
+
+    def retain(self, task: Task) -> list[Stage]:
+        return [functools.partial(self._add_masks, task)]
+
+    def _probed_loss(self, params: PyTree, context: PyTree, batch: Batch) -> tuple[Scalar, Terms]:
+        axis = self.options.axis or _AXES[self.options.reading]
+
+        def attention(
+            layer: int, x: Tokens, kernel: vit.Kernel, bias: vit.Bias, heads: int
+        ) -> Tokens:
+            probe, mask = (
+                context["probes"][self._kernels[layer]].astype(x.dtype),
+                context["masks"][layer],
+            )
+            return arcl_jax.retained_attention(
+                x, kernel, bias, probe, mask, num_heads=heads, axis=axis
+            )
+
+        loss, terms = self.loss_with(
+            classifier.with_attention(self.setup.model, attention), params, context, batch
+        )
+        return loss, terms | {"mask_mean": context["masks"].mean()}
+
+    def _paired_gradients(self, loss: BatchLoss, trained: FlatParams, context: PyTree) -> Gradients:
+        probes = {path: jnp.zeros_like(trained[path]) for path in self._kernels}
+        (value, terms), (plain, masked) = jax.value_and_grad(
+            lambda trained, probes: loss(trained, context | {"probes": probes}),
+            (0, 1),
+            has_aux=True,
+        )(trained, probes)
+        masked = dict.fromkeys(plain) | masked
+        return Gradients(value, terms, plain, {"plain_grads": plain, "masked_grads": masked})
+
+    def _masked_optimizer(self, rate: Scalar) -> optax.GradientTransformation:
+        return optax.chain(
+            self.optimizer(rate), arcl_jax.scale_by_gradient_ratio(self.options.clip)
+        )
+
+    def _add_masks(self, task: Task, state: State) -> State:
+        seeds = example_seeds(
+            seed_for(self.setup.config.seed, task.index, "masks"), len(task.train)
+        )
+        masks = self.setup.evaluator.collect(
+            self._image_masks, (state["params"],), task.train, seeds
+        )
+        before = arcl_jax.MaskMean(**state["masks"]) if "masks" in state else None
+        return state | {"masks": jax.device_get(arcl_jax.update_mask_mean(before, masks)._asdict())}
+
+    def _image_masks(
+        self, params: PyTree, batch: Batch
+    ) -> Float[Array, "batch layers *heads tokens"]:
+        options = self.options
+
+        def of_one(attention: Array, seed: Array) -> Array:
+            return arcl_jax.image_masks(
+                attention[None],
+                reading=options.reading,
+                order=options.order or None,
+                kind=options.maps,
+                rule=options.threshold or None,
+                regions=options.regions,
+                per_head=options.per_head,
+                key=jax.random.key(seed),  # An image's own, so the device count changes nothing.
+            )[0]
+
+        attention = attention_maps(self.setup.model, params, batch["image"], options.per_head)
+        return jax.vmap(of_one)(attention, batch["seed"])

@@ -1,0 +1,75 @@
+"""Turns a config into a run's parts, and refuses what cannot be run, before any image is read."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+from typing import Any
+
+import jax.numpy as jnp
+from ml_collections import ConfigDict
+
+from clvit.data import tasks as splits
+from clvit.data.examples import Dataset
+from clvit.data.tasks import Task
+from clvit.data.transforms import Transform
+from clvit.heads import stages as heads
+from clvit.learners import METHODS, Learner, Setup
+from clvit.models import classifier, pretrained
+from clvit.models.pretrained import Pretrained
+from clvit.training import devices
+from clvit.training.drift import Drift
+from clvit.training.evaluation import Evaluator
+from clvit.training.phase import Stage
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The data, the number of classes in each task, the model and the learner."""
+
+    dataset: Dataset
+    sizes: list[int]
+    setup: Setup
+    learner: Learner
+    pretrained: Pretrained | None
+
+    def stages(self, tasks: list[Task]) -> list[list[Stage]]:
+        """Returns each task's stages: the learner's, the test-time heads', and the drift's."""
+        config, evaluator = self.setup.config, self.setup.evaluator
+        drift = Drift(evaluator, tasks[0].test)
+        return [
+            [*self.learner.stages(task), *heads.stages(config, evaluator, task), drift]
+            for task in tasks
+        ]
+
+    def origin(self) -> dict[str, Any]:
+        """Returns what the run starts from and the config does not settle. Images are not read."""
+        dataset, model = self.dataset, self.setup.model
+        labels = dataset.class_names, dataset.train.labels.tolist(), dataset.test.labels.tolist()
+        return {
+            "labels_sha256": hashlib.sha256(json.dumps(labels).encode()).hexdigest(),
+            "weights_sha256": self.pretrained.sha256 if self.pretrained else None,
+            "normalisation": {"mean": list(model.mean), "std": list(model.std)},
+        }
+
+
+def make_plan(config: ConfigDict) -> Plan:
+    """Fetches the data and the weights if need be. `config` must have been checked."""
+    data, size = config.data, config.model.image_size
+    dataset = splits.open_dataset(config)
+    num_classes = len(dataset.class_names)
+    sizes = splits.task_sizes(num_classes, data.num_tasks, data.first_task_size, data.task_sizes)
+    backbone = pretrained.load(config.model.weights, size) if config.model.weights else None
+    dtype = jnp.dtype(devices.resolve_precision(config.precision))
+    model = classifier.build(config.model, num_classes, dtype, backbone)
+    setup = Setup(
+        config, model, Evaluator(model, Transform(size, **config.augment), config.batch_size)
+    )
+    learner = (config.learner or METHODS[config.method])(setup)
+    plan = Plan(dataset, learner.task_sizes(sizes), setup, learner, backbone)
+    plan.stages(splits.cut(dataset, plan.sizes))  # Either may refuse.
+    counts = f"{len(dataset.train):,} training and {len(dataset.test):,} {data.split} images"
+    log.info("%s: %d classes in %d task(s), %s.", data.source, num_classes, len(plan.sizes), counts)
+    return plan

@@ -1,0 +1,35 @@
+"""Attention drift: how far the attention on the first task's images has moved since that task."""
+
+import dataclasses
+
+import numpy as np
+from jaxtyping import Array, Float, PyTree
+
+import arcl_jax
+from clvit.data.examples import Examples
+from clvit.data.streams import Batch
+from clvit.models.attention_maps import attention_maps
+from clvit.training.evaluation import Evaluator
+from clvit.training.phase import State
+
+_IMAGES = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Drift:
+    """A stage that measures the drift into the state's "drift" entry, which no learner reads."""
+
+    evaluator: Evaluator
+    held_out: Examples  # The first task's test images, of which a few are used.
+
+    def __call__(self, state: State) -> State:
+        count = min(len(self.held_out), _IMAGES)
+        images = self.held_out.take(np.linspace(0, len(self.held_out) - 1, count, dtype=int))
+        maps = self.evaluator.collect(self._maps, (state["params"],), images)
+        before = state.get("drift", {"first_maps": maps, "percent": []})
+        percent = float(arcl_jax.attention_drift(maps, before["first_maps"]))
+        return state | {"drift": before | {"percent": np.append(before["percent"], percent)}}
+
+    def _maps(self, params: PyTree, batch: Batch) -> Float[Array, "batch patches"]:
+        attention = attention_maps(self.evaluator.model, params, batch["image"])
+        return arcl_jax.rollout(attention, order="released")[:, -1]
