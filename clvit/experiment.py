@@ -18,7 +18,7 @@ from clvit.errors import UserError
 from clvit.models import classifier
 from clvit.plan import Plan, make_plan
 from clvit.reports import results
-from clvit.training import devices
+from clvit.training import devices, gallery
 from clvit.training.checkpoints import Checkpoints, Record
 from clvit.training.engine import Engine
 from clvit.training.loop import Loop
@@ -42,7 +42,7 @@ def run(config: ConfigDict, workdir: Path, advice: str = "") -> dict[str, Any]:
     precision = devices.resolve_precision(config.precision)
     log.info("Running %s on %s in %s.", config.method, devices.describe(), precision)
     workdirs.refuse_other_config(workdir, config)
-    if workdirs.has_saved_run(workdir) and (workdir / "results.json").exists():
+    if workdirs.is_finished(workdir):
         log.info("%s is finished, so nothing is trained.", workdir)
         return files.read_json(workdir / "results.json")
 
@@ -59,7 +59,7 @@ def run(config: ConfigDict, workdir: Path, advice: str = "") -> dict[str, Any]:
 
 def _train(plan: Plan, workdir: Path, advice: str) -> dict[str, Any]:
     config, evaluator, checkpoints = plan.setup.config, plan.setup.evaluator, Checkpoints(workdir)
-    tasks = splits.cut(splits.cached(plan.dataset, config.data.cache_mb), plan.sizes)
+    tasks = splits.cut(splits.cached(plan.dataset, config.data.cache_mb), plan.setup.task_sizes)
     record, state = _begin(plan, checkpoints, workdir)
     engine = Engine(
         config.seed, evaluator.transform, config.data.workers, config.data.token_cache_mb
@@ -77,25 +77,26 @@ def _train(plan: Plan, workdir: Path, advice: str) -> dict[str, Any]:
             record=record,
         )
         state = loop.run(state, advice)
+    gallery.write(workdir, state)
     return results.collect(config, tasks, record, state)
 
 
 def _begin(plan: Plan, checkpoints: Checkpoints, workdir: Path) -> tuple[Record, State]:
+    origin = plan.origin()
     if saved := checkpoints.restore():
         record, state = saved
-        if changed := [
-            name for name, value in plan.origin().items() if record.origin[name] != value
-        ]:
+        if changed := [name for name in origin if record.origin[name] != origin[name]]:
             raise UserError(
                 f"The data or the weights have changed since {workdir} began: "
                 f"{changed[0]} differs.\nRestore them, or choose a new --workdir."
             )
         record.resumes += 1
-        log.info("Resuming %s after %d of %d tasks.", workdir, record.task, len(plan.sizes))
+        log.info("Resuming %s after %d task(s).", workdir, record.task)
         return record, state
     params = classifier.initial_params(plan.setup.model, plan.setup.config.seed, plan.pretrained)
     log.info("The model has %s parameters.", f"{parameter_overview.count_parameters(params):,}")
     overview = parameter_overview.get_parameter_overview(params, include_stats=False)
     (workdir / "parameters.txt").write_text(f"{overview}\n", encoding="utf-8")
-    (workdir / "results.json").unlink(missing_ok=True)
-    return Record(origin=plan.origin()), {"params": params}
+    for name in ("results.json", "report.html"):
+        (workdir / name).unlink(missing_ok=True)
+    return Record(origin=origin), {"params": params}

@@ -12,14 +12,12 @@ from ml_collections import ConfigDict
 from clvit.data import tasks as splits
 from clvit.data.examples import Dataset
 from clvit.data.tasks import Task
-from clvit.data.transforms import Transform
 from clvit.heads import stages as heads
 from clvit.learners import METHODS, Learner, Setup
 from clvit.models import classifier, pretrained
 from clvit.models.pretrained import Pretrained
 from clvit.training import devices
 from clvit.training.drift import Drift
-from clvit.training.evaluation import Evaluator
 from clvit.training.phase import Stage
 
 log = logging.getLogger(__name__)
@@ -27,13 +25,15 @@ log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """The data, the number of classes in each task, the model and the learner."""
+    """The data, the learner with its model and tasks, and the weights that it starts from."""
 
     dataset: Dataset
-    sizes: list[int]
-    setup: Setup
     learner: Learner
     pretrained: Pretrained | None
+
+    @property
+    def setup(self) -> Setup:
+        return self.learner.setup
 
     def stages(self, tasks: list[Task]) -> list[list[Stage]]:
         """Returns each task's stages: the learner's, the test-time heads', and the drift's."""
@@ -45,11 +45,12 @@ class Plan:
         ]
 
     def origin(self) -> dict[str, Any]:
-        """Returns what the run starts from and the config does not settle. Images are not read."""
+        """Returns what the run starts from and the config does not settle."""
         dataset, model = self.dataset, self.setup.model
         labels = dataset.class_names, dataset.train.labels.tolist(), dataset.test.labels.tolist()
         return {
             "labels_sha256": hashlib.sha256(json.dumps(labels).encode()).hexdigest(),
+            "data_sha256": dataset.sha256(),
             "weights_sha256": self.pretrained.sha256 if self.pretrained else None,
             "normalisation": {"mean": list(model.mean), "std": list(model.std)},
         }
@@ -64,12 +65,9 @@ def make_plan(config: ConfigDict) -> Plan:
     backbone = pretrained.load(config.model.weights, size) if config.model.weights else None
     dtype = jnp.dtype(devices.resolve_precision(config.precision))
     model = classifier.build(config.model, num_classes, dtype, backbone)
-    setup = Setup(
-        config, model, Evaluator(model, Transform(size, **config.augment), config.batch_size)
-    )
-    learner = (config.learner or METHODS[config.method])(setup)
-    plan = Plan(dataset, learner.task_sizes(sizes), setup, learner, backbone)
-    plan.stages(splits.cut(dataset, plan.sizes))  # Either may refuse.
+    learner = (config.learner or METHODS[config.method])(Setup(config, model, tuple(sizes)))
+    plan = Plan(dataset, learner, backbone)
+    stages = plan.stages(splits.cut(dataset, plan.setup.task_sizes))  # Either may refuse.
     counts = f"{len(dataset.train):,} training and {len(dataset.test):,} {data.split} images"
-    log.info("%s: %d classes in %d task(s), %s.", data.source, num_classes, len(plan.sizes), counts)
+    log.info("%s: %d classes in %d task(s), %s.", data.source, num_classes, len(stages), counts)
     return plan

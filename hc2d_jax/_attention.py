@@ -2,6 +2,9 @@
 
 Attention is the class token's, over patches alone, and each row sums to 1. Everything is computed
 in float32, and no gradient reaches a teacher.
+
+A model with several class tokens, such as DyTox, adds an axis for them after the batch. Weights may
+then have that axis too.
 """
 
 import functools
@@ -10,11 +13,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import ArrayLike, Bool, Float, Real
 
-Attention = Float[ArrayLike, "batch heads patches"]
-Weight = Real[ArrayLike, " batch"]
+Attention = Float[ArrayLike, "batch *tokens heads patches"]
+Weight = Real[ArrayLike, " batch"] | Real[ArrayLike, "batch _"]
 Coefficient = Real[ArrayLike, ""]
 Scalar = Float[jax.Array, ""]
-_Rows = Float[jax.Array, "batch heads patches"]
+_Rows = Float[jax.Array, "batch *tokens heads patches"]
 
 _EPSILON = 1e-8
 # A prefix whose exact sum is `mass` can fall a few float32 steps short of it.
@@ -122,24 +125,24 @@ def asymmetric_loss(
         weight: Weight of each example in the mean. Padding takes 0.
     """
     ours, theirs = _pair(student, hippocampal)
-    anchor = top_mass_mask(theirs if per_head else theirs.mean(axis=1, keepdims=True), mass)
+    anchor = top_mass_mask(theirs if per_head else theirs.mean(axis=-2, keepdims=True), mass)
     ours, theirs = _restrict(ours, anchor), _restrict(theirs, anchor)
     shortfall = jnp.where(ours < theirs, theirs * (_log(theirs) - _log(ours)), 0)
     return mean_over_batch(shortfall.sum(-1), weight)
 
 
 def mean_over_batch(values: Float[jax.Array, "..."], weight: Weight | None) -> Scalar:
-    """Averages over all axes, with `weight` along the first. A batch of padding alone gives 0."""
+    """Averages over all axes, with `weight` on the leading ones. Padding alone gives 0."""
     if weight is None or values.ndim == 0:
         return values.mean()
     weight = jnp.asarray(weight, jnp.float32)
-    per_example = values.reshape(len(values), -1).mean(-1)
-    return (per_example * weight).sum() / jnp.where(weight.any(), weight.sum(), 1)
+    means = values.reshape(*weight.shape, -1).mean(-1)
+    return (means * weight).sum() / jnp.where(weight.any(), weight.sum(), 1)
 
 
 def _pair(student: ArrayLike, teacher: ArrayLike) -> tuple[_Rows, _Rows]:
     student, teacher = jnp.asarray(student, jnp.float32), jnp.asarray(teacher, jnp.float32)
-    if student.ndim != 3 or student.shape != teacher.shape:
+    if student.ndim not in (3, 4) or student.shape != teacher.shape:
         raise ValueError(
             "Attention must be [batch, heads, patches] for student and teacher alike; "
             f"got {student.shape} and {teacher.shape}."
@@ -147,7 +150,7 @@ def _pair(student: ArrayLike, teacher: ArrayLike) -> tuple[_Rows, _Rows]:
     return student, jax.lax.stop_gradient(teacher)
 
 
-def _restrict(rows: _Rows, mask: Bool[jax.Array, "batch #heads patches"]) -> _Rows:
+def _restrict(rows: _Rows, mask: Bool[jax.Array, "batch *tokens #heads patches"]) -> _Rows:
     kept = jnp.where(mask, rows, 0)
     return kept / (kept.sum(-1, keepdims=True) + _EPSILON)
 

@@ -13,6 +13,7 @@ from ._attention import (
     Attention,
     Coefficient,
     Scalar,
+    Weight,
     asymmetric_loss,
     introspection_terms,
     mean_over_batch,
@@ -52,7 +53,9 @@ def separation_loss(
         snapshot_params: The model as it was before this task.
         batch: Holds "image" (whatever `apply_fn` takes, such as a frozen encoder's tokens),
             "label" and, optionally, each example's "weight". If it holds "snapshot_attention",
-            the snapshot is not run and `snapshot_params` may be None.
+            the snapshot is not run and `snapshot_params` may be None. "snapshot_weight", as
+            [batch, tokens], replaces "weight" in that teacher's terms, and so can leave out the
+            class tokens that the snapshot lacks.
         apply_fn: Maps (params, inputs) to (logits, attention over patches). It is static under
             jit, so pass the same function each time.
         lambda_ind: Weight of the introspection loss.
@@ -67,12 +70,12 @@ def separation_loss(
         latter's parts "core", "uniformity" and "cosine".
     """
     logits, student = apply_fn(params, batch["image"])
-    snapshot = _teacher_attention("snapshot", snapshot_params, batch, apply_fn)
-    weight = batch.get("weight")
+    snapshot, weight = _teacher("snapshot", snapshot_params, batch, apply_fn)
     terms = introspection_terms(
         student, snapshot, mass=mass, alpha=alpha, beta=beta, gamma=gamma, weight=weight
     )
-    terms["classification"] = mean_over_batch(classification_loss(logits, batch["label"]), weight)
+    losses = classification_loss(logits, batch["label"])
+    terms["classification"] = mean_over_batch(losses, batch.get("weight"))
     return terms["classification"] + lambda_ind * terms["introspection"], terms
 
 
@@ -96,8 +99,8 @@ def consolidation_loss(
         params: The student's parameters. Start them where Phase I started, not where it ended.
         snapshot_params: The model as it was before this task.
         hippocampal_params: The model that Phase I produced.
-        batch: As in `separation_loss`. "hippocampal_attention" likewise stands in for
-            `hippocampal_params`.
+        batch: As in `separation_loss`. "hippocampal_attention" and "hippocampal_weight" do the
+            same for the other teacher.
         apply_fn: As in `separation_loss`.
         lambda_pos: Weight of `positive_loss`, against the snapshot.
         lambda_neg: Weight of `asymmetric_loss`, against the hippocampal teacher.
@@ -109,19 +112,20 @@ def consolidation_loss(
         The loss, and its terms before weighting: "classification", "positive" and "asymmetric".
     """
     logits, student = apply_fn(params, batch["image"])
-    snapshot = _teacher_attention("snapshot", snapshot_params, batch, apply_fn)
-    hippocampal = _teacher_attention("hippocampal", hippocampal_params, batch, apply_fn)
-    weight = batch.get("weight")
-    classification = mean_over_batch(classification_loss(logits, batch["label"]), weight)
+    losses = classification_loss(logits, batch["label"])
+    classification = mean_over_batch(losses, batch.get("weight"))
+    snapshot, weight = _teacher("snapshot", snapshot_params, batch, apply_fn)
     positive = positive_loss(student, snapshot, weight=weight)
+    hippocampal, weight = _teacher("hippocampal", hippocampal_params, batch, apply_fn)
     asymmetric = asymmetric_loss(student, hippocampal, mass=mass, per_head=per_head, weight=weight)
     terms = {"classification": classification, "positive": positive, "asymmetric": asymmetric}
     return classification + lambda_pos * positive + lambda_neg * asymmetric, terms
 
 
-def _teacher_attention(
-    teacher: str, params: PyTree, batch: Mapping[str, Any], apply_fn: ApplyFn
-) -> Attention:
-    if (attention := batch.get(f"{teacher}_attention")) is not None:
-        return attention
-    return apply_fn(jax.lax.stop_gradient(params), batch["image"])[1]
+def _teacher(
+    name: str, params: PyTree, batch: Mapping[str, Any], apply_fn: ApplyFn
+) -> tuple[Attention, Weight | None]:
+    attention = batch.get(f"{name}_attention")
+    if attention is None:
+        _, attention = apply_fn(jax.lax.stop_gradient(params), batch["image"])
+    return attention, batch.get(f"{name}_weight", batch.get("weight"))

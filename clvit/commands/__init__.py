@@ -1,22 +1,48 @@
-"""The command line. Heavy libraries are imported only after the arguments have been read."""
+"""The command line. Heavy libraries are imported only after the arguments have been read.
 
+A command is a module with `add_arguments(parser)` and `run(arguments)`. Its docstring is its help.
+"""
+
+import argparse
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
-from clvit.commands import process, train
-from clvit.errors import UserError
+from clvit.commands import options, process, report, sweep, train
+from clvit.errors import UserError, did_you_mean
+
+_COMMANDS = {"sweep": sweep, "report": report}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status: 2 for a user's mistake, 130 if interrupted."""
     try:
-        arguments = train.parse(sys.argv[1:] if argv is None else argv)
+        command, arguments = _parse(list(sys.argv[1:] if argv is None else argv))
         process.configure()
-        train.run(arguments)
+        return command.run(arguments) or 0
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("Interrupted. The same command goes on from the last save.", file=sys.stderr)
         return 130
-    return 0
+
+
+def _parse(argv: list[str]) -> tuple[ModuleType, argparse.Namespace]:
+    name = argv.pop(0) if argv and not argv[0].startswith("-") else ""
+    if name and name not in _COMMANDS:
+        raise UserError(
+            f"There is no command {name}.{did_you_mean(name, _COMMANDS)}\n"
+            f"The commands are {', '.join(_COMMANDS)}. To run a config, use --config={name}."
+        )
+    command = _COMMANDS.get(name, train)
+    listed = (f"  {name:<10}{module.__doc__}" for name, module in _COMMANDS.items())
+    parser = argparse.ArgumentParser(
+        prog=f"clvit {name}".strip(),
+        description=command.__doc__,
+        epilog=None if name else "\n".join(["commands, each with its own --help:", *listed]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    command.add_arguments(parser)
+    return command, options.parse(parser, argv)

@@ -2,5 +2,6 @@
 
 from clvit.config.arcl import arcl_config
 from clvit.config.defaults import default_config
+from clvit.config.hc2d import hc2d_config
 
-__all__ = ["arcl_config", "default_config"]
+__all__ = ["arcl_config", "default_config", "hc2d_config"]

@@ -25,6 +25,7 @@ def default_config() -> ConfigDict:
                 "first_task_size": 0,
                 "task_sizes": (),
                 "class_order": (),
+                "order": "shuffled",
                 "train_per_class": 0,
                 "test_per_class": 0,
                 "split": "test",
@@ -82,6 +83,7 @@ def default_config() -> ConfigDict:
             },
             "memory": {"size": 2000, "shards": 1},
             "balance": {"epochs": 20, "learning_rate": 2.5e-5, "schedule": "constant", "views": 0},
+            "dytox": {"distillation": True, "divergence_weight": 0.1, "mixup": 0.0},
             "hc2d": {
                 "placement": "after",
                 "lambda_ind": 1.0,
@@ -93,6 +95,7 @@ def default_config() -> ConfigDict:
                 "core_mass": 0.8,
                 "anchor_mass": 0.8,
                 "anchor": "per_head",
+                "tokens": "shared",
                 "views": 0,
                 "separate": {"epochs": 20, "learning_rate": 5e-5, "schedule": "cosine"},
                 "consolidate": {"epochs": 20, "learning_rate": 5e-5, "schedule": "cosine"},

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import dataclasses
+import json
 import runpy
 import traceback
 from collections.abc import Iterator, Mapping
@@ -12,6 +13,9 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from clvit.errors import UserError, did_you_mean
+
+# These keys change how a run is carried out, not what it computes.
+OPERATIONAL = ("checkpoint_seconds", "data.cache_mb", "data.token_cache_mb", "data.workers")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +69,14 @@ def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[st
         is_tree = isinstance(value, ConfigDict | Mapping)
         flat |= flatten(value, f"{prefix}{key}.") if is_tree else {prefix + key: value}
     return flat
+
+
+def as_json(config: ConfigDict) -> dict[str, Any]:
+    """Returns the values as a record holds them. A user's learner is noted by name alone."""
+    text = json.dumps(
+        config.to_dict(), default=lambda code: getattr(code, "__qualname__", type(code).__name__)
+    )
+    return json.loads(text)
 
 
 @contextlib.contextmanager

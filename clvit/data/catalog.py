@@ -17,7 +17,7 @@ from tensorflow_datasets.core import read_only_builder
 
 from clvit import files
 from clvit.data import cifar, images, tfrecords
-from clvit.data.examples import Dataset, Examples, Indices, with_seeded_test_split
+from clvit.data.examples import Dataset, Examples, digest, with_seeded_test_split
 from clvit.errors import UserError, did_you_mean
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,8 @@ def load_prepared(folder: str, short_side: int) -> Dataset:
             name = f"record {i} of {split} in {folder}"
             return images.decode(io.BytesIO(rows[i][image_key]), short_side, name)
 
-        return Examples(read, _label_index(rows, label_key, f"{stem}-{split}"))
+        index = _index(rows, image_key, label_key, f"{stem}-{split}")
+        return Examples(read, index["label"], lambda i: index["digest"][i].tobytes())
 
     class_names = tuple(builder.info.features[label_key].names)
     if len(labelled) == 1:
@@ -79,12 +80,15 @@ def load_prepared(folder: str, short_side: int) -> Dataset:
     return Dataset(class_names, examples("train"), examples(test))
 
 
-def _label_index(rows: Any, label_key: str, stem: str) -> Indices:
+def _index(rows: Any, image_key: str, label_key: str, stem: str) -> np.ndarray:
+    """Returns each record's "label" and "digest"."""
+
     def build(path: Path) -> None:
         log.info("Indexing the labels of %s images. This happens once.", f"{len(rows):,}")
-        np.save(path, np.array([row[label_key] for row in rows], np.int32))
+        entries = [(row[label_key], digest(row[image_key])) for row in rows]
+        np.save(path, np.array(entries, [("label", np.int32), ("digest", "V16")]))
 
-    return np.load(files.build_once(files.cache_dir() / "labels" / f"{stem}.npy", build))
+    return np.load(files.build_once(files.cache_dir() / "index" / f"{stem}.npy", build))
 
 
 def _feature_keys(info: tfds.core.DatasetInfo) -> tuple[str, str]:

@@ -2,10 +2,12 @@
 
 import bisect
 import dataclasses
+import hashlib
 import itertools
 import logging
 import zlib
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from jaxtyping import Int, UInt8
@@ -23,17 +25,23 @@ class Examples:
     Attributes:
         read: Returns the image at a position. Sizes may differ.
         labels: The class index at each position.
+        identify: Returns the `digest` of an image's file, which is cheaper than decoding it.
     """
 
     read: Callable[[int], Pixels]
     labels: Indices
+    identify: Callable[[int], bytes] | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def take(self, positions: Int[np.ndarray, " chosen"]) -> "Examples":
         """Returns the examples at `positions`, in that order."""
-        return Examples(lambda i: self.read(int(positions[i])), self.labels[positions])
+        return Examples(
+            lambda i: self.read(int(positions[i])),
+            self.labels[positions],
+            lambda i: self._digest(int(positions[i])),
+        )
 
     def of_classes(self, classes: range) -> "Examples":
         """Returns the examples whose label is in `classes`."""
@@ -57,7 +65,15 @@ class Examples:
 
     def in_memory(self) -> "Examples":
         """Decodes every image now."""
-        return Examples([self.read(i) for i in range(len(self))].__getitem__, self.labels)
+        return dataclasses.replace(self, read=[self.read(i) for i in range(len(self))].__getitem__)
+
+    def digests(self) -> list[bytes]:
+        """Returns the digest of each image's file, or of its pixels if it has none."""
+        with ThreadPoolExecutor() as threads:
+            return list(threads.map(self._digest, range(len(self))))
+
+    def _digest(self, position: int) -> bytes:
+        return self.identify(position) if self.identify else digest(self.read(position).tobytes())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +83,19 @@ class Dataset:
     class_names: tuple[str, ...]
     train: Examples
     test: Examples
+
+    def sha256(self) -> str:
+        """Digests which images each class has in each split, whatever the order of the classes."""
+        total = hashlib.sha256()
+        for split in (self.train, self.test):
+            names = (self.class_names[label] for label in split.labels)
+            total.update(repr(sorted(zip(names, split.digests(), strict=True))).encode())
+        return total.hexdigest()
+
+
+def digest(content: bytes) -> bytes:
+    """Returns the 16 bytes by which an image is known."""
+    return hashlib.sha256(content).digest()[:16]
 
 
 def positions_by_class(labels: Indices, num_classes: int) -> list[Int[np.ndarray, " _"]]:

@@ -3,14 +3,14 @@
 import logging
 import os
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from clvit.data import images
-from clvit.data.examples import Dataset, Examples, with_seeded_test_split
+from clvit.data.examples import Dataset, Examples, digest, with_seeded_test_split
 from clvit.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -22,17 +22,21 @@ _LAYOUT = (
 )
 
 
-def load(root: Path, short_side: int) -> Dataset:
-    """Reads the images under `root`, making a test split if there is none."""
+def load(root: Path, short_side: int, only: Collection[str] = ()) -> Dataset:
+    """Reads the images under `root`, making a test split if there is none.
+
+    If `only` names classes, the others' folders are not opened, and they have no examples.
+    """
     folders = {folder.name.lower(): folder for folder in _subfolders(root)}
     tests = [folders[name] for name in _TEST_FOLDERS if name in folders]
+    tests.sort(key=lambda folder: not _subfolders(folder))  # ImageNet's test/ has no labels.
     # "train" is a class in CIFAR-100 and DomainNet, so that folder alone does not mean a split.
     is_split = "train" in folders and (bool(tests) or len(folders) == 1)
-    train = _list_classes(folders["train"] if is_split else root)
+    train = _list_classes(folders["train"] if is_split else root, only)
     names = tuple(train)
     if not (is_split and tests):
         return with_seeded_test_split(as_examples(train, names, short_side), names)
-    test = _list_classes(tests[0])
+    test = _list_classes(tests[0], only)
     if unknown := sorted(set(test) - set(train)):
         raise UserError(
             f"{tests[0]} has classes that {folders['train']} lacks: {', '.join(unknown)}. "
@@ -64,15 +68,22 @@ def as_examples(
     paths = [path for name in class_names for path in files.get(name, ())]
     sizes = [len(files.get(name, ())) for name in class_names]
     labels = np.repeat(np.arange(len(class_names)), sizes)
-    return Examples(lambda i: images.decode(paths[i], short_side, str(paths[i])), labels)
+    return Examples(
+        lambda i: images.decode(paths[i], short_side, str(paths[i])),
+        labels,
+        lambda i: digest(paths[i].read_bytes()),
+    )
 
 
-def _list_classes(root: Path) -> dict[str, list[Path]]:
+def _list_classes(root: Path, only: Collection[str] = ()) -> dict[str, list[Path]]:
     classes: dict[str, list[Path]] = {}
     for folder in _subfolders(root):
-        if not (files := _list_images(folder)):
-            raise UserError(f"{folder} holds no images. {_LAYOUT}")
-        classes.setdefault(unicodedata.normalize("NFC", folder.name), []).extend(files)
+        name = unicodedata.normalize("NFC", folder.name)
+        files = classes.setdefault(name, [])
+        if not only or name in only:
+            files += _list_images(folder)
+            if not files:
+                raise UserError(f"{folder} holds no images. {_LAYOUT}")
     if not classes:
         raise UserError(f"{root} holds no class folders. {_LAYOUT}")
     return dict(sorted(classes.items()))

@@ -1,5 +1,6 @@
 """Turns `data.source`, a name or a path, into a data set."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +11,16 @@ from clvit.errors import UserError
 
 
 def load(
-    source: str, image_size: int, lists: tuple[str, str] = ("", ""), domains: bool = False
+    source: str,
+    image_size: int,
+    lists: tuple[str, str] = ("", ""),
+    domains: bool = False,
+    only: Collection[str] = (),
 ) -> Dataset:
     """Opens a data set without decoding its images, preparing it first if need be.
 
     A folder may be split by `lists` of its training and test files, or hold a folder for each of
-    several `domains`.
+    several `domains`. `only` names the classes that will be used, if those are known.
     """
     # Twice the model's size leaves a random crop enough detail, and bounds what a photo costs.
     short_side = 2 * image_size
@@ -30,7 +35,7 @@ def load(
             return listings.load(path, train, test, short_side)
         return folders.load_domains(path, short_side)
     if path.is_dir() and not (path / "dataset_info.json").exists():
-        return folders.load(path, short_side)
+        return folders.load(path, short_side, only)
     if source == "digits":
         return _digits()
     if not path.exists() and (source.startswith(("/", ".", "~")) or source.endswith((".gz", "/"))):

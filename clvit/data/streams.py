@@ -11,7 +11,7 @@ from typing import Any
 
 import grain
 import numpy as np
-from jaxtyping import Int, UInt32
+from jaxtyping import Float, Int, UInt32
 
 from clvit.data.examples import Examples, Indices
 from clvit.data.transforms import Transform
@@ -63,12 +63,14 @@ class Sampling:
         batch_size: The global batch size. A smaller epoch is one short batch.
         repeats: How many times in a row each example is drawn (repeated augmentation). An epoch
             keeps its length, so it sees that many times fewer distinct examples.
+        mixup: If not 0, batches are `mixed` with shares drawn from Beta(mixup, mixup).
     """
 
     epochs: int
     epoch_size: int
     batch_size: int
     repeats: int = 1
+    mixup: float = 0.0
 
     @property
     def steps_per_epoch(self) -> int:
@@ -102,6 +104,21 @@ def load_batch(
         return batch | {"image": np.stack([*map(transform.plain, images)])}
     views = map(transform.augmented, images, seeds.tolist())
     return batch | {"image": np.stack([*views]), "seed": seeds}
+
+
+def mixed(batch: Batch, shares: Float[np.ndarray, " shards"]) -> Batch:
+    """Mixup: blends each shard's part of the batch with its own reverse, by that shard's share.
+
+    The batch gains each example's own "share" and its partner's label, "other_label".
+    """
+    places = np.arange(len(batch["label"]))
+    partners = places.copy()
+    for shard in range(len(shares)):
+        partners[shard :: len(shares)] = places[shard :: len(shares)][::-1]
+    share = shares[places % len(shares)].astype(np.float32)
+    own = share[:, None, None, None]
+    images = np.rint(own * batch["image"] + (1 - own) * batch["image"][partners]).astype(np.uint8)
+    return batch | {"image": images, "share": share, "other_label": batch["label"][partners]}
 
 
 def in_order(

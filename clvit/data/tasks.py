@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from ml_collections import ConfigDict
 
-from clvit.data import sources
+from clvit.data import orders, sources
 from clvit.data.examples import Dataset, Examples, hold_out, split_each_class
 from clvit.errors import UserError, did_you_mean
 
@@ -38,15 +38,22 @@ class Task:
 def open_dataset(config: ConfigDict) -> Dataset:
     """Returns the classes and images that `config` asks for, classes in the order of learning."""
     data = config.data
-    dataset = sources.load(
-        data.source, config.model.image_size, (data.train_list, data.test_list), data.domains
-    )
+    listed, lists = data.class_order, (data.train_list, data.test_list)
+    only = listed if all(isinstance(entry, str) for entry in listed) else ()
+    dataset = sources.load(data.source, config.model.image_size, lists, data.domains, only)
     if data.largest_classes:
         largest = np.argsort(-np.bincount(dataset.train.labels), kind="stable")[
             : data.largest_classes
         ]
         dataset = reorder(dataset, sorted(largest.tolist()))
-    dataset = reorder(dataset, class_order(dataset, data.class_order, config.seed))
+    if data.order == "dytox" and not listed:
+        has_one = len(dataset.class_names) == 100 and config.seed < len(orders.CIFAR100_LABELS)
+        log.info(
+            "The class order is %s.", f"DyTox's no. {config.seed + 1}" if has_one else "random"
+        )
+        labels = orders.CIFAR100_LABELS[config.seed] if has_one else ()
+        listed = [dataset.class_names[label] for label in labels]
+    dataset = reorder(dataset, class_order(dataset, listed, config.seed))
     names = dataset.class_names
     if data.split == "validation":
         dataset = hold_out(dataset.train, names, data.validation_fraction, "validation")
@@ -88,7 +95,8 @@ def reorder(dataset: Dataset, order: Sequence[int]) -> Dataset:
     new_label[list(order)] = np.arange(len(order))
 
     def relabel(examples: Examples) -> Examples:
-        return Examples(examples.read, new_label[examples.labels]).of_classes(range(len(order)))
+        relabelled = dataclasses.replace(examples, labels=new_label[examples.labels])
+        return relabelled.of_classes(range(len(order)))
 
     names = tuple(dataset.class_names[label] for label in order)
     return Dataset(names, relabel(dataset.train), relabel(dataset.test))

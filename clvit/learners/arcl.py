@@ -61,7 +61,7 @@ class ARCL(SeqFT):
         )
 
     def retain(self, task: Task) -> list[Stage]:
-        return [functools.partial(self._add_masks, task)]
+        return [*super().retain(task), functools.partial(self._add_masks, task)]
 
     def _probed_loss(self, params: PyTree, context: PyTree, batch: Batch) -> tuple[Scalar, Terms]:
         axis = self.options.axis or _AXES[self.options.reading]
@@ -77,10 +77,9 @@ class ARCL(SeqFT):
                 x, kernel, bias, probe, mask, num_heads=heads, axis=axis
             )
 
-        loss, terms = self.loss_with(
-            classifier.with_attention(self.setup.model, attention), params, context, batch
-        )
-        return loss, terms | {"mask_mean": context["masks"].mean()}
+        model = classifier.with_attention(self.setup.model, attention).using(params)
+        outputs = self.outputs(params, context, model.features(batch["image"]))
+        return self.mean_loss(outputs, context, batch), {"mask_mean": context["masks"].mean()}
 
     def _paired_gradients(self, loss: BatchLoss, trained: FlatParams, context: PyTree) -> Gradients:
         probes = {path: jnp.zeros_like(trained[path]) for path in self._kernels}

@@ -2,11 +2,12 @@
 
 import abc
 import dataclasses
+import functools
 
 from ml_collections import ConfigDict
 
-from clvit.data.streams import Sampling
 from clvit.data.tasks import Task
+from clvit.data.transforms import Transform
 from clvit.models.classifier import Classifier
 from clvit.training.evaluation import Evaluator
 from clvit.training.phase import Stage
@@ -14,30 +15,36 @@ from clvit.training.phase import Stage
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
-    """What every learner is made from."""
+    """What every learner is made from: the config, the model, and each task's number of classes."""
 
     config: ConfigDict
     model: Classifier
-    evaluator: Evaluator
+    task_sizes: tuple[int, ...]
 
-    def sampling(self, epochs: int, epoch_size: int, repeats: int = 1) -> Sampling:
-        """Returns a phase's sampling at the run's batch size."""
-        return Sampling(epochs, epoch_size, self.config.batch_size, repeats)
+    @functools.cached_property
+    def evaluator(self) -> Evaluator:
+        """Runs the model without training it."""
+        transform = Transform(self.model.image_size, **self.config.augment)
+        return Evaluator(self.model, transform, self.config.batch_size)
 
 
 class Learner(abc.ABC):
     """Lists the stages of each task. It holds no state: stages take the run's and return it.
 
-    The stages of all tasks are listed before any runs, and again on resuming.
+    The stages of all tasks are listed before any runs, and again on resuming. The run follows the
+    learner's `setup`, so a learner may replace the model or the tasks in the one that it is given.
     """
 
-    def task_sizes(self, sizes: list[int]) -> list[int]:
-        """Returns the number of classes in each task, given the config's."""
-        return sizes
+    def __init__(self, setup: Setup):
+        self.setup = setup
+
+    def prepare(self, task: Task) -> list[Stage]:
+        """Returns the stages that make room for the task's classes."""
+        return []
 
     @abc.abstractmethod
     def learn(self, task: Task) -> list[Stage]:
-        """Returns the stages that take in the task's classes."""
+        """Returns the stages that take them in."""
 
     def retain(self, task: Task) -> list[Stage]:
         """Returns the stages that follow, which keep what later tasks need."""
@@ -45,4 +52,4 @@ class Learner(abc.ABC):
 
     def stages(self, task: Task) -> list[Stage]:
         """Returns all stages of the task, in order."""
-        return [*self.learn(task), *self.retain(task)]
+        return [*self.prepare(task), *self.learn(task), *self.retain(task)]

@@ -1,31 +1,47 @@
 """The two bounds: fine-tuning with no defence against forgetting, and joint training."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import Array, Float, PyTree
 
-from clvit.data.streams import Batch, Pool
+from clvit.data.streams import Batch, Pool, Sampling
 from clvit.data.tasks import Task
 from clvit.learners.base import Learner, Setup
 from clvit.learners.losses import CrossEntropy, batch_mean
+from clvit.models.layers import ClassAttention, Features, Seeds, Tokens, keep_first
 from clvit.training.optimizers import Adam, Schedule
 from clvit.training.phase import Phase, Scalar, Stage, State, Terms
 
 BACKBONE_PARAMETERS = {"all": ("encoder/*", "readout/*"), "qkv": ("*/qkv_kernel",)}
+LAST_BLOCK_AND_HEAD = ("readout/*", "head/*")
 
 
 class Finetune(Learner):
-    """Trains on each task's images alone, against all classes seen, by the `train` recipe."""
+    """Trains on each task's images alone, against all classes seen, by the `train` recipe.
+
+    The other learners override its parts, and HC2D builds its phases from them.
+
+    Attributes:
+        trains: The patterns of the parameters that learn a task.
+        trains_top: Those that learn it when the encoder is frozen.
+        classification_loss: Maps what `outputs` and `targets` return to each example's loss.
+    """
 
     def __init__(self, setup: Setup):
-        self.setup, train = setup, setup.config.train
-        self.classification_loss = CrossEntropy(train.label_smoothing, train.temperature)
+        super().__init__(setup)
+        train = setup.config.train
+        self.backbone = BACKBONE_PARAMETERS[train.parameters]
+        self.trains: tuple[str, ...] = (*self.backbone, "head/*")
+        self.trains_top: tuple[str, ...] = LAST_BLOCK_AND_HEAD
+        self.classification_loss: Callable[[Any, Any], Float[Array, " batch"]] = CrossEntropy(
+            train.label_smoothing, train.temperature
+        )
         self.optimizer = Adam(
             train.weight_decay, train.optimizer == "adamw", train.head_rate_factor
         )
-        self.backbone = BACKBONE_PARAMETERS[train.parameters]
-        self.trains = (*self.backbone, "head/*")
 
     def learn(self, task: Task) -> list[Stage]:
         # Cross-entropy over one class is constant, so the weight decay would act alone.
@@ -37,7 +53,7 @@ class Finetune(Learner):
         return Phase(
             name="train",
             pool=lambda state: self.pool(task, state),
-            sampling=self.setup.sampling(train.epochs, self.epoch_size(task), train.repeats),
+            sampling=self.sampling(train.epochs, self.epoch_size(task), train.repeats),
             trains=self.trains,
             loss=self.loss,
             context=lambda state: self.context(task),
@@ -55,18 +71,44 @@ class Finetune(Learner):
         """Returns the size of a shard of that pool."""
         return len(task.train)
 
+    def sampling(self, epochs: int, epoch_size: int, repeats: int = 1) -> Sampling:
+        """Returns how a phase draws its batches."""
+        return Sampling(epochs, epoch_size, self.setup.config.batch_size, repeats)
+
     def context(self, task: Task) -> dict[str, Any]:
-        """Returns what the loss needs to know about the task."""
-        return {"seen": np.int32(task.classes.stop)}
+        """Returns what the loss needs to know: the task's index, first class and classes seen."""
+        numbers = {"task": task.index, "first": task.classes.start, "seen": task.classes.stop}
+        return {name: np.int32(number) for name, number in numbers.items()}
 
     def loss(self, params: PyTree, context: PyTree, batch: Batch) -> tuple[Scalar, Terms]:
-        """Returns the phase's loss."""
-        logits, _ = self.setup.model.using(params)(batch["image"], context["seen"], batch["seed"])
-        return batch_mean(self.classification_loss(logits, batch["label"]), batch["weight"]), {}
+        """Returns the loss of `train_phase`."""
+        tokens = self.setup.model.using(params).encode(batch["image"], batch["seed"])
+        outputs, _ = self.decode(params, context, tokens, batch["seed"])
+        return self.mean_loss(outputs, context, batch), {}
+
+    def decode(
+        self, params: PyTree, context: PyTree, tokens: Tokens, seeds: Seeds
+    ) -> tuple[Any, ClassAttention]:
+        """Runs the last block and the head on the encoder's tokens."""
+        features, attention = self.setup.model.using(params).readout(tokens, seeds)
+        return self.outputs(params, context, features), attention
+
+    def outputs(self, params: PyTree, context: PyTree, features: Features) -> Any:
+        """Returns the logits that training sees."""
+        return keep_first(self.setup.model.using(params).head(features), context["seen"])
+
+    def targets(self, context: PyTree, batch: Batch) -> Any:
+        """Returns what `outputs` are held against."""
+        return batch["label"]
+
+    def mean_loss(self, outputs: Any, context: PyTree, batch: Batch) -> Scalar:
+        """Returns the batch's classification loss."""
+        losses = self.classification_loss(outputs, self.targets(context, batch))
+        return batch_mean(losses, batch["weight"])
 
 
 class Joint(Finetune):
     """Learns all classes as one task."""
 
-    def task_sizes(self, sizes: list[int]) -> list[int]:
-        return [sum(sizes)]
+    def __init__(self, setup: Setup):
+        super().__init__(dataclasses.replace(setup, task_sizes=(sum(setup.task_sizes),)))

@@ -1,17 +1,18 @@
 """HC2D: a snapshot, pattern separation and cortical consolidation, around a base learner."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
-from jaxtyping import Array, PyTree
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 import hc2d_jax
 from clvit.data.streams import Batch
 from clvit.data.tasks import Task
-from clvit.learners.base import Learner, Setup
+from clvit.learners.base import Learner
 from clvit.learners.finetune import Finetune
-from clvit.learners.replay import LAST_BLOCK_AND_HEAD
-from clvit.models.classifier import Count, Logits
-from clvit.models.layers import PatchAttention, Seeds
+from clvit.models.layers import ClassAttention, Seeds
+from clvit.training import gallery
 from clvit.training.optimizers import Schedule
 from clvit.training.phase import FrozenPass, Loss, Phase, Scalar, Stage, State, Terms
 
@@ -22,7 +23,8 @@ class _Network(NamedTuple):
     """A student or a teacher as `hc2d_jax` passes it to `apply_fn`. Only a student has seeds."""
 
     params: PyTree
-    seen: Count
+    context: PyTree
+    last_task: Int[ArrayLike, ""]  # The newest that it has trained on.
     seeds: Seeds = None
 
 
@@ -33,12 +35,16 @@ class HC2D(Learner):
     - "only": the phases are all the training, so the encoder stays as the first task left it.
     - "whole": the phases are all the training, and they train the whole model.
 
-    The base learner supplies the data, the classification loss and the optimiser.
+    The base learner supplies the model, the data, the classification loss and the optimiser.
     """
 
-    def __init__(self, setup: Setup, base: Finetune):
-        self.setup, self.base, self.options = setup, base, setup.config.hc2d
+    def __init__(self, base: Finetune):
+        super().__init__(base.setup)
+        self.base, self.options = base, base.setup.config.hc2d
         self._encoder_is_frozen = self.options.placement != "whole"
+
+    def prepare(self, task: Task) -> list[Stage]:
+        return self.base.prepare(task)
 
     def learn(self, task: Task) -> list[Stage]:
         if task.index == 0:
@@ -47,87 +53,133 @@ class HC2D(Learner):
         separate = self._phase("separate", task, self._separation_loss, result="hippocampal")
         consolidate = self._phase("consolidate", task, self._consolidation_loss, result="params")
         first = self.base.learn(task) if self.options.placement == "after" else []
-        return [_take_snapshot, *first, separate, consolidate, _drop_teachers]
+        picture = functools.partial(self._picture, task)
+        return [_take_snapshot, *first, separate, consolidate, picture, _drop_teachers]
 
     def retain(self, task: Task) -> list[Stage]:
         return self.base.retain(task)
 
     def _phase(self, name: str, task: Task, loss: Loss, result: str) -> Phase:
-        own, frozen = self.options[name], self._encoder_is_frozen
+        base, own, frozen = self.base, self.options[name], self._encoder_is_frozen
+        shared_pass = FrozenPass("hc2d", self._shared_pass, self.options.views)
+        repeats = self.setup.config.train.repeats
         return Phase(
             name=name,
-            pool=lambda state: self.base.pool(task, state),
-            sampling=self.setup.sampling(
-                own.epochs, self.base.epoch_size(task), self.setup.config.train.repeats
-            ),
-            trains=LAST_BLOCK_AND_HEAD if frozen else self.base.trains,
+            pool=lambda state: base.pool(task, state),
+            sampling=base.sampling(own.epochs, base.epoch_size(task), repeats),
+            trains=base.trains_top if frozen else base.trains,
             loss=loss,
-            context=lambda state: self.base.context(task) | _teachers(state),
-            optimizer=self.base.optimizer,
+            context=functools.partial(self._context, task),
+            optimizer=base.optimizer,
             schedule=Schedule(own.schedule, own.learning_rate, own.epochs),
-            frozen_pass=FrozenPass("hc2d", self._shared_pass, self.options.views)
-            if frozen
-            else None,
+            frozen_pass=shared_pass if frozen else None,
             result=result,
         )
 
+    def _context(self, task: Task, state: State) -> PyTree:
+        teachers = {name: state[name] for name in _TEACHERS if name in state}
+        return {"base": self.base.context(task)} | teachers
+
     def _shared_pass(self, params: PyTree, context: PyTree, batch: Batch) -> Batch:
         """Encodes once for the student and the hippocampal teacher; under "only", for all three."""
-        model, snapshot = self.setup.model, context["snapshot"]
-        tokens = model.using(params).encode(batch["image"])
-        snapshot_tokens = tokens
+        model, snapshot = self.setup.model, _snapshot(context)
+        tokens = snapshot_tokens = model.using(params).encode(batch["image"])
         if self.options.placement == "after":
-            snapshot_tokens = model.using(snapshot).encode(batch["image"])
-        _, attention = self._apply(_Network(snapshot, context["seen"]), snapshot_tokens)
-        return {"image": tokens, "snapshot_attention": attention}
+            snapshot_tokens = model.using(snapshot.params).encode(batch["image"])
+        return {"image": tokens, "snapshot_attention": self._decode(snapshot, snapshot_tokens)[1]}
 
-    def _apply(self, network: _Network, inputs: Array) -> tuple[Logits, PatchAttention]:
-        model = self.setup.model.using(network.params)
-        return (model.decode if self._encoder_is_frozen else model)(
-            inputs, network.seen, network.seeds
+    def _decode(self, network: _Network, tokens: Array) -> tuple[Any, ClassAttention]:
+        outputs, attention = self.base.decode(
+            network.params, network.context, tokens, network.seeds
         )
+        if self.options.tokens == "newest":
+            attention = attention[:, jnp.minimum(network.last_task, attention.shape[1] - 1), None]
+        return outputs, attention
+
+    def _run(self, network: _Network, pixels: Array) -> tuple[Any, ClassAttention]:
+        tokens = self.setup.model.using(network.params).encode(pixels, network.seeds)
+        return self._decode(network, tokens)
+
+    def _tokens_of(self, network: _Network) -> Float[Array, " tokens"]:
+        """Marks the class tokens that `network` has trained. Base has one, and DyTox one a task."""
+        count = self.setup.model.class_tokens if self.options.tokens == "shared" else 1
+        return (jnp.arange(count) <= network.last_task).astype(jnp.float32)
+
+    def _arguments(self, context: PyTree, batch: Batch) -> dict[str, Any]:
+        """Returns what the objectives of both phases take."""
+        weight = batch["weight"]
+        extra = {
+            "label": self.base.targets(context["base"], batch),
+            "snapshot_weight": jnp.outer(weight, self._tokens_of(_snapshot(context))),
+            "hippocampal_weight": jnp.outer(weight, self._tokens_of(_current(None, context))),
+        }
+        return {
+            "batch": batch | extra,
+            "apply_fn": self._decode if self._encoder_is_frozen else self._run,
+            "classification_loss": self.base.classification_loss,
+        }
 
     def _separation_loss(
         self, params: PyTree, context: PyTree, batch: Batch
     ) -> tuple[Scalar, Terms]:
-        options, seen = self.options, context["seen"]
         return hc2d_jax.separation_loss(
-            _Network(params, seen, batch["seed"]),
-            _Network(context["snapshot"], seen),
-            batch,
-            apply_fn=self._apply,
-            lambda_ind=options.lambda_ind,
-            mass=options.core_mass,
-            alpha=options.alpha,
-            beta=options.beta,
-            gamma=options.gamma,
-            classification_loss=self.base.classification_loss,
+            _current(params, context, batch["seed"]),
+            _snapshot(context),
+            **self._arguments(context, batch),
+            lambda_ind=self.options.lambda_ind,
+            mass=self.options.core_mass,
+            alpha=self.options.alpha,
+            beta=self.options.beta,
+            gamma=self.options.gamma,
         )
 
     def _consolidation_loss(
         self, params: PyTree, context: PyTree, batch: Batch
     ) -> tuple[Scalar, Terms]:
-        options, seen = self.options, context["seen"]
         return hc2d_jax.consolidation_loss(
-            _Network(params, seen, batch["seed"]),
-            _Network(context["snapshot"], seen),
-            _Network(context["hippocampal"], seen),
-            batch,
-            apply_fn=self._apply,
-            lambda_pos=options.lambda_pos,
-            lambda_neg=options.lambda_neg,
-            mass=options.anchor_mass,
-            per_head=options.anchor == "per_head",
-            classification_loss=self.base.classification_loss,
+            _current(params, context, batch["seed"]),
+            _snapshot(context),
+            _current(context["hippocampal"], context),
+            **self._arguments(context, batch),
+            lambda_pos=self.options.lambda_pos,
+            lambda_neg=self.options.lambda_neg,
+            mass=self.options.anchor_mass,
+            per_head=self.options.anchor == "per_head",
         )
+
+    def _picture(self, task: Task, state: State) -> State:
+        """Keeps the three networks' attention on a few held-out images, for the report alone."""
+        evaluator, examples = self.setup.evaluator, gallery.spread(task.test)
+        context = self._context(task, state)
+        networks = {
+            "snapshot": _snapshot(context),
+            "hippocampal": _current(state["hippocampal"], context),
+            "consolidated": _current(state["params"], context),
+        }
+        tokens = self._tokens_of(networks["snapshot"])
+        maps = {
+            name: evaluator.collect(self._mean_attention, (network, tokens), examples)
+            for name, network in networks.items()
+        }
+        return gallery.with_pictures(state, "phases", evaluator.transform, examples, maps)
+
+    def _mean_attention(
+        self, network: _Network, tokens: Float[Array, " tokens"], batch: Batch
+    ) -> Float[Array, "batch patches"]:
+        attention = self._run(network, batch["image"])[1].mean(axis=2)
+        return jnp.einsum("btn,t->bn", attention, tokens / tokens.sum())
+
+
+def _current(params: PyTree, context: PyTree, seeds: Seeds = None) -> _Network:
+    return _Network(params, context["base"], context["base"]["task"], seeds)
+
+
+def _snapshot(context: PyTree) -> _Network:
+    return _Network(context["snapshot"], context["base"], context["base"]["task"] - 1)
 
 
 def _take_snapshot(state: State) -> State:
     return state | {"snapshot": state["params"]}
-
-
-def _teachers(state: State) -> State:
-    return {name: state[name] for name in _TEACHERS if name in state}
 
 
 def _drop_teachers(state: State) -> State:

@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 from jaxtyping import PyTree
 
 from clvit.data.streams import Batch, Pool, example_seeds, seed_for
@@ -9,12 +10,9 @@ from clvit.data.tasks import Task
 from clvit.errors import UserError
 from clvit.learners import memory
 from clvit.learners.base import Setup
-from clvit.learners.finetune import Finetune
-from clvit.learners.losses import batch_mean
+from clvit.learners.finetune import LAST_BLOCK_AND_HEAD, Finetune
 from clvit.training.optimizers import Schedule
 from clvit.training.phase import FrozenPass, Phase, Scalar, Stage, State, Terms
-
-LAST_BLOCK_AND_HEAD = ("readout/*", "head/*")
 
 
 class Replay(Finetune):
@@ -43,12 +41,17 @@ class Replay(Finetune):
             stages.append(self._balance(task))
         return stages
 
+    def herding_features(self, task: Task, features: np.ndarray) -> np.ndarray:
+        """Returns the part of the backbone's output by which exemplars are chosen."""
+        return features
+
     def _update_memory(self, task: Task, state: State) -> State:
         def features(shard: int) -> PyTree:
             # Each shard herds its own augmented views, which is all that makes shards differ.
             seed = seed_for(self.setup.config.seed, task.index, "herding", shard)
             seeds = example_seeds(seed, len(task.train))
-            return self.setup.evaluator.augmented_features(state["params"], task.train, seeds)
+            rows = self.setup.evaluator.augmented_features(state["params"], task.train, seeds)
+            return self.herding_features(task, rows)
 
         return state | {"memory": self.memory.update(state.get("memory"), task.train, features)}
 
@@ -58,7 +61,7 @@ class Replay(Finetune):
         return Phase(
             name="balance",
             pool=lambda state: memory.balanced_pool(state["memory"]),
-            sampling=self.setup.sampling(balance.epochs, size),
+            sampling=self.sampling(balance.epochs, size),
             trains=LAST_BLOCK_AND_HEAD,
             loss=self._balance_loss,
             context=lambda state: self.context(task),
@@ -71,7 +74,5 @@ class Replay(Finetune):
         return {"image": self.setup.model.using(params).encode(batch["image"])}
 
     def _balance_loss(self, params: PyTree, context: PyTree, batch: Batch) -> tuple[Scalar, Terms]:
-        logits, _ = self.setup.model.using(params).decode(
-            batch["image"], context["seen"], batch["seed"]
-        )
-        return batch_mean(self.classification_loss(logits, batch["label"]), batch["weight"]), {}
+        outputs, _ = self.decode(params, context, batch["image"], batch["seed"])
+        return self.mean_loss(outputs, context, batch), {}

@@ -10,8 +10,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree, UInt8
 from ml_collections import ConfigDict
 
-from clvit.models import convit, layers, vit
-from clvit.models.layers import Features, PatchAttention, Seeds, Tokens
+from clvit.models import convit, layers, task_tokens, vit
+from clvit.models.layers import ClassAttention, Features, Seeds, Tokens
 from clvit.models.pretrained import Pretrained
 
 PixelBatch = UInt8[ArrayLike, "batch side side 3"]
@@ -34,6 +34,10 @@ class Head(nn.Module):
     def __call__(self, features: Features) -> Logits:
         return self.linear(self.norm(features))
 
+    def inputs(self, features: Features) -> Features:
+        """Returns what the linear layer sees, as does any head that is fitted in its place."""
+        return self.norm(features)
+
 
 class Classifier(nn.Module):
     """Pixels -> `encoder` -> tokens -> `readout`, the last block -> features -> `head` -> logits.
@@ -43,11 +47,16 @@ class Classifier(nn.Module):
     """
 
     encoder: convit.Encoder | vit.Encoder
-    readout: convit.Readout | vit.Readout
-    head: Head
+    readout: convit.Readout | vit.Readout | task_tokens.Readout
+    head: Head | task_tokens.Heads
     image_size: int
     mean: tuple[float, ...]
     std: tuple[float, ...]
+
+    @property
+    def class_tokens(self) -> int:
+        """How many tokens read the patches in the last block."""
+        return self.readout.count if isinstance(self.readout, task_tokens.Readout) else 1
 
     @nn.nowrap
     def using(self, params: PyTree) -> "Classifier":
@@ -56,28 +65,23 @@ class Classifier(nn.Module):
 
     def __call__(
         self, pixels: PixelBatch, seen: Count, seeds: Seeds = None
-    ) -> tuple[Logits, PatchAttention]:
-        return self.decode(self.encode(pixels, seeds), seen, seeds)
+    ) -> tuple[Logits, ClassAttention]:
+        """Returns logits for the first `seen` classes, and the last block's attention."""
+        features, attention = self.readout(self.encode(pixels, seeds), seeds)
+        return layers.keep_first(self.head(features), seen), attention
 
     def encode(self, pixels: PixelBatch, seeds: Seeds = None) -> Tokens:
         """Normalises the pixels and runs all blocks but the last."""
         mean, std = (np.array([[[values]]], np.float32) for values in (self.mean, self.std))
         return self.encoder((jnp.asarray(pixels, jnp.float32) / 255 - mean) / std, seeds)
 
-    def decode(
-        self, tokens: Tokens, seen: Count, seeds: Seeds = None
-    ) -> tuple[Logits, PatchAttention]:
-        """Returns logits for the first `seen` classes, and the last block's class attention."""
-        features, attention = self.readout(tokens, seeds)
-        return layers.keep_first(self.head(features), seen), attention
-
     def features(self, pixels: PixelBatch, seeds: Seeds = None) -> Features:
         """Returns the backbone's output."""
         return self.readout(self.encode(pixels, seeds), seeds)[0]
 
     def head_inputs(self, pixels: PixelBatch, seeds: Seeds = None) -> Features:
-        """Returns what the head's linear layer sees."""
-        return self.head.norm(self.features(pixels, seeds))
+        """Returns what a fitted head sees."""
+        return self.head.inputs(self.features(pixels, seeds))
 
 
 def build(
@@ -108,6 +112,22 @@ def with_attention(model: Classifier, attention: vit.AttentionFn) -> Classifier:
     assert isinstance(model.encoder, vit.Encoder)
     spec = dataclasses.replace(model.encoder.spec, attention=attention)
     return model.clone(encoder=vit.Encoder(spec), readout=vit.Readout(spec))
+
+
+def with_task_tokens(model: Classifier, task_sizes: tuple[int, ...]) -> Classifier:
+    """Returns the same ConViT with DyTox's token and head for each task."""
+    assert isinstance(model.encoder, convit.Encoder)
+    spec = model.encoder.spec
+    return model.clone(
+        readout=task_tokens.Readout(spec, len(task_sizes)),
+        head=task_tokens.Heads(spec.width, task_sizes),
+    )
+
+
+def fresh_linear(rng: np.random.Generator, width: int, columns: int) -> dict[str, np.ndarray]:
+    """Draws a head's linear layer on the host, from the distribution that `Head` starts with."""
+    values = rng.uniform(-(width**-0.5), width**-0.5, (width + 1, columns)).astype(np.float32)
+    return {"kernel": values[1:], "bias": values[0]}
 
 
 def initial_params(model: Classifier, seed: int, pretrained: Pretrained | None = None) -> PyTree:

@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from clvit.models import layers
-from clvit.models.layers import Features, Images, PatchAttention, Seeds, Tokens, small_normal
+from clvit.models.layers import ClassAttention, Features, Images, Seeds, Tokens, small_normal
 
 LayerNorm = functools.partial(nn.LayerNorm, epsilon=1e-5)
 
@@ -95,7 +95,7 @@ class GatedPositionalAttention(nn.Module):
         return dense(name="out")(einops.rearrange(mixed, "b h n d -> (b n) (h d)"))
 
 
-class ClassAttention(nn.Module):
+class FoldedAttention(nn.Module):
     """Each class token attends to itself and to the patches, but to no other class token.
 
     The queries do not depend on the image, so they are folded into the key matrix, and the value
@@ -107,7 +107,7 @@ class ClassAttention(nn.Module):
     @nn.compact
     def __call__(
         self, class_tokens: Float[Array, "count width"], patches: Tokens
-    ) -> tuple[Float[Array, "rows width"], Float[Array, "batch count heads patches"]]:
+    ) -> tuple[Float[Array, "rows width"], ClassAttention]:
         spec = self.spec
         w_query, w_key, w_value = (
             einops.rearrange(
@@ -162,12 +162,12 @@ class ClassAttentionBlock(nn.Module):
     @nn.compact
     def __call__(
         self, class_tokens: Float[Array, "count width"], patches: Tokens, seeds: Seeds = None
-    ) -> tuple[Float[Array, "batch count width"], Float[Array, "batch count heads patches"]]:
+    ) -> tuple[Float[Array, "batch count width"], ClassAttention]:
         spec = self.spec
         noise = layers.uniform_noise(seeds if spec.drop_path else None, 1, (len(class_tokens), 2))
         first, second = (None, None) if noise is None else noise.reshape(-1, 2).T
         norm = LayerNorm(name="norm1")
-        mixed, attention = ClassAttention(spec, name="attend")(norm(class_tokens), norm(patches))
+        mixed, attention = FoldedAttention(spec, name="attend")(norm(class_tokens), norm(patches))
         x = jnp.tile(class_tokens, (len(patches), 1))
         x += layers.drop_path(mixed, first, spec.drop_path)
         mlp = layers.Mlp(spec.mlp_ratio * spec.width, spec.dtype, name="mlp")
@@ -224,7 +224,7 @@ class Readout(nn.Module):
     spec: Spec
 
     @nn.compact
-    def __call__(self, patches: Tokens, seeds: Seeds = None) -> tuple[Features, PatchAttention]:
+    def __call__(self, patches: Tokens, seeds: Seeds = None) -> tuple[Features, ClassAttention]:
         token = self.param("token", small_normal, (1, self.spec.width))
         embeddings, attention = ClassAttentionBlock(self.spec, name="block")(token, patches, seeds)
-        return LayerNorm(name="norm")(embeddings[:, 0]), attention[:, 0]
+        return LayerNorm(name="norm")(embeddings[:, 0]), attention

@@ -13,7 +13,8 @@ from jaxtyping import Array, ArrayLike, Float, Int, UInt32
 Images = Float[Array, "batch side side 3"]
 Tokens = Float[Array, "batch tokens width"]
 Features = Float[Array, "batch features"]
-PatchAttention = Float[Array, "batch heads patches"]
+# From each class token to the patches alone, in the last block. Only DyTox has several.
+ClassAttention = Float[Array, "batch class_tokens heads patches"]
 # One seed for each example turns drop-path on. A mask then follows its example to any device.
 Seeds = UInt32[Array, " batch"] | None
 

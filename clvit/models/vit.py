@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from clvit.models import layers
-from clvit.models.layers import Features, Images, PatchAttention, Seeds, Tokens, small_normal
+from clvit.models.layers import ClassAttention, Features, Images, Seeds, Tokens, small_normal
 
 Kernel = Float[Array, "width three_width"]
 Bias = Float[Array, " three_width"]
@@ -77,7 +77,7 @@ class Block(nn.Module):
     @nn.compact
     def __call__(
         self, x: Float[Array, "rows width"], batch: int
-    ) -> tuple[Float[Array, "kept_rows width"], PatchAttention]:
+    ) -> tuple[Float[Array, "kept_rows width"], ClassAttention]:
         spec = self.spec
         norm = functools.partial(nn.LayerNorm, epsilon=spec.epsilon, dtype=spec.dtype)
         kernel = self.param("qkv_kernel", small_normal, (spec.width, 3 * spec.width)).astype(
@@ -90,7 +90,7 @@ class Block(nn.Module):
         # The routine keeps its probabilities to itself. XLA drops these lines unless their results
         # are used, and then shares the projection with it.
         q, k, _ = _project(normed, kernel, bias, spec.heads)
-        over_patches = nn.softmax(_scores(q[:, :, :1], k[:, :, 1:]))[:, :, 0]
+        over_patches = nn.softmax(_scores(q[:, :, :1], k[:, :, 1:])).swapaxes(1, 2)
         if self.is_mutable_collection("intermediates"):
             self.sow("intermediates", "attention", nn.softmax(_scores(q, k)))
 
@@ -131,7 +131,7 @@ class Readout(nn.Module):
     spec: Spec
 
     @nn.compact
-    def __call__(self, tokens: Tokens, seeds: Seeds = None) -> tuple[Features, PatchAttention]:
+    def __call__(self, tokens: Tokens, seeds: Seeds = None) -> tuple[Features, ClassAttention]:
         block = Block(self.spec, self.spec.depth - 1, name="block")
         class_token, attention = block(tokens.reshape(-1, self.spec.width), len(tokens))
         return nn.LayerNorm(epsilon=self.spec.epsilon, name="norm")(class_token), attention

@@ -11,8 +11,11 @@ from flax import traverse_util
 from jaxtyping import PyTree
 from ml_collections import ConfigDict
 
+from clvit import provenance
+from clvit.config.loading import as_json
 from clvit.data.tasks import Task
 from clvit.heads.stages import wanted
+from clvit.training import devices
 from clvit.training.checkpoints import Record
 from clvit.training.phase import State
 
@@ -23,17 +26,20 @@ def collect(
     """Sums up a finished run."""
     test_counts = [len(task.test) for task in tasks]
     by_head = {
-        head: accuracies([scores[head] for scores in record.scores], test_counts)
+        head: accuracies([scores[head]["correct"] for scores in record.scores], test_counts)
+        | _top5([scores[head]["top5"] for scores in record.scores], test_counts)
         for head in wanted(config)
     }
     return {
         "method": config.method,
         "split": config.data.split,
         "tasks": [list(task.names) for task in tasks],
+        "train_counts": [len(task.train) for task in tasks],
         "test_counts": test_counts,
         **by_head.pop(config.head),
         "head": config.head,
         "other_heads": by_head,
+        "task_confusion": record.confusion,
         "attention_drift": state["drift"]["percent"].tolist(),
         **record.origin,
         "first_step": record.first_step or {"loss": None, "grad_norm": None},
@@ -42,6 +48,10 @@ def collect(
         "stored_images": len(state["memory"]["labels"]) if "memory" in state else 0,
         "resumes": record.resumes,
         "seconds": round(record.seconds, 1),
+        "devices": devices.describe(),
+        "precision": devices.resolve_precision(config.precision),
+        "code_sha256": provenance.code_sha256(),
+        "config": as_json(config),
     }
 
 
@@ -55,6 +65,16 @@ def accuracies(correct: Sequence[Sequence[int]], test_counts: Sequence[int]) -> 
         "average_accuracy": statistics.fmean(accuracy),
         "last_accuracy": accuracy[-1],
         "forgetting": forgetting(matrix),
+        "backward_transfer": backward_transfer(matrix),
+    }
+
+
+def _top5(correct: Sequence[int], test_counts: Sequence[int]) -> dict[str, Any]:
+    accuracy = (100 * np.array(correct) / np.cumsum(test_counts)).tolist()
+    return {
+        "top5_accuracy": accuracy,
+        "average_top5_accuracy": statistics.fmean(accuracy),
+        "last_top5_accuracy": accuracy[-1],
     }
 
 
@@ -63,6 +83,12 @@ def forgetting(matrix: Sequence[Sequence[float]]) -> float:
     *earlier, final = matrix
     drops = [max(row[j] for row in earlier[j:]) - final[j] for j in range(len(earlier))]
     return statistics.fmean(drops) if drops else 0.0
+
+
+def backward_transfer(matrix: Sequence[Sequence[float]]) -> float:
+    """Averages, over all tasks but the last, the final accuracy less that just after the task."""
+    changes = [matrix[-1][j] - row[j] for j, row in enumerate(matrix[:-1])]
+    return statistics.fmean(changes) if changes else 0.0
 
 
 def params_sha256(params: PyTree) -> str:

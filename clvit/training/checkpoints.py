@@ -30,8 +30,9 @@ class Record:
         task: The number of finished tasks.
         stage: The number of finished stages of the next.
         step: The number of finished steps of the next stage.
-        origin: Digests of the labels and the starting weights, and the normalisation.
-        scores: After each task, each head's right answers on each task so far.
+        origin: Digests of the data and the starting weights, and the normalisation.
+        scores: After each task, each head's "correct" answers by task, and its "top5" in all.
+        confusion: The latest `Score.confusion` of the run's own head.
         losses: The loss terms at intervals through every phase.
         first_step: The loss and the gradient's norm at the run's first step.
         resumes: How often the run went on from a save.
@@ -42,7 +43,8 @@ class Record:
     stage: int = 0
     step: int = 0
     origin: dict[str, Any] = dataclasses.field(default_factory=dict)
-    scores: list[dict[str, list[int]]] = dataclasses.field(default_factory=list)
+    scores: list[dict[str, dict[str, Any]]] = dataclasses.field(default_factory=list)
+    confusion: list[list[int]] = dataclasses.field(default_factory=list)
     losses: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     first_step: dict[str, float] = dataclasses.field(default_factory=dict)
     resumes: int = 0

@@ -9,6 +9,7 @@ import arcl_jax
 from clvit.data.examples import Examples
 from clvit.data.streams import Batch
 from clvit.models.attention_maps import attention_maps
+from clvit.training import gallery
 from clvit.training.evaluation import Evaluator
 from clvit.training.phase import State
 
@@ -23,12 +24,17 @@ class Drift:
     held_out: Examples  # The first task's test images, of which a few are used.
 
     def __call__(self, state: State) -> State:
-        count = min(len(self.held_out), _IMAGES)
-        images = self.held_out.take(np.linspace(0, len(self.held_out) - 1, count, dtype=int))
-        maps = self.evaluator.collect(self._maps, (state["params"],), images)
+        measured = gallery.spread(self.held_out, _IMAGES)
+        maps = self.evaluator.collect(self._maps, (state["params"],), measured)
         before = state.get("drift", {"first_maps": maps, "percent": []})
         percent = float(arcl_jax.attention_drift(maps, before["first_maps"]))
-        return state | {"drift": before | {"percent": np.append(before["percent"], percent)}}
+        state = state | {"drift": before | {"percent": np.append(before["percent"], percent)}}
+
+        shown = np.linspace(0, len(measured) - 1, min(gallery.SHOWN, len(measured)), dtype=int)
+        earlier = state.get("gallery", {}).get("drift", {}).get("by_task", [])
+        by_task = {"by_task": np.stack([*earlier, maps[shown]])}
+        transform = self.evaluator.transform
+        return gallery.with_pictures(state, "drift", transform, measured.take(shown), by_task)
 
     def _maps(self, params: PyTree, batch: Batch) -> Float[Array, "batch patches"]:
         attention = attention_maps(self.evaluator.model, params, batch["image"])

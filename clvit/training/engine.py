@@ -61,6 +61,8 @@ class Engine:
             seed_for(self.seed, task, shared.name, "views"), shared.views * len(pool.examples)
         )
         feed = dataclasses.replace(feed, view_seeds=seeds.reshape(shared.views, -1))
+        if phase.sampling.mixup:  # A blend's tokens are not a blend of tokens.
+            return feed
         if (key := (task, shared.name)) not in self._tables:
             self._tables.clear()
             self._tables[key] = feeds.tabulate(

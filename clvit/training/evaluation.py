@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +21,14 @@ from clvit.training.phase import State
 
 TRAINED_HEAD = "concatenated"
 _Rows = Float[np.ndarray, "examples features"]
+
+
+class Score(NamedTuple):
+    """One head's counts of test images."""
+
+    correct: list[int]  # For each task.
+    top5: int
+    confusion: list[list[int]]  # [j][k]: task j's images that were given a class of task k.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,18 +61,21 @@ class Evaluator:
         """Returns what a test-time head sees of each example."""
         return self.collect(self._head_inputs, (params,), examples)
 
-    def score(self, state: State, tasks: Sequence[Task]) -> dict[str, list[int]]:
-        """Counts each head's right answers on each task, choosing among all the tasks' classes."""
-        params = state["params"]
-        heads = {TRAINED_HEAD: params["head"]["linear"], **state.get("heads", {})}
+    def score(self, state: State, tasks: Sequence[Task]) -> dict[str, Score]:
+        """Scores each head on the tasks' test images, choosing among all the tasks' classes."""
         test = Examples.joined([task.test for task in tasks])
-        answers = self.collect(
-            self._predict, (params, heads, np.int32(tasks[-1].classes.stop)), test
-        )
-        starts = np.cumsum([0, *(len(task.test) for task in tasks[:-1])])
+        arguments = state["params"], state.get("heads", {}), np.int32(tasks[-1].classes.stop)
+        task_of = np.repeat(np.arange(len(tasks)), [len(task.classes) for task in tasks])
+        truth, count = task_of[test.labels], len(tasks)
         return {
-            name: np.add.reduceat(answer == test.labels, starts, dtype=int).tolist()
-            for name, answer in answers.items()
+            name: Score(
+                correct=np.bincount(truth[answer == test.labels], minlength=count).tolist(),
+                top5=int((rank < 5).sum()),
+                confusion=np.bincount(truth * count + task_of[answer], minlength=count**2)
+                .reshape(count, count)
+                .tolist(),
+            )
+            for name, (answer, rank) in self.collect(self._predict, arguments, test).items()
         }
 
     def _features(self, params: PyTree, batch: Batch) -> Features:
@@ -74,11 +86,15 @@ class Evaluator:
 
     def _predict(
         self, params: PyTree, heads: PyTree, seen: Count, batch: Batch
-    ) -> dict[str, Int[Array, " batch"]]:
-        inputs = self._head_inputs(params, batch)
+    ) -> dict[str, tuple[Int[Array, " batch"], Int[Array, " batch"]]]:
+        """Returns each head's answer, and how many classes it puts before the right one."""
+        model = self.model.using(params)
+        features = model.features(batch["image"])
         # A discriminant's logits are small differences of large sums.
-        product = functools.partial(jnp.dot, inputs, precision="highest")
-        return {
-            name: keep_first(product(head["kernel"]) + head["bias"][None], seen).argmax(-1)
-            for name, head in heads.items()
-        }
+        product = functools.partial(jnp.dot, model.head.inputs(features), precision="highest")
+        by_head = {name: product(own["kernel"]) + own["bias"][None] for name, own in heads.items()}
+        answers = {}
+        for name, logits in (by_head | {TRAINED_HEAD: model.head(features)}).items():
+            ranking = jnp.argsort(-keep_first(logits, seen), stable=True)
+            answers[name] = ranking[:, 0], (ranking == batch["label"][:, None]).argmax(-1)
+        return answers

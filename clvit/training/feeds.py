@@ -38,6 +38,12 @@ class Feed:
     table: Batch | None = None
 
     def __call__(self, step: int) -> Batch:
+        if not (mixup := self.sampling.mixup):
+            return self._unmixed(step)
+        rng = np.random.default_rng(seed_for(self.seed, step, "mixup"))
+        return streams.mixed(self._unmixed(step), rng.beta(mixup, mixup, len(self.pool.shards)))
+
+    def _unmixed(self, step: int) -> Batch:
         examples = self.pool.examples
         positions = self.sampling.positions(self.pool, self.seed, step)
         seeds = streams.example_seeds(seed_for(self.seed, step), len(positions))

@@ -92,8 +92,11 @@ class Loop:
     def _evaluate(self, task: Task, state: State) -> None:
         seen = self.tasks[: task.index + 1]
         scores = self.evaluator.score(state, seen)
-        self.record.scores.append(scores)
-        accuracy = 100 * sum(scores[self.head]) / sum(len(earlier.test) for earlier in seen)
+        self.record.scores.append(
+            {name: {"correct": score.correct, "top5": score.top5} for name, score in scores.items()}
+        )
+        self.record.confusion = scores[self.head].confusion
+        accuracy = 100 * sum(scores[self.head].correct) / sum(len(each.test) for each in seen)
         self.writer.add_scalar("evaluation/accuracy", accuracy, len(seen))
         log.info(
             "After task %d/%d: %.1f%% on %d classes.",

@@ -41,7 +41,7 @@ def test_prepare_only(tmp_path, cache):
         "--config=hc2d_cifar", "--config.data.source=cifar.tar.gz", "--prepare-only", cwd=tmp_path
     )
     assert not out and not (tmp_path / "runs").exists()
-    assert len(list(cache.glob("labels/*.npy"))) == 2
+    assert len(list(cache.glob("index/*.npy"))) == 2
 
 
 @pytest.mark.slow

@@ -67,7 +67,7 @@ def test_the_papers_reading_with_masks_per_head(run):
     )
     assert moved(starts[1, "train"], final(workdir)) == QKV | HEAD
     assert final(workdir)["masks"]["total"].shape == (2, 2, 17)
-    assert sorted(final(workdir)) == ["drift", "masks", "params"]
+    assert sorted(final(workdir)) == ["drift", "gallery", "masks", "params"]
 
 
 def test_frozen_under_every_head(run):
@@ -78,7 +78,13 @@ def test_frozen_under_every_head(run):
     assert results["attention_drift"] == [0, 0, 0]
 
     alone, workdir, starts = run("method=frozen", "head=discriminant")
-    assert not starts and sorted(final(workdir)) == ["drift", "heads", "params", "statistics"]
+    assert not starts and sorted(final(workdir)) == [
+        "drift",
+        "gallery",
+        "heads",
+        "params",
+        "statistics",
+    ]
     assert alone["accuracy_matrix"] == results["other_heads"]["discriminant"]["accuracy_matrix"]
     assert alone["last_accuracy"] > 100 / 3  # Twice chance, even on random weights.
 

@@ -1,0 +1,109 @@
+"""A table, and how it is written as Markdown, CSV and LaTeX. Its text stays text in each."""
+
+import csv
+import dataclasses
+import io
+import re
+from collections.abc import Callable
+
+_LATEX = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    **{character: f"{{{character}}}" for character in "[]*"},  # They would be arguments of \\.
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "±": r"$\pm$",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Number:
+    """A value, its standard deviation if it has one, and the format that shows both."""
+
+    value: float
+    deviation: float | None = None
+    style: str = ".1f"
+
+    def __str__(self) -> str:
+        spread = "" if self.deviation is None else f" ± {self.deviation:{self.style}}"
+        return f"{self.value:{self.style}}{spread}"
+
+
+Cell = str | Number | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """Rows that map a column's heading to a cell. `name` is the stem of its files."""
+
+    name: str
+    caption: str
+    rows: list[dict[str, Cell]]
+
+    @property
+    def columns(self) -> list[str]:
+        """The headings under which some row has a cell."""
+        headings = dict.fromkeys(heading for row in self.rows for heading in row)
+        return [name for name in headings if any(row.get(name) is not None for row in self.rows)]
+
+    @property
+    def numeric(self) -> list[bool]:
+        """Whether each column holds numbers, which are set to the right."""
+        return [any(isinstance(row.get(key), Number) for row in self.rows) for key in self.columns]
+
+    def lines(self, escape: Callable[[str], str] = str) -> list[list[str]]:
+        """Returns the headings and then each row, as text on one line a cell."""
+        columns = self.columns
+        texts = [[str(row.get(column) or "") for column in columns] for row in self.rows]
+        return [[escape(" ".join(text.split())) for text in line] for line in (columns, *texts)]
+
+
+def as_markdown(table: Table) -> str:
+    """Returns a pipe table, and its caption."""
+    headings, *rows = table.lines(_markdown_text)
+    rule = ["---:" if is_numeric else "---" for is_numeric in table.numeric]
+    lines = "".join(f"| {' | '.join(line)} |\n" for line in (headings, rule, *rows))
+    return f"{lines}\n{_markdown_text(table.caption)}\n"
+
+
+def as_latex(table: Table) -> str:
+    """Returns a booktabs tabular."""
+    headings, *rows = (f"{' & '.join(line)} \\\\" for line in table.lines(_latex_text))
+    alignment = "".join("r" if is_numeric else "l" for is_numeric in table.numeric)
+    top = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", headings, r"\midrule"]
+    return "\n".join([*top, *rows, r"\bottomrule", r"\end{tabular}", ""])
+
+
+def as_csv(table: Table) -> str:
+    """Returns unrounded numbers, with each deviation in a column of its own."""
+    rows: list[dict[str, Cell]] = []
+    for row in table.rows:
+        rows.append({})
+        for column in table.columns:
+            cell = row.get(column)
+            rows[-1][column] = cell
+            deviation = cell.deviation if isinstance(cell, Number) else None
+            rows[-1][f"{column} deviation"] = None if deviation is None else Number(deviation)
+    columns, text = Table(table.name, table.caption, rows).columns, io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(map(csv_text, columns))
+    for row in rows:
+        cells = map(row.get, columns)
+        writer.writerow(c.value if isinstance(c, Number) else csv_text(c or "") for c in cells)
+    return text.getvalue()
+
+
+def csv_text(text: str) -> str:
+    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
+    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
+
+
+def _markdown_text(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", text)
+
+
+def _latex_text(text: str) -> str:
+    return text.translate(str.maketrans(_LATEX))

@@ -1,0 +1,196 @@
+"""Finds finished runs, and groups them into what may be averaged and what may be compared."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import json
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from clvit import files
+from clvit.config import default_config
+from clvit.config.loading import OPERATIONAL, as_json, flatten
+from clvit.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_REQUIRED = {"config", "accuracy_matrix", "data_sha256"}
+_TASK_KEYS = ("data.num_tasks", "data.first_task_size", "data.task_sizes", "data.split")
+# Each method stands after the one that it adds to, so that a difference reads as its gain.
+_METHODS = (
+    "finetune",
+    "replay",
+    "hc2d",
+    "dytox",
+    "dytox_hc2d",
+    "frozen",
+    "seq_ft",
+    "arcl",
+    "joint",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """A finished run: the name that it goes by, its results file, and that file's content."""
+
+    name: str
+    path: Path
+    results: dict[str, Any]
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        """Its values by dotted key. A key that is newer than the run has its default."""
+        return _defaults() | flatten(self.results["config"])
+
+    @property
+    def trial(self) -> str:
+        """What two runs share if they make a pair: the seed and the order of the classes."""
+        return json.dumps([self.config["seed"], *itertools.chain(*self.results["tasks"])])
+
+    def beside(self, name: str) -> Path | None:
+        """Returns a file of its workdir, unless the results have been copied out of it."""
+        path = self.path.with_name(name)
+        return path if self.path.name == "results.json" and path.exists() else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    """Runs that differ in their seed or class order alone. Only these are averaged."""
+
+    label: str
+    runs: list[Run]
+
+    def values(self, key: str) -> list[Any]:
+        """Returns each run's result under `key`."""
+        return [run.results[key] for run in self.runs]
+
+
+@dataclasses.dataclass(frozen=True)
+class Protocol:
+    """Variants on the same images, tasks and backbone. Only these are compared."""
+
+    title: str
+    variants: list[Variant]
+
+
+def find(paths: Sequence[Path]) -> list[Run]:
+    """Reads workdirs, folders that have workdirs or results files under them, and such files."""
+    found: dict[Path, Run] = {}
+    for path in paths:
+        if not path.exists():
+            raise UserError(f"{path} does not exist. Give the workdir of a finished run.")
+        runs = [run for file in _candidates(path) if (run := _read(file))]
+        if not runs:
+            log.warning("Left out %s, which holds no finished run.", path)
+        found |= {run.path.resolve(): run for run in runs}
+    if not found:
+        raise UserError("There is no finished run to report. Repeat a run's command to finish it.")
+    return list(found.values())
+
+
+def group(runs: Iterable[Run]) -> list[Protocol]:
+    """Sorts runs into protocols, and each protocol's into variants."""
+    protocols = []
+    for members in _grouped(runs, _protocol_of):
+        groups = _grouped(members, _settings_of)
+        settings = [_settings_of(same[0]) for same in groups]
+        varied = [
+            key for key in settings[0] if any(own.get(key) != settings[0][key] for own in settings)
+        ]
+        variants = [Variant(_label(same[0], varied), _distinct(same)) for same in groups]
+        variants.sort(
+            key=lambda one: (_METHODS.index(one.runs[0].config["method"]), len(one.label))
+        )
+        protocols.append(Protocol(_title(variants[0].runs[0]), variants))
+    return protocols
+
+
+def _candidates(path: Path) -> Iterator[Path]:
+    if path.is_file():
+        yield path
+    for parent, folders, names in os.walk(path):
+        folders.sort()
+        if "clvit.txt" in names:
+            folders.clear()
+            if "results.json" in names:
+                yield Path(parent, "results.json")
+            elif Path(parent) != path:
+                log.warning("Left out %s, which has not finished.", parent)
+        else:
+            yield from (Path(parent, name) for name in sorted(names) if name.endswith(".json"))
+
+
+def _read(path: Path) -> Run | None:
+    try:
+        results = files.read_json(path)
+    except (OSError, ValueError) as error:
+        log.warning("Left out %s: %s", path, error)
+        return None
+    if not (isinstance(results, dict) and results.keys() >= _REQUIRED):
+        return None
+    return Run(str(path.parent if path.name == "results.json" else path), path, results)
+
+
+def _grouped(runs: Iterable[Run], identity: Callable[[Run], Any]) -> list[list[Run]]:
+    groups = collections.defaultdict(list)
+    for run in runs:
+        groups[json.dumps(identity(run), sort_keys=True)].append(run)
+    return list(groups.values())
+
+
+def _protocol_of(run: Run) -> list[Any]:
+    # Digests stand for the data and the weights, whose paths differ between machines.
+    model = {key: value for key, value in run.config.items() if key.startswith("model.")}
+    digests = [run.results[key] for key in ("data_sha256", "weights_sha256")]
+    return [*digests, model | {"model.weights": ""}, *(run.config[key] for key in _TASK_KEYS)]
+
+
+def _settings_of(run: Run) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in run.config.items()
+        if not key.startswith(("data.", "model.", "seed", "other_heads", *OPERATIONAL))
+    } | {"precision": run.results["precision"]}
+
+
+def _distinct(runs: Sequence[Run]) -> list[Run]:
+    """A repeat is not another seed. Counting it would make the deviation look smaller."""
+    by_trial: dict[str, Run] = {}
+    for run in sorted(runs, key=lambda run: run.config["seed"]):
+        if (first := by_trial.setdefault(run.trial, run)) is not run:
+            log.warning("Left out %s, which repeats %s.", run.name, first.name)
+    return list(by_trial.values())
+
+
+def _label(run: Run, varied: Sequence[str]) -> str:
+    settings = _settings_of(run)
+    name = settings["learner"] or settings["method"]
+    changed = [
+        f"{key.removeprefix(f'{name}.')}={str(settings.get(key)).removesuffix('.0')}"
+        for key in varied
+        if key not in ("method", "learner") and settings.get(key) != _defaults().get(key)
+    ]
+    return ", ".join([name, *changed])
+
+
+def _title(run: Run) -> str:
+    config, results = run.config, run.results
+    backbone = Path(config["model.weights"]).name or (
+        f"ConViT of width {config['model.width']} and depth {config['model.depth']}"
+    )
+    return (
+        f"{Path(config['data.source']).name}: {sum(map(len, results['tasks']))} classes in "
+        f"{len(results['tasks'])} task(s), {sum(results['train_counts']):,} training and "
+        f"{sum(results['test_counts']):,} {results['split']} images, {backbone} at "
+        f"{config['model.image_size']} pixels"
+    )
+
+
+@functools.cache
+def _defaults() -> dict[str, Any]:
+    return flatten(as_json(default_config()))

@@ -1,0 +1,1 @@
+"""Sets of runs: grids of config values, and the papers' tables by name."""

@@ -1,0 +1,71 @@
+import shlex
+from pathlib import Path
+
+import pytest
+
+from clvit import files
+from clvit.config import checks, loading
+from clvit.sweeps import jobs
+from clvit.sweeps.papers import SWEEPS
+from tests.helpers import TINY, run_clvit
+
+
+@pytest.mark.parametrize("name", SWEEPS)
+def test_named_sweeps_expand_to_valid_and_distinct_configs(name):
+    planned = jobs.expand(SWEEPS[name].rows, SWEEPS[name].seeds, Path("out"))
+    configs = [loading.load(job.config, job.overrides).config for job in planned]
+    for config in configs:
+        checks.check(config)
+    assert len({*map(str, configs)}) == len({job.workdir for job in planned}) == len(planned) >= 6
+
+
+def test_a_grids_values_stay_inside_one_folder_name():
+    grid = ["data.source=../a b," + "x" * 300, "data.task_sizes=(3,3),[2,4]"]
+    planned = jobs.expand(jobs.crossed([jobs.Row("", "demo", {})], grid), [7], Path("out"))
+    assert planned[0].overrides == {
+        "data.source": "../a b",
+        "data.task_sizes": "(3,3)",
+        "seed": "7",
+    }
+    assert len({job.workdir for job in planned}) == 4
+    assert all(len(job.workdir.parts) == 3 and len(str(job.workdir)) < 200 for job in planned)
+
+
+def test_printed_commands(tmp_path):
+    flags = "--only=dytox*-10", "--seeds=0,2", "--config.data.source=my data", "--print"
+    out, _ = run_clvit("sweep", "hc2d_table1:cpu", *flags, cwd=tmp_path)
+    assert len(out.splitlines()) == 4 and not list(tmp_path.iterdir())
+    assert shlex.split(out.splitlines()[-1])[2:] == [
+        "--config=hc2d_cifar:cpu",
+        "--workdir=runs/hc2d_table1-cpu/dytox_hc2d-10/seed2",
+        "--config.method=dytox_hc2d",
+        "--config.data.num_tasks=10",
+        "--config.data.source=my data",
+        "--config.seed=2",
+    ]
+
+
+def test_a_mistake_in_the_last_run_stops_the_first(tmp_path):
+    _, err = run_clvit(
+        "sweep", "--config=demo", "--grid=method=replay,hcd2", cwd=tmp_path, status=2
+    )
+    assert "method=hcd2" in err and not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_a_sweep_goes_on_after_a_failure_and_into_a_report(tmp_path):
+    command = ["sweep", f"--config={TINY}", "--config.method=finetune", "--seeds=0,1", "--out=s"]
+    _, err = run_clvit(*command, "--grid=train.learning_rate=1e38,0.01", cwd=tmp_path, status=1)
+    assert "2 of 4 runs failed" in err
+    finished = tmp_path / "s/train.learning_rate=0.01/seed1"
+    before = (finished / "results.json").stat().st_mtime_ns
+    run_clvit(*command, "--grid=train.learning_rate=0.01,0.02", cwd=tmp_path)
+    assert (finished / "results.json").stat().st_mtime_ns == before
+    assert files.read_json(finished / "results.json")["config"]["seed"] == 1
+    assert "<img" in (finished / "report.html").read_text()
+    run_clvit("report", "s", "--out=again", cwd=tmp_path)
+    for folder in ("s/report", "again"):
+        line = (tmp_path / folder / "tables/differences.csv").read_text().splitlines()[1]
+        assert line.startswith(
+            '"finetune, train.learning_rate=0.02","finetune, train.learning_rate=0.01",2,'
+        )
