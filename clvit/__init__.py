@@ -1,3 +1,25 @@
-"""Continual learning for Vision Transformers. The command line is `clvit.commands`."""
+"""Teaches a Vision Transformer new classes without losing the old ones.
 
+model = clvit.Model()  # Or clvit.load("my_model").
+model.learn("photos")
+model.predict("new.jpg")
+model.save("my_model")
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from clvit.errors import UserError
+
+if TYPE_CHECKING:
+    from clvit.api import Lesson, Model, Prediction, load
+
+__all__ = ["Lesson", "Model", "Prediction", "UserError", "load"]
 __version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> Any:
+    """Imports JAX only when it is needed, so that `clvit --help` does not wait for it."""
+    if name in __all__:
+        return getattr(importlib.import_module("clvit.api"), name)
+    raise AttributeError(f"module 'clvit' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""The one exception that the command line shows without a traceback."""
+"""The exceptions that the command line shows without a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,14 @@ from collections.abc import Iterable
 
 class UserError(Exception):
     """Something that the user can put right. The message names the cause and the fix."""
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal has ended the work."""
+
+    def __init__(self, signal: int):
+        super().__init__()
+        self.signal = signal
 
 
 def did_you_mean(typed: str, known: Iterable[str]) -> str:

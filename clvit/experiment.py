@@ -1,30 +1,36 @@
 """Runs a config in a workdir, from the start or from the last save."""
 
 import contextlib
+import functools
 import logging
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
+import numpy as np
 from clu import parameter_overview
 from ml_collections import ConfigDict
 from tensorboardX import SummaryWriter
 
-from clvit import files
+from clvit import files, provenance
 from clvit import workdir as workdirs
 from clvit.config.checks import check
 from clvit.data import tasks as splits
+from clvit.data.tasks import Task
 from clvit.errors import UserError
-from clvit.models import classifier
+from clvit.learners import Setup
+from clvit.models import classifier, networks
 from clvit.plan import Plan, make_plan
 from clvit.reports import results
+from clvit.trained import ledger, saved
 from clvit.training import devices, gallery
 from clvit.training.checkpoints import Checkpoints, Record
-from clvit.training.engine import Engine
 from clvit.training.loop import Loop
 from clvit.training.phase import State
 
 log = logging.getLogger(__name__)
+
+_LogScalar = Callable[[str, float, int], None]
 
 
 def prepare(config: ConfigDict) -> None:
@@ -39,64 +45,135 @@ def run(config: ConfigDict, workdir: Path, advice: str = "") -> dict[str, Any]:
     `advice` is shown with the first estimate of the time left.
     """
     check(config)
-    precision = devices.resolve_precision(config.precision)
+    precision = networks.resolve_precision(config.precision)
     log.info("Running %s on %s in %s.", config.method, devices.describe(), precision)
     workdirs.refuse_other_config(workdir, config)
     if workdirs.is_finished(workdir):
-        log.info("%s is finished, so nothing is trained.", workdir)
-        return files.read_json(workdir / "results.json")
-
+        return _finished(config, workdir)
     plan = make_plan(config)
-    # An accelerator rounds the inputs of a float32 product unless it is told not to.
-    products = jax.default_matmul_precision("highest" if precision == "float32" else None)
-    with workdirs.claim(workdir), products:
+    with _claimed(workdir), devices.computing(precision, config.micro_batches):
         workdirs.refuse_other_config(workdir, config)  # A run may have come and gone meanwhile.
-        workdirs.describe_run(workdir, config, devices.describe(), precision)
-        outcome = _train(plan, workdir, advice)
-        files.write_json(workdir / "results.json", outcome)
+        if devices.is_first_host():
+            workdirs.describe_run(workdir, config, devices.describe(), precision)
+        return _train(plan, workdir, advice)
+
+
+def _finished(config: ConfigDict, workdir: Path) -> dict[str, Any]:
+    outcome = files.read_json(workdir / "results.json")
+    try:
+        dataset = splits.open_dataset(config)
+    except UserError:  # Its results stand without the data.
+        log.warning("The data could not be opened, so it was not compared with the run's.")
+    else:
+        _refuse_changes(workdir, outcome, {"data_sha256": dataset.sha256()})
+    log.info("%s is finished, so nothing is trained.", workdir)
+    _note_other_code(outcome["code_sha256"])
     return outcome
 
 
+@contextlib.contextmanager
+def _claimed(workdir: Path) -> Iterator[None]:
+    """The first host claims the workdir. If it is refused, no other is left waiting for it."""
+    with contextlib.ExitStack() as held:
+        refusal = None
+        try:
+            if devices.is_first_host():
+                held.enter_context(workdirs.claim(workdir))
+        except UserError as error:
+            refusal = error
+        if devices.from_all_hosts(np.array([refusal is not None])).any():
+            raise refusal or UserError(f"The first host cannot use {workdir}. Its log says why.")
+        yield
+
+
 def _train(plan: Plan, workdir: Path, advice: str) -> dict[str, Any]:
-    config, evaluator, checkpoints = plan.setup.config, plan.setup.evaluator, Checkpoints(workdir)
-    tasks = splits.cut(splits.cached(plan.dataset, config.data.cache_mb), plan.setup.task_sizes)
+    setup, config, checkpoints = plan.setup, plan.setup.config, Checkpoints(workdir)
     record, state = _begin(plan, checkpoints, workdir)
-    engine = Engine(
-        config.seed, evaluator.transform, config.data.workers, config.data.token_cache_mb
-    )
-    with contextlib.closing(SummaryWriter(str(workdir.absolute() / "events"))) as writer:
-        loop = Loop(
-            tasks=tasks,
-            stages=plan.stages(tasks),
-            engine=engine,
-            evaluator=evaluator,
-            head=config.head,
-            checkpoints=checkpoints,
-            checkpoint_seconds=config.checkpoint_seconds,
-            writer=writer,
-            record=record,
-        )
+    tasks = splits.cut(splits.cached(plan.dataset, config.data.cache_mb), setup.task_sizes)
+    with _events(workdir) as log_scalar:
+        evaluate = functools.partial(_evaluate, setup, tasks, record, log_scalar)
+        stages, seconds = plan.stages(tasks), config.checkpoint_seconds
+        loop = Loop(stages, setup.engine(), checkpoints, seconds, record, evaluate, log_scalar)
         state = loop.run(state, advice)
-    gallery.write(workdir, state)
-    return results.collect(config, tasks, record, state)
+    outcome = results.collect(config, tasks, record, state)
+    learned = ledger.with_images(state, plan.dataset.train)
+    about = saved.about_run(config, setup.model, plan.dataset.class_names, setup.task_sizes)
+    checkpoints.save(record, learned, model=about)
+    checkpoints.wait()
+    if devices.is_first_host():
+        with files.writing_to(workdir):
+            gallery.write(workdir, state)
+            files.write_json(workdir / "results.json", outcome)
+    return outcome
 
 
 def _begin(plan: Plan, checkpoints: Checkpoints, workdir: Path) -> tuple[Record, State]:
-    origin = plan.origin()
-    if saved := checkpoints.restore():
-        record, state = saved
-        if changed := [name for name in origin if record.origin[name] != origin[name]]:
-            raise UserError(
-                f"The data or the weights have changed since {workdir} began: "
-                f"{changed[0]} differs.\nRestore them, or choose a new --workdir."
-            )
-        record.resumes += 1
+    origin, restored = plan.origin(), checkpoints.restore()
+    record = restored[0] if restored else Record(origin=origin)
+    positions = devices.from_all_hosts(np.array([[record.task, record.stage, record.step]]))
+    if (positions != positions[0]).any():
+        raise UserError(
+            f"The hosts find different saves in {workdir}. Use a folder that all share."
+        )
+    if restored:
+        _refuse_changes(workdir, record.origin, origin)
         log.info("Resuming %s after %d task(s).", workdir, record.task)
-        return record, state
+        _note_other_code(record.code_sha256)
+        record.resumes += 1
+    record.code_sha256 = provenance.code_sha256()
+    return record, restored[1] if restored else _fresh_state(plan, workdir)
+
+
+def _fresh_state(plan: Plan, workdir: Path) -> State:
     params = classifier.initial_params(plan.setup.model, plan.setup.config.seed, plan.pretrained)
     log.info("The model has %s parameters.", f"{parameter_overview.count_parameters(params):,}")
-    overview = parameter_overview.get_parameter_overview(params, include_stats=False)
-    (workdir / "parameters.txt").write_text(f"{overview}\n", encoding="utf-8")
-    for name in ("results.json", "report.html"):
-        (workdir / name).unlink(missing_ok=True)
-    return Record(origin=origin), {"params": params}
+    if devices.is_first_host():
+        overview = parameter_overview.get_parameter_overview(params, include_stats=False)
+        with files.writing_to(workdir):
+            files.write_bytes(workdir / "parameters.txt", f"{overview}\n".encode())
+            for name in ("results.json", "report.html"):
+                (workdir / name).unlink(missing_ok=True)
+    return {"params": params}
+
+
+def _refuse_changes(workdir: Path, recorded: dict[str, Any], found: dict[str, Any]) -> None:
+    if changed := [name for name in found if recorded[name] != found[name]]:
+        raise UserError(
+            f"The data or the weights have changed since {workdir} began: {changed[0]} differs.\n"
+            "Restore them, or choose a new --workdir."
+        )
+
+
+def _note_other_code(code_sha256: str) -> None:
+    if code_sha256 != provenance.code_sha256():
+        log.warning("The code that made this run differs from the code that is running now.")
+
+
+@contextlib.contextmanager
+def _events(workdir: Path) -> Iterator[_LogScalar]:
+    if not devices.is_first_host():
+        yield lambda name, value, step: None
+        return
+    with files.writing_to(workdir):
+        writer = SummaryWriter(str(workdir.resolve() / "events"), flush_secs=30)
+    with contextlib.closing(writer):
+        yield writer.add_scalar
+
+
+def _evaluate(
+    setup: Setup,
+    tasks: Sequence[Task],
+    record: Record,
+    log_scalar: _LogScalar,
+    index: int,
+    state: State,
+) -> None:
+    seen = tasks[: index + 1]
+    scores = setup.evaluator.score(state, seen)
+    own = scores[setup.config.head]
+    kept = {name: {"correct": score.correct, "top5": score.top5} for name, score in scores.items()}
+    record.scores, record.confusion = [*record.scores[:index], kept], own.confusion
+    accuracy = 100 * sum(own.correct) / sum(len(task.test) for task in seen)
+    log_scalar("evaluation/accuracy", accuracy, len(seen))
+    classes = seen[-1].classes.stop
+    log.info("After task %d/%d: %.1f%% on %d classes.", len(seen), len(tasks), accuracy, classes)

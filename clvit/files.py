@@ -1,15 +1,28 @@
-"""The cache folder, and writes that others see whole or not at all."""
+"""Paths on a disk or in a bucket, the cache, and writes that others see whole or not at all."""
 
+import contextlib
 import json
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import filelock
+from etils import epath
 
 from clvit.errors import UserError
+
+
+def as_path(text: str | os.PathLike[str]) -> Path:
+    """Reads a local path, or a URL such as gs://bucket/name, which `etils.epath` then serves."""
+    text = os.fspath(text)
+    return cast(Path, epath.Path(text)) if "://" in text else Path(text).expanduser()
+
+
+def is_remote(path: Path) -> bool:
+    """Whether `path` is in a bucket."""
+    return "://" in os.fspath(path)
 
 
 def cache_dir() -> Path:
@@ -51,17 +64,42 @@ def build_once(path: Path, build: Callable[[Path], object]) -> Path:
     return path
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_bytes(path: Path, content: bytes) -> None:
     """Replaces `path` in one step, so that a kill leaves the old content or the new."""
+    if is_remote(path):  # A bucket shows an object only once it is whole.
+        path.write_bytes(content)
+        return
     scratch = path.with_name(f"{path.name}.partial")
-    with scratch.open("w", encoding="utf-8") as file:
-        json.dump(value, file, indent=1)
-        file.write("\n")
+    with scratch.open("wb") as file:
+        file.write(content)
         file.flush()
         os.fsync(file.fileno())
     scratch.replace(path)
 
 
+def write_json(path: Path, value: Any, indent: int | None = 1) -> None:
+    """Replaces `path` in one step."""
+    write_bytes(path, f"{json.dumps(value, indent=indent)}\n".encode())
+
+
 def read_json(path: Path) -> Any:
     """Reads what `write_json` wrote."""
     return json.loads(path.read_bytes())
+
+
+def remove_tree(path: Path) -> None:
+    """Deletes a folder and all in it, if it exists."""
+    epath.Path(path).rmtree(missing_ok=True)
+
+
+@contextlib.contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Creates `folder`, and turns a failure to write there into a message."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to {folder}: {error.strerror or error}. "
+            "Make room, or choose another folder."
+        ) from error

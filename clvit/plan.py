@@ -14,9 +14,8 @@ from clvit.data.examples import Dataset
 from clvit.data.tasks import Task
 from clvit.heads import stages as heads
 from clvit.learners import METHODS, Learner, Setup
-from clvit.models import classifier, pretrained
+from clvit.models import classifier, networks, pretrained
 from clvit.models.pretrained import Pretrained
-from clvit.training import devices
 from clvit.training.drift import Drift
 from clvit.training.phase import Stage
 
@@ -63,7 +62,7 @@ def make_plan(config: ConfigDict) -> Plan:
     num_classes = len(dataset.class_names)
     sizes = splits.task_sizes(num_classes, data.num_tasks, data.first_task_size, data.task_sizes)
     backbone = pretrained.load(config.model.weights, size) if config.model.weights else None
-    dtype = jnp.dtype(devices.resolve_precision(config.precision))
+    dtype = jnp.dtype(networks.resolve_precision(config.precision))
     model = classifier.build(config.model, num_classes, dtype, backbone)
     learner = (config.learner or METHODS[config.method])(Setup(config, model, tuple(sizes)))
     plan = Plan(dataset, learner, backbone)

@@ -1,8 +1,9 @@
-"""A run's folder: who may write to it, and what it records about how the run was made."""
+"""A run's or a model's folder: who may write to it, and what it says about how it was made."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import filelock
 from ml_collections import ConfigDict
@@ -11,73 +12,83 @@ from clvit import files, provenance
 from clvit.config.loading import OPERATIONAL, as_json, flatten
 from clvit.errors import UserError
 
-_MARK = "clvit.txt"
+MARK = "clvit.txt"
 _OURS = (
     "attention.npz",
     "checkpoints",
     "config.json",
     "environment.json",
+    "learning",
     "parameters.txt",
+    "previous.json",
     "record.json",
     "report.html",
     "results.json",
 )
 
 
-def has_saved_run(workdir: Path) -> bool:
-    """Whether a run has saved anything in `workdir`."""
-    return (workdir / _MARK).exists() and (workdir / "record.json").exists()
+def has_save(folder: Path) -> bool:
+    """Whether a run or a model has been saved in `folder`."""
+    records = (folder / name for name in ("record.json", "previous.json"))
+    return (folder / MARK).exists() and any(record.exists() for record in records)
 
 
 def is_finished(workdir: Path) -> bool:
     """Whether the run in `workdir` has gone through all its tasks."""
-    return has_saved_run(workdir) and (workdir / "results.json").exists()
+    return has_save(workdir) and (workdir / "results.json").exists()
+
+
+def changes(before: Mapping[str, Any], config: ConfigDict) -> dict[str, str]:
+    """Describes, by key, how `config` differs from a recorded one in what shapes the results."""
+    old, new = flatten(before), flatten(as_json(config))
+    return {
+        key: f"  {key}: {old[key]} -> {new[key]}"
+        for key in new
+        if key in old and key not in OPERATIONAL and old[key] != new[key]
+    }
 
 
 def refuse_other_config(workdir: Path, config: ConfigDict) -> None:
-    """Raises if `workdir` holds a saved run whose results `config` would change."""
-    if not has_saved_run(workdir):
+    """Raises if `workdir` holds a model, or a saved run whose results `config` would change."""
+    if not has_save(workdir):
         return
-    before, now = flatten(files.read_json(workdir / "config.json")), flatten(as_json(config))
-    changes = [
-        f"  {key}: {before[key]} -> {now[key]}"
-        for key in now
-        if key in before and key not in OPERATIONAL and before[key] != now[key]
-    ]
-    if changes:
-        lines = [f"{workdir} holds a run with another config:", *changes]
+    if not (workdir / "config.json").exists():
+        raise UserError(f"{workdir} holds a model, not a run. Choose a new --workdir.")
+    if changed := changes(files.read_json(workdir / "config.json"), config):
+        lines = [f"{workdir} holds a run with another config:", *changed.values()]
         raise UserError("\n".join([*lines, "Choose a new --workdir, or delete that one."]))
 
 
 @contextlib.contextmanager
-def claim(workdir: Path) -> Iterator[None]:
-    """Creates `workdir` if need be, and keeps other processes out of it meanwhile."""
-    # A run overwrites and prunes these names, so they must not be another program's.
-    if not (workdir / _MARK).exists() and (
-        theirs := [name for name in _OURS if (workdir / name).exists()]
-    ):
-        raise UserError(f"{workdir} holds another program's {theirs[0]}. Choose a new --workdir.")
-    lock = filelock.FileLock(workdir / ".lock", blocking=False)
-    try:
-        workdir.mkdir(parents=True, exist_ok=True)
-        (workdir / _MARK).write_text("This folder is a clvit workdir.\n", encoding="utf-8")
-        lock.acquire()
-    except filelock.Timeout as error:
-        raise UserError(
-            f"Another process is using {workdir}. Wait, or choose a new --workdir."
-        ) from error
-    except OSError as error:
-        raise UserError(
-            f"Cannot write to {workdir}: {error.strerror}. Choose another --workdir."
-        ) from error
-    try:
-        yield
-    finally:
-        lock.release()
+def claim(folder: Path) -> Iterator[None]:
+    """Creates `folder` if need be, and keeps other writers out of it meanwhile."""
+    # These names are overwritten and pruned, so they must not be another program's.
+    is_new, is_marked = not folder.exists(), (folder / MARK).exists()
+    if not is_marked and (theirs := [name for name in _OURS if (folder / name).exists()]):
+        raise UserError(f"{folder} holds another program's {theirs[0]}. Choose a new folder.")
+    with contextlib.ExitStack() as held:
+        with files.writing_to(folder):
+            if not is_marked:
+                files.write_bytes(folder / MARK, b"This folder is a clvit workdir or model.\n")
+            try:
+                # The kernel frees this lock when its process dies. A bucket has nothing like it.
+                if not files.is_remote(folder):
+                    held.enter_context(filelock.FileLock(folder / ".lock", blocking=False))
+            except filelock.Timeout as error:
+                raise UserError(
+                    f"Another process is using {folder}. Wait, or choose a new folder."
+                ) from error
+        try:
+            yield
+        except UserError:  # A mistake leaves no empty folder behind.
+            if is_new and {path.name for path in folder.iterdir()} <= {MARK, ".lock"}:
+                files.remove_tree(folder)
+            raise
 
 
 def describe_run(workdir: Path, config: ConfigDict, devices: str, precision: str) -> None:
     """Writes the resolved config, and the versions and hardware that run it."""
-    files.write_json(workdir / "config.json", as_json(config))
     environment = {"versions": provenance.versions(), "devices": devices, "precision": precision}
-    files.write_json(workdir / "environment.json", environment)
+    with files.writing_to(workdir):
+        files.write_json(workdir / "config.json", as_json(config))
+        files.write_json(workdir / "environment.json", environment)

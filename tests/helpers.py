@@ -75,8 +75,8 @@ def cifar_archive(**replaced):
 
 
 def start_clvit(*arguments, cwd, devices=4, optimized=False):
-    flags = f"--xla_force_host_platform_device_count={devices}"
-    flags += "" if optimized else " --xla_backend_optimization_level=0"
+    flags = "" if optimized else os.environ["XLA_FLAGS"]
+    flags += f" --xla_force_host_platform_device_count={devices}"
     return subprocess.Popen(
         [sys.executable, ROOT / "main.py", *arguments],
         cwd=cwd,

@@ -4,18 +4,41 @@ A command is a module with `add_arguments(parser)` and `run(arguments)`. Its doc
 """
 
 import argparse
+import os
+import signal
 import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-from clvit.commands import options, process, report, sweep, train
-from clvit.errors import UserError, did_you_mean
+from clvit.commands import (
+    classes,
+    evaluate,
+    explain,
+    export,
+    learn,
+    options,
+    predict,
+    process,
+    report,
+    sweep,
+    train,
+)
+from clvit.errors import Stopped, UserError, did_you_mean
 
-_COMMANDS = {"sweep": sweep, "report": report}
+_COMMANDS = {
+    "learn": learn,
+    "predict": predict,
+    "evaluate": evaluate,
+    "classes": classes,
+    "explain": explain,
+    "export": export,
+    "sweep": sweep,
+    "report": report,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs a command and returns its exit status: 2 for a user's mistake, 130 if interrupted."""
+    """Runs a command and returns its exit status: 2 for a user's mistake, 128 + N for signal N."""
     try:
         command, arguments = _parse(list(sys.argv[1:] if argv is None else argv))
         process.configure()
@@ -23,9 +46,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
-    except KeyboardInterrupt:
-        print("Interrupted. The same command goes on from the last save.", file=sys.stderr)
-        return 130
+    except KeyboardInterrupt as stop:
+        print("Stopped. The same command goes on from the last save.", file=sys.stderr)
+        return 128 + (stop.signal if isinstance(stop, Stopped) else signal.SIGINT)
+    except BrokenPipeError:  # As after `| head`. Python would complain again when it flushes.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
 
 
 def _parse(argv: list[str]) -> tuple[ModuleType, argparse.Namespace]:

@@ -31,6 +31,23 @@ def add_config(parser: argparse.ArgumentParser, purpose: str, required: bool = F
     parser.set_defaults(overrides={})
 
 
+def add_model(parser: argparse.ArgumentParser, takes_exports: bool = False) -> None:
+    """Adds MODEL_DIR."""
+    kinds = "a model, a finished workdir or an export" if takes_exports else "the model's folder"
+    parser.add_argument("model", type=path, metavar="MODEL_DIR", help=kinds)
+
+
+def add_images(parser: argparse.ArgumentParser) -> None:
+    """Adds PATH..."""
+    parser.add_argument(
+        "paths",
+        nargs="+",
+        type=path,
+        metavar="PATH",
+        help="an image, or a folder with images under it",
+    )
+
+
 def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
     """Reads the arguments."""
     if parser.get_default("overrides") is not None:
@@ -40,8 +57,19 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Name
 
 
 def path(text: str) -> Path:
-    """Reads a path. A shell leaves the ~ of --out=~/runs alone."""
-    return Path(text).expanduser()
+    """Reads a path or a bucket's URL."""
+    from clvit import files
+
+    if not text:
+        raise argparse.ArgumentTypeError("a path cannot be empty")
+    return files.as_path(text)
+
+
+def count(text: str) -> int:
+    """Reads a whole number above 0."""
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text} is not a whole number above 0")
+    return int(text)
 
 
 def program() -> str:

@@ -1,15 +1,17 @@
 """Settings of the whole process. A command may choose these; importing a library must not."""
 
 import ctypes
+import io
 import logging
 import os
 import platform
 import resource
+import signal
 import sys
+import warnings
+from types import FrameType
 
-from tqdm import tqdm
-
-from clvit import files
+from clvit.errors import Stopped
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _OPEN_FILES = 4096
@@ -17,11 +19,23 @@ _OPEN_FILES = 4096
 
 class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
         tqdm.write(self.format(record), file=sys.stderr)
 
 
+def _stop(number: int, frame: FrameType | None) -> None:
+    raise Stopped(number)
+
+
 def configure() -> None:
-    """Sets up logging, the compilation cache and some limits. Call it before importing JAX."""
+    """Sets up signals, logging, the compilation cache and limits. Call it before importing JAX."""
+    from clvit import files
+
+    signal.signal(signal.SIGTERM, _stop)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A file's name goes out as the bytes that it is.
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+    warnings.filterwarnings("ignore", module="PIL")  # We name the images that cannot be used.
     log = logging.getLogger("clvit")
     log.handlers, log.propagate = [_AboveTheBar()], False
     log.setLevel(logging.INFO)

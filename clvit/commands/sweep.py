@@ -116,7 +116,7 @@ def _run_apart(argv: Sequence[str]) -> int:
     child.start()
     try:
         child.join()
-    finally:
+    finally:  # If the sweep is stopped, so is its run, which then saves.
         child.terminate()
         child.join()
     return child.exitcode or 0

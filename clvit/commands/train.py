@@ -4,7 +4,7 @@ import argparse
 import logging
 from pathlib import Path
 
-from clvit.commands import options
+from clvit.commands import hosts, options
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--prepare-only", action="store_true", help="fetch what the run needs, and stop"
     )
+    hosts.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -41,13 +42,17 @@ def run(arguments: argparse.Namespace) -> None:
         experiment.prepare(loaded.config)
         log.info("Prepared. This config now runs without a network.")
         return
+    hosts.join(arguments)
     advice = ""
     if "cpu" in loaded.other_variants and jax.default_backend() == "cpu":
         advice = (
             f"This config is sized for accelerators: on a CPU, use --config={arguments.config}:cpu."
         )
     workdir = arguments.workdir or Path("runs", loaded.name)
-    print(summary(experiment.run(loaded.config, workdir, advice)), flush=True)
+    results = experiment.run(loaded.config, workdir, advice)
+    if jax.process_index():
+        return
+    print(summary(results), flush=True)
     if not (page := workdir / "report.html").exists():
         write_run_page(workdir)
     print(f"The results are in {workdir / 'results.json'}, and the figures in {page}.")

@@ -12,7 +12,7 @@ from clvit.config.defaults import default_config
 from clvit.config.loading import flatten
 from clvit.data.autoaugment import POLICIES
 from clvit.errors import UserError
-from clvit.heads.stages import HEADS
+from clvit.heads import HEADS
 from clvit.learners import METHODS
 from clvit.learners.finetune import BACKBONE_PARAMETERS
 from clvit.training.optimizers import SHAPES
@@ -60,6 +60,7 @@ _RULES = {
     "heads.shrinkage": _SHARE,
     "precision": _one_of(["auto", "bfloat16", "float32"]),
     "batch_size": _POSITIVE,
+    "micro_batches": _POSITIVE,
     "data.source": _Rule(bool, "a data set's name or a path"),
     "data.num_tasks": _POSITIVE,
     "data.task_sizes": _each((int,), _POSITIVE, "a list of whole numbers above 0"),

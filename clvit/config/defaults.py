@@ -14,6 +14,7 @@ def default_config() -> ConfigDict:
             "other_heads": (),
             "precision": "auto",
             "batch_size": 256,
+            "micro_batches": 1,
             "checkpoint_seconds": 300.0,
             "data": {
                 "source": "cifar100",

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import copy
 import dataclasses
 import json
 import runpy
@@ -15,7 +16,13 @@ from ml_collections import ConfigDict
 from clvit.errors import UserError, did_you_mean
 
 # These keys change how a run is carried out, not what it computes.
-OPERATIONAL = ("checkpoint_seconds", "data.cache_mb", "data.token_cache_mb", "data.workers")
+OPERATIONAL = (
+    "checkpoint_seconds",
+    "micro_batches",
+    "data.cache_mb",
+    "data.token_cache_mb",
+    "data.workers",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,11 +62,17 @@ def load(spec: str, overrides: Mapping[str, str]) -> Loaded:
         config = module["get_config"](variant) if variant else module["get_config"]()
     if not isinstance(config, ConfigDict):
         raise UserError(f"get_config() in {path} must return a ConfigDict, not {config!r}.")
-    for key, text in overrides.items():
-        _override(config, key, text)
     name = f"{path.stem}-{variant}" if variant else path.stem
     others = tuple(other for other in variants if other != variant)
-    return Loaded(config, name, others, module.get("NEXT_STEPS", {}))
+    return Loaded(overridden(config, overrides), name, others, module.get("NEXT_STEPS", {}))
+
+
+def overridden(config: ConfigDict, overrides: Mapping[str, str]) -> ConfigDict:
+    """Returns a copy of `config` with `overrides`, which are values as they would be typed."""
+    config = copy.deepcopy(config)
+    for key, text in overrides.items():
+        _override(config, key, text)
+    return config
 
 
 def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -1,19 +1,21 @@
 """Reads a folder of class folders, with or without `train/` and `test/`."""
 
+import dataclasses
 import logging
-import os
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
-from clvit.data import images
+from clvit.data import images, scans
 from clvit.data.examples import Dataset, Examples, digest, with_seeded_test_split
 from clvit.errors import UserError
 
 log = logging.getLogger(__name__)
+
+# Each class's files with their digests, by the class's name.
+Classes = dict[str, dict[Path, bytes]]
 
 _TEST_FOLDERS = ("test", "val", "valid", "validation")
 _LAYOUT = (
@@ -22,37 +24,75 @@ _LAYOUT = (
 )
 
 
-def load(root: Path, short_side: int, only: Collection[str] = ()) -> Dataset:
-    """Reads the images under `root`, making a test split if there is none.
+@dataclasses.dataclass(frozen=True)
+class Listing:
+    """The images in a folder of class folders, and how many others could not be read."""
 
-    If `only` names classes, the others' folders are not opened, and they have no examples.
-    """
+    classes: Classes
+    skipped: int
+
+
+def class_name(text: str) -> str:
+    """Returns the one spelling of a name that macOS and Linux would store differently."""
+    return unicodedata.normalize("NFC", text.encode(errors="backslashreplace").decode())
+
+
+def splits(root: Path) -> tuple[Path, Path | None]:
+    """Returns the folder that holds the classes to learn, and the one to test on, if any."""
+    if not root.is_dir():
+        raise UserError(f"{root} is not a folder. {_LAYOUT}")
     folders = {folder.name.lower(): folder for folder in _subfolders(root)}
     tests = [folders[name] for name in _TEST_FOLDERS if name in folders]
     tests.sort(key=lambda folder: not _subfolders(folder))  # ImageNet's test/ has no labels.
     # "train" is a class in CIFAR-100 and DomainNet, so that folder alone does not mean a split.
-    is_split = "train" in folders and (bool(tests) or len(folders) == 1)
-    train = _list_classes(folders["train"] if is_split else root, only)
+    if "train" in folders and (tests or (len(folders) == 1 and _subfolders(folders["train"]))):
+        return folders["train"], tests[0] if tests else None
+    return root, None
+
+
+def list_classes(root: Path, only: Collection[str] = ()) -> Listing:
+    """Lists the class folders in `root`. If `only` names some, the others are left empty."""
+    classes: Classes = {}
+    skipped = 0
+    for folder in _subfolders(root):
+        files = classes.setdefault(name := class_name(folder.name), {})
+        if not only or name in only:
+            found, broken = scans.scan(folder)
+            if not found:
+                raise UserError(f"{folder} holds no images. {_LAYOUT}")
+            files |= found
+            skipped += broken
+    if not classes:
+        raise UserError(f"{root} holds no class folders. {_LAYOUT}")
+    if stray := [
+        path for path in scans.children(root) if scans.is_named_as_image(path) and not path.is_dir()
+    ]:
+        log.warning("Skipped %d image(s) in no class folder, such as %s.", len(stray), stray[0])
+    return Listing(dict(sorted(classes.items())), skipped + len(stray))
+
+
+def load(root: Path, short_side: int, only: Collection[str] = ()) -> Dataset:
+    """Reads the images under `root`, making a test split if there is none."""
+    train_folder, test_folder = splits(root)
+    train = _counted(list_classes(train_folder, only))
     names = tuple(train)
-    if not (is_split and tests):
+    if not test_folder:
         return with_seeded_test_split(as_examples(train, names, short_side), names)
-    test = _list_classes(tests[0], only)
+    test = _counted(list_classes(test_folder, only))
     if unknown := sorted(set(test) - set(train)):
         raise UserError(
-            f"{tests[0]} has classes that {folders['train']} lacks: {', '.join(unknown)}. "
+            f"{test_folder} has classes that {train_folder} lacks: {', '.join(unknown)}. "
             "Give each a folder of the same name in both."
         )
-    return Dataset(
-        names, as_examples(train, names, short_side), as_examples(test, names, short_side)
-    )
+    return Dataset(names, *(as_examples(split, names, short_side) for split in (train, test)))
 
 
 def load_domains(root: Path, short_side: int) -> Dataset:
     """Reads `root`/<domain>/<class>/<image>, as DomainNet is laid out, pooling the domains."""
-    classes: dict[str, list[Path]] = {}
+    classes: Classes = {}
     for domain in _subfolders(root):
-        for name, files in _list_classes(domain).items():
-            classes.setdefault(name, []).extend(files)
+        for name, files in _counted(list_classes(domain)).items():
+            classes.setdefault(name, {}).update(files)
     if not classes:
         raise UserError(
             f"{root} holds no domain folders. Expected FOLDER/<domain>/<class>/<image>."
@@ -62,53 +102,25 @@ def load_domains(root: Path, short_side: int) -> Dataset:
 
 
 def as_examples(
-    files: Mapping[str, Sequence[Path]], class_names: Sequence[str], short_side: int
+    files: Mapping[str, Mapping[Path, bytes | None]],
+    class_names: Sequence[str | None],
+    short_side: int,
 ) -> Examples:
     """Makes examples of each class's files, which are decoded when they are read."""
-    paths = [path for name in class_names for path in files.get(name, ())]
-    sizes = [len(files.get(name, ())) for name in class_names]
-    labels = np.repeat(np.arange(len(class_names)), sizes)
+    by_label = [files.get(name or "", {}) for name in class_names]
+    found = [pair for own in by_label for pair in own.items()]
     return Examples(
-        lambda i: images.decode(paths[i], short_side, str(paths[i])),
-        labels,
-        lambda i: digest(paths[i].read_bytes()),
+        lambda i: images.decode(found[i][0], short_side, str(found[i][0])),
+        np.repeat(np.arange(len(class_names), dtype=np.int32), [len(own) for own in by_label]),
+        lambda i: found[i][1] or digest(found[i][0].read_bytes()),
     )
 
 
-def _list_classes(root: Path, only: Collection[str] = ()) -> dict[str, list[Path]]:
-    classes: dict[str, list[Path]] = {}
-    for folder in _subfolders(root):
-        name = unicodedata.normalize("NFC", folder.name)
-        files = classes.setdefault(name, [])
-        if not only or name in only:
-            files += _list_images(folder)
-            if not files:
-                raise UserError(f"{folder} holds no images. {_LAYOUT}")
-    if not classes:
-        raise UserError(f"{root} holds no class folders. {_LAYOUT}")
-    return dict(sorted(classes.items()))
-
-
 def _subfolders(root: Path) -> list[Path]:
-    return sorted(path for path in root.iterdir() if path.is_dir() and _is_visible(path.name))
+    return [path for path in scans.children(root) if path.is_dir()]
 
 
-def _list_images(folder: Path) -> list[Path]:
-    files: list[Path] = []
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = filter(_is_visible, folders)
-        files += (Path(parent, name) for name in names if _is_visible(name))
-    return [path for path in sorted(files) if _opens(path)]
-
-
-def _is_visible(name: str) -> bool:
-    return not name.startswith(".") and name not in ("__MACOSX", "Thumbs.db")
-
-
-def _opens(path: Path) -> bool:
-    try:
-        Image.open(path).close()
-    except images.UNREADABLE as error:
-        log.warning("Skipped %s: %s", path, error)
-        return False
-    return True
+def _counted(listing: Listing) -> Classes:
+    if listing.skipped:
+        log.warning("%d file(s) were skipped.", listing.skipped)
+    return listing.classes

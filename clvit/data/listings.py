@@ -29,14 +29,15 @@ def load(root: Path, train_list: Path, test_list: Path, short_side: int) -> Data
     )
 
 
-def _read(root: Path, listing: Path) -> tuple[dict[str, list[Path]], dict[str, int]]:
+def _read(root: Path, listing: Path) -> tuple[dict[str, dict[Path, None]], dict[str, int]]:
     try:
-        with (gzip.open if listing.suffix == ".gz" else open)(
-            listing, "rt", encoding="utf-8-sig"
-        ) as file:
-            lines = [line.strip() for line in file if line.strip()]
+        content = listing.read_bytes()
+        text = (gzip.decompress(content) if listing.suffix == ".gz" else content).decode(
+            "utf-8-sig"
+        )
     except (OSError, EOFError, UnicodeError) as error:
         raise UserError(f"Cannot read the file list {listing}: {error}.") from error
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
     files: dict[str, list[Path]] = {}
     labels = {}
     for line in lines:
@@ -53,4 +54,4 @@ def _read(root: Path, listing: Path) -> tuple[dict[str, list[Path]], dict[str, i
             f"{len(missing):,} of the {len(lines):,} files in {listing} are missing, such as "
             f"{missing[0]}.\nSet data.source to the folder that its paths start from."
         )
-    return {name: sorted(paths) for name, paths in files.items()}, labels
+    return {name: dict.fromkeys(sorted(paths)) for name, paths in files.items()}, labels

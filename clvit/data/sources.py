@@ -1,11 +1,11 @@
 """Turns `data.source`, a name or a path, into a data set."""
 
 from collections.abc import Collection
-from pathlib import Path
 
 import numpy as np
 
-from clvit.data import folders, listings
+from clvit import files
+from clvit.data import folders, images, listings
 from clvit.data.examples import Dataset, Examples, with_seeded_test_split
 from clvit.errors import UserError
 
@@ -22,23 +22,24 @@ def load(
     A folder may be split by `lists` of its training and test files, or hold a folder for each of
     several `domains`. `only` names the classes that will be used, if those are known.
     """
-    # Twice the model's size leaves a random crop enough detail, and bounds what a photo costs.
-    short_side = 2 * image_size
-    path = Path(source).expanduser().absolute()
+    short_side, path = images.short_side_for(image_size), files.as_path(source)
+    path = path if files.is_remote(path) else path.absolute()
     if any(lists) or domains:
         if not path.is_dir():
             raise UserError(
                 f"data.source={source} does not exist as a folder. Set it to the images' root."
             )
         if any(lists):
-            train, test = (Path(listing).expanduser() for listing in lists)
+            train, test = map(files.as_path, lists)
             return listings.load(path, train, test, short_side)
         return folders.load_domains(path, short_side)
     if path.is_dir() and not (path / "dataset_info.json").exists():
         return folders.load(path, short_side, only)
     if source == "digits":
         return _digits()
-    if not path.exists() and (source.startswith(("/", ".", "~")) or source.endswith((".gz", "/"))):
+    if not path.exists() and (
+        source.startswith(("/", ".", "~")) or source.endswith((".gz", "/")) or "://" in source
+    ):
         raise UserError(f"data.source={source} does not exist. Set it to where the data is.")
 
     from clvit.data import catalog  # tfds takes seconds to import.

@@ -94,50 +94,65 @@ def _permutation(seed: int, size: int) -> Indices:
     return np.random.default_rng(seed).permutation(size)
 
 
+@dataclasses.dataclass(frozen=True)
+class Share:
+    """One host's `places` in batches of `batch_size`, which are padded to suit the devices."""
+
+    batch_size: int
+    places: range
+
+    def rows(self, size: int) -> tuple[Indices, Float[np.ndarray, " examples"]]:
+        """Returns which of a batch's `size` examples fill the places, and their weights."""
+        places = np.array(self.places)
+        return places % size, (places < size).astype(np.float32)
+
+
 def load_batch(
     examples: Examples, positions: Indices, transform: Transform, seeds: Seeds | None = None
 ) -> Batch:
     """Reads the examples at `positions`, and augments them if each is given a seed."""
     images = map(examples.read, positions.tolist())
-    batch = {"label": examples.labels[positions], "weight": np.ones(len(positions), np.float32)}
     if seeds is None:
-        return batch | {"image": np.stack([*map(transform.plain, images)])}
-    views = map(transform.augmented, images, seeds.tolist())
-    return batch | {"image": np.stack([*views]), "seed": seeds}
+        views = [*map(transform.plain, images)]
+    else:
+        views = [*map(transform.augmented, images, seeds.tolist())]
+    return {"image": np.stack(views), "label": examples.labels[positions]}
 
 
-def mixed(batch: Batch, shares: Float[np.ndarray, " shards"]) -> Batch:
-    """Mixup: blends each shard's part of the batch with its own reverse, by that shard's share.
+def mixup_partners(size: int, shards: int) -> Indices:
+    """Pairs each shard's part of a batch with its own reverse."""
+    partners = np.arange(size)
+    for shard in range(shards):
+        partners[shard::shards] = partners[shard::shards][::-1].copy()
+    return partners
 
-    The batch gains each example's own "share" and its partner's label, "other_label".
-    """
-    places = np.arange(len(batch["label"]))
-    partners = places.copy()
-    for shard in range(len(shares)):
-        partners[shard :: len(shares)] = places[shard :: len(shares)][::-1]
-    share = shares[places % len(shares)].astype(np.float32)
+
+def mixed(
+    batch: Batch, rows: Indices, partners: Indices, share: Float[np.ndarray, " examples"]
+) -> Batch:
+    """Mixup: blends the images at `rows`, which keep their `share`, with those at `partners`."""
+    images, labels, share = batch["image"], batch["label"], share.astype(np.float32)
     own = share[:, None, None, None]
-    images = np.rint(own * batch["image"] + (1 - own) * batch["image"][partners]).astype(np.uint8)
-    return batch | {"image": images, "share": share, "other_label": batch["label"][partners]}
+    blend = np.rint(own * images[rows] + (1 - own) * images[partners]).astype(np.uint8)
+    return {"image": blend, "label": labels[rows], "other_label": labels[partners], "share": share}
 
 
 def in_order(
     examples: Examples,
     transform: Transform,
-    batch_size: int,
+    share: Share,
     seeds: Seeds | None = None,
     augment: bool = False,
 ) -> Iterator[Batch]:
-    """Yields every example once, with its seed if it is given one. The last batch may be short."""
+    """Yields a host's share of every example once, with its seed if it is given one."""
 
     def load(start: int) -> Batch:
-        positions = np.arange(start, min(start + batch_size, len(examples)))
-        if seeds is None:
-            return load_batch(examples, positions, transform)
-        own = seeds[positions]
-        return load_batch(examples, positions, transform, own if augment else None) | {"seed": own}
+        rows, weight = share.rows(min(share.batch_size, len(examples) - start))
+        own = None if seeds is None else seeds[start + rows]
+        batch = load_batch(examples, start + rows, transform, own if augment else None)
+        return batch | {"weight": weight} | ({} if own is None else {"seed": own})
 
-    return prefetched(load, range(0, len(examples), batch_size))
+    return prefetched(load, range(0, len(examples), share.batch_size))
 
 
 def prefetched(load: Callable[[int], Batch], keys: range, workers: int = 0) -> Iterator[Batch]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from ml_collections import ConfigDict
 
-from clvit.data import orders, sources
+from clvit.data import folders, orders, sources
 from clvit.data.examples import Dataset, Examples, hold_out, split_each_class
 from clvit.errors import UserError, did_you_mean
 
@@ -39,7 +39,8 @@ def open_dataset(config: ConfigDict) -> Dataset:
     """Returns the classes and images that `config` asks for, classes in the order of learning."""
     data = config.data
     listed, lists = data.class_order, (data.train_list, data.test_list)
-    only = listed if all(isinstance(entry, str) for entry in listed) else ()
+    listed = [folders.class_name(entry) if isinstance(entry, str) else entry for entry in listed]
+    only = listed if all(isinstance(entry, str) for entry in listed) else []
     dataset = sources.load(data.source, config.model.image_size, lists, data.domains, only)
     if data.largest_classes:
         largest = np.argsort(-np.bincount(dataset.train.labels), kind="stable")[

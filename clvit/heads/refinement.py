@@ -1,5 +1,7 @@
 """Head refinement as in ARCL's released code: training on features drawn from class Gaussians."""
 
+from collections.abc import Mapping
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,19 +20,19 @@ _OPTIMIZER = optax.chain(
 def refine(
     head: Linear,
     means: Means,
-    factors: list[Float[np.ndarray, "width width"]],
+    factors: Mapping[int, Float[np.ndarray, "width width"]],
     epochs: int,
     temperature: float,
     seed: int,
 ) -> Linear:
-    """Returns `head` after training it to tell the first `len(means)` classes apart."""
+    """Returns `head` after training it to tell apart the classes that have a factor."""
     rng, seen = np.random.default_rng(seed), len(means)
-    labels = np.repeat(np.arange(seen, dtype=np.int32), _SAMPLES_PER_CLASS)
+    labels = np.repeat(np.array([*factors], np.int32), _SAMPLES_PER_CLASS)
     carry = head, _OPTIMIZER.init(head)
     for _ in range(epochs):
-        noise = rng.standard_normal((seen, _SAMPLES_PER_CLASS, means.shape[1]), np.float32)
+        noise = rng.standard_normal((len(factors), _SAMPLES_PER_CLASS, means.shape[1]), np.float32)
         features = np.concatenate(
-            [mean + z @ factor.T for mean, z, factor in zip(means, noise, factors, strict=True)],
+            [means[label] + z @ factors[label].T for label, z in zip(factors, noise, strict=True)],
             dtype=np.float32,
         )
         for batch in rng.permutation(len(labels)).reshape(-1, _BATCH_SIZE):

@@ -1,78 +1,65 @@
 """Keeps the statistics that a run's heads need, and fits those heads after each task.
 
-The state gains "statistics" (means and counts, with the shared scatter for the discriminant), one
-"covariances_TASK" entry for each task if a head is refined, and the fitted "heads".
+The state gains "statistics", each class's "covariances" if a head is refined, and the fitted
+"heads".
 """
+
+from collections.abc import Sequence
 
 import numpy as np
 from ml_collections import ConfigDict
 
+from clvit import heads
 from clvit.data.streams import seed_for
 from clvit.data.tasks import Task
 from clvit.heads import refinement, statistics
-from clvit.heads.statistics import Linear
-from clvit.training.evaluation import TRAINED_HEAD, Evaluator
+from clvit.heads.statistics import Features, Labels, Linear
+from clvit.training.evaluation import Evaluator
 from clvit.training.phase import Stage, State
-
-HEADS = (TRAINED_HEAD, "refined", "class_mean", "discriminant")
-
-
-def wanted(config: ConfigDict) -> list[str]:
-    """Returns the names of the heads that a run is scored under, its own first."""
-    return [*dict.fromkeys([config.head, *config.other_heads])]
 
 
 def stages(config: ConfigDict, evaluator: Evaluator, task: Task) -> list[Stage]:
     """Returns what has to follow the learner's stages of `task`."""
-    names = [name for name in wanted(config) if name != TRAINED_HEAD]
+    names = [name for name in heads.wanted(config) if name != heads.TRAINED_HEAD]
 
-    def fit(state: State) -> State:
+    def fit_all(state: State) -> State:
         features = evaluator.head_inputs(state["params"], task.train)
-        by_class = [features[task.train.labels == label] for label in task.classes]
-        state = state | _with_new_classes(state, by_class, task, names)
-        return state | {"heads": {name: _fit(name, state, task, config) for name in names}}
+        state = with_images(state, features, task.train.labels, names)
+        return state | {"heads": {name: fit(name, state, config, task.index) for name in names}}
 
-    return [fit] if names else []
+    return [fit_all] if names else []
 
 
-def _with_new_classes(
-    state: State, by_class: list[statistics.Features], task: Task, names: list[str]
-) -> State:
-    before = state.get("statistics", {})
-    kept = {
-        "means": np.stack([*before.get("means", []), *map(statistics.class_mean, by_class)]),
-        "counts": np.array([*before.get("counts", []), *map(len, by_class)]),
-    }
-    if "discriminant" in names:
-        kept["scatter"] = before.get("scatter", 0) + sum(map(statistics.scatter, by_class))
+def with_images(state: State, features: Features, labels: Labels, names: Sequence[str]) -> State:
+    """Adds images to the statistics that the heads called `names` need."""
+    before = state.get("statistics") or statistics.empty(features.shape[1], "discriminant" in names)
+    state = state | {"statistics": statistics.added(before, features, labels)}
     if "refined" not in names:
-        return {"statistics": kept}
-    factors = np.array([*map(statistics.covariance_factor, by_class)], np.float32)
-    return {"statistics": kept, f"covariances_{task.index}": {"factors": factors}}
+        return state
+    factors = dict(state.get("covariances", {}))
+    for label in np.unique(labels):
+        known = None
+        if (key := str(label)) in factors:
+            known = int(before["counts"][label]), before["means"][label], factors[key]
+        factors[key] = statistics.covariance_factor(features[labels == label], known).astype("f4")
+    return state | {"covariances": factors}
 
 
-def _fit(name: str, state: State, task: Task, config: ConfigDict) -> Linear:
+def fit(name: str, state: State, config: ConfigDict, task: int) -> Linear:
+    """Returns the head called `name`, as wide as the trained one, so that shapes never change."""
     kept, trained = state["statistics"], state["params"]["head"]["linear"]
     if name == "refined":
-        factors = [
-            factor for k in range(task.index + 1) for factor in state[f"covariances_{k}"]["factors"]
-        ]
-        seed = seed_for(config.seed, task.index, "refinement")
-        return refinement.refine(
-            trained,
-            kept["means"],
-            factors,
-            config.heads.refine_epochs,
-            config.train.temperature,
-            seed,
-        )
+        factors = {
+            int(key): state["covariances"][key] for key in sorted(state["covariances"], key=int)
+        }
+        epochs, temperature = config.heads.refine_epochs, config.train.temperature
+        seed = seed_for(config.seed, task, "refinement")
+        return refinement.refine(trained, kept["means"], factors, epochs, temperature, seed)
     if name == "class_mean":
-        head = statistics.nearest_mean(kept["means"])
+        head = statistics.nearest_mean(kept)
     else:
-        head = statistics.discriminant(
-            kept["means"], kept["scatter"], kept["counts"], config.heads.shrinkage
-        )
-    unseen = (0, len(trained["bias"]) - task.classes.stop)  # Padded, so that shapes never change.
+        head = statistics.discriminant(kept, statistics.precision(kept, config.heads.shrinkage))
+    unseen = (0, len(trained["bias"]) - len(head["bias"]))
     return {
         "kernel": np.pad(head["kernel"], ((0, 0), unseen)).astype(np.float32),
         "bias": np.pad(head["bias"], unseen).astype(np.float32),

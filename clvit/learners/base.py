@@ -3,12 +3,14 @@
 import abc
 import dataclasses
 import functools
+import math
 
 from ml_collections import ConfigDict
 
 from clvit.data.tasks import Task
 from clvit.data.transforms import Transform
 from clvit.models.classifier import Classifier
+from clvit.training.engine import Engine
 from clvit.training.evaluation import Evaluator
 from clvit.training.phase import Stage
 
@@ -25,7 +27,16 @@ class Setup:
     def evaluator(self) -> Evaluator:
         """Runs the model without training it."""
         transform = Transform(self.model.image_size, **self.config.augment)
-        return Evaluator(self.model, transform, self.config.batch_size)
+        piece = math.ceil(self.config.batch_size / self.config.micro_batches)
+        return Evaluator(self.model, transform, piece)
+
+    def engine(self) -> Engine:
+        """Returns an engine for the learner's phases."""
+        config, data = self.config, self.config.data
+        transform = self.evaluator.transform
+        return Engine(
+            config.seed, transform, data.workers, data.token_cache_mb, config.micro_batches
+        )
 
 
 class Learner(abc.ABC):

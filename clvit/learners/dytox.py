@@ -14,10 +14,10 @@ import numpy as np
 from flax import traverse_util
 from jaxtyping import Array, Float, PyTree
 
+from clvit import heads
 from clvit.data.streams import Batch, Sampling, seed_for
 from clvit.data.tasks import Task
 from clvit.errors import UserError
-from clvit.heads import stages as heads
 from clvit.learners import losses
 from clvit.learners.base import Setup
 from clvit.learners.replay import Replay

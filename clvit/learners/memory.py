@@ -68,6 +68,16 @@ def examples_of(stored: Stored) -> Examples:
     return Examples(images.__getitem__, stored["labels"])
 
 
+def without(stored: Stored, labels: Int[np.ndarray, " classes"]) -> tuple[Stored | None, Examples]:
+    """Takes the exemplars of some classes out. Returns the rest, if any, and those exemplars."""
+    everything, shards = examples_of(stored), stored["shards"]
+    is_taken = np.isin(everything.labels, labels)
+    rest = shards[~is_taken[shards]].reshape(len(shards), -1)
+    return _store(everything, rest) if rest.size else None, everything.take(
+        np.flatnonzero(is_taken)
+    )
+
+
 def mixed_pool(new: Examples, stored: Stored | None) -> Pool:
     """Returns a pool in which each shard has all of `new` and its own exemplars."""
     if stored is None:

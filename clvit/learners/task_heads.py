@@ -6,14 +6,13 @@ import functools
 import numpy as np
 from jaxtyping import Array, Int, PyTree
 
-from clvit.data.streams import Batch, seed_for
+from clvit import heads
+from clvit.data.streams import Batch, Pool, seed_for
 from clvit.data.tasks import Task
-from clvit.heads import stages as heads
 from clvit.learners.base import Setup
 from clvit.learners.finetune import Finetune
 from clvit.models.classifier import Logits, fresh_linear
 from clvit.models.layers import Features, keep_first
-from clvit.training.evaluation import TRAINED_HEAD
 from clvit.training.phase import FrozenPass, Phase, Scalar, Stage, State, Terms
 
 
@@ -44,6 +43,13 @@ class SeqFT(Finetune):
         # shrink every weight at its full rate.
         return len(task.classes) > 1
 
+    def pool(self, task: Task, state: State) -> Pool:
+        # New images of an earlier class have no column in this task's head.
+        return Pool.of(task.train.of_classes(task.classes))
+
+    def epoch_size(self, task: Task) -> int:
+        return len(task.train.of_classes(task.classes))
+
     def outputs(self, params: PyTree, context: PyTree, features: Features) -> Logits:
         inputs, slot = self.setup.model.using(params).head.inputs(features), params["slot"]
         logits = inputs @ slot["kernel"] + slot["bias"][None]
@@ -67,7 +73,7 @@ class Frozen(SeqFT):
         self.trains = ("slot/*",)
 
     def trains_on(self, task: Task) -> bool:
-        is_used = {TRAINED_HEAD, "refined"} & set(heads.wanted(self.setup.config))
+        is_used = set(heads.wanted(self.setup.config)) - set(heads.CLOSED_FORM)
         return bool(is_used) and super().trains_on(task)
 
     def train_phase(self, task: Task) -> Phase:

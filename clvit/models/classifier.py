@@ -79,6 +79,10 @@ class Classifier(nn.Module):
         """Returns the backbone's output."""
         return self.readout(self.encode(pixels, seeds), seeds)[0]
 
+    def embed(self, pixels: PixelBatch) -> Features:
+        """Returns the head's norm of the features. Every head is linear in that."""
+        return self.head.norm(self.features(pixels))
+
     def head_inputs(self, pixels: PixelBatch, seeds: Seeds = None) -> Features:
         """Returns what a fitted head sees."""
         return self.head.inputs(self.features(pixels, seeds))

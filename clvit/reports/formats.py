@@ -61,6 +61,17 @@ class Table:
         return [[escape(" ".join(text.split())) for text in line] for line in (columns, *texts)]
 
 
+def as_text(table: Table) -> str:
+    """Returns aligned columns, for a terminal."""
+    lines = table.lines()
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    pads = [str.rjust if is_numeric else str.ljust for is_numeric in table.numeric]
+    padded = (zip(pads, line, widths, strict=True) for line in lines)
+    return "\n".join(
+        "  ".join(pad(text, width) for pad, text, width in line).rstrip() for line in padded
+    )
+
+
 def as_markdown(table: Table) -> str:
     """Returns a pipe table, and its caption."""
     headings, *rows = table.lines(_markdown_text)

@@ -4,16 +4,14 @@ import base64
 import dataclasses
 import io
 import itertools
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
-import matplotlib
 
 import clvit
-from clvit import provenance
+from clvit import files
 from clvit.errors import UserError, did_you_mean
 from clvit.reports import figures, formats, pictures, style, tables
 from clvit.reports.runs import Protocol, Run, Variant, find, group
@@ -34,29 +32,25 @@ def write_report(runs: Sequence[Run], out: Path, baseline: str = "") -> Path:
             f"--baseline={baseline} is none of: {'; '.join(labels)}."
             + did_you_mean(baseline, labels)
         )
-    try:
+    with files.writing_to(out):
         for folder in ("tables", "figures"):
-            (out / folder).mkdir(parents=True, exist_ok=True)
-        (out / "index.html").write_text(_render(protocols, baseline, out), encoding="utf-8")
-    except OSError as error:
-        raise UserError(
-            f"Cannot write to {out}: {error.strerror}. Choose another --out."
-        ) from error
+            (out / folder).mkdir(exist_ok=True)
+        (out / "index.html").write_bytes(_render(protocols, baseline, out).encode(errors="replace"))
     return out / "index.html"
 
 
 def write_run_page(workdir: Path) -> Path:
     """Writes a finished run's own page into its workdir, and returns its path."""
     page = workdir / "report.html"
-    runs = [dataclasses.replace(run, name=workdir.absolute().name) for run in find([workdir])]
-    page.write_text(_render(group(runs)), encoding="utf-8")
+    runs = [dataclasses.replace(run, name=workdir.resolve().name) for run in find([workdir])]
+    with files.writing_to(workdir):
+        files.write_bytes(page, _render(group(runs)).encode(errors="replace"))
     return page
 
 
 def _render(protocols: Sequence[Protocol], baseline: str = "", out: Path | None = None) -> str:
     sections = []
-    with matplotlib.rc_context(style.RC_PARAMS), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from font")
+    with style.drawing():
         for number, protocol in enumerate(protocols, start=1):
             prefix = f"protocol{number}-" if len(protocols) > 1 else ""
             sections.append(_section(protocol, baseline, out, prefix))
@@ -70,7 +64,7 @@ def _section(protocol: Protocol, label: str, out: Path | None, prefix: str) -> d
     if out:
         for table, (suffix, write) in itertools.product(made, _WRITERS.items()):
             path = out / "tables" / f"{prefix}{table.name}.{suffix}"
-            path.write_text(write(table), encoding="utf-8", newline="")
+            path.write_bytes(write(table).encode(errors="replace"))
     shown = []
     for drawing in _drawings(protocol.variants, baseline):
         png = io.BytesIO()
@@ -78,7 +72,10 @@ def _section(protocol: Protocol, label: str, out: Path | None, prefix: str) -> d
         if out:
             stem = out / "figures" / f"{prefix}{drawing.name}"
             stem.with_suffix(".png").write_bytes(png.getvalue())
-            drawing.figure.savefig(stem.with_suffix(".pdf"), metadata={"CreationDate": None})
+            drawing.figure.savefig(
+                pdf := io.BytesIO(), format="pdf", metadata={"CreationDate": None}
+            )
+            stem.with_suffix(".pdf").write_bytes(pdf.getvalue())
         shown.append(
             {
                 "name": prefix + drawing.name,
@@ -92,7 +89,7 @@ def _section(protocol: Protocol, label: str, out: Path | None, prefix: str) -> d
         "title": protocol.title,
         "tables": made,
         "figures": shown,
-        "other_code": sum(run.results["code_sha256"] != provenance.code_sha256() for run in runs),
+        "other_code": sum(run.has_other_code for run in runs),
         "tasks": runs[0].results["tasks"] if len(runs) == 1 else [],
     }
 

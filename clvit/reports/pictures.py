@@ -1,5 +1,6 @@
 """Figures of attention on real images, from the maps that a run kept."""
 
+import io
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -22,7 +23,7 @@ def pictures(variant: Variant) -> Iterator[Drawing]:
     run = variant.runs[0]
     if not (path := run.beside("attention.npz")):
         return
-    with np.load(path) as file:
+    with np.load(io.BytesIO(path.read_bytes())) as file:
         kept = dict(file)
     names = [name for task in run.results["tasks"] for name in task]
     source = f"{variant.label}, {run.name}"

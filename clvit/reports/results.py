@@ -14,7 +14,8 @@ from ml_collections import ConfigDict
 from clvit import provenance
 from clvit.config.loading import as_json
 from clvit.data.tasks import Task
-from clvit.heads.stages import wanted
+from clvit.heads import wanted
+from clvit.models.networks import resolve_precision
 from clvit.training import devices
 from clvit.training.checkpoints import Record
 from clvit.training.phase import State
@@ -49,7 +50,7 @@ def collect(
         "resumes": record.resumes,
         "seconds": round(record.seconds, 1),
         "devices": devices.describe(),
-        "precision": devices.resolve_precision(config.precision),
+        "precision": resolve_precision(config.precision),
         "code_sha256": provenance.code_sha256(),
         "config": as_json(config),
     }

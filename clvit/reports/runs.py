@@ -6,14 +6,14 @@ import functools
 import itertools
 import json
 import logging
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from clvit import files
+from clvit import files, provenance, workdir
 from clvit.config import default_config
 from clvit.config.loading import OPERATIONAL, as_json, flatten
+from clvit.data import scans
 from clvit.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -51,6 +51,11 @@ class Run:
     def trial(self) -> str:
         """What two runs share if they make a pair: the seed and the order of the classes."""
         return json.dumps([self.config["seed"], *itertools.chain(*self.results["tasks"])])
+
+    @property
+    def has_other_code(self) -> bool:
+        """Whether the code that finished it differs from the code that is running."""
+        return self.results["code_sha256"] != provenance.code_sha256()
 
     def beside(self, name: str) -> Path | None:
         """Returns a file of its workdir, unless the results have been copied out of it."""
@@ -90,6 +95,8 @@ def find(paths: Sequence[Path]) -> list[Run]:
         found |= {run.path.resolve(): run for run in runs}
     if not found:
         raise UserError("There is no finished run to report. Repeat a run's command to finish it.")
+    if other := sum(run.has_other_code for run in found.values()):
+        log.warning("%d run(s) were made by code that differs from the code running now.", other)
     return list(found.values())
 
 
@@ -110,19 +117,18 @@ def group(runs: Iterable[Run]) -> list[Protocol]:
     return protocols
 
 
-def _candidates(path: Path) -> Iterator[Path]:
-    if path.is_file():
-        yield path
-    for parent, folders, names in os.walk(path):
-        folders.sort()
-        if "clvit.txt" in names:
-            folders.clear()
-            if "results.json" in names:
-                yield Path(parent, "results.json")
-            elif Path(parent) != path:
-                log.warning("Left out %s, which has not finished.", parent)
-        else:
-            yield from (Path(parent, name) for name in sorted(names) if name.endswith(".json"))
+def _candidates(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    if not path.is_dir():
+        if path.suffix == ".json":
+            yield path
+    elif not (path / workdir.MARK).exists():
+        if (real := path.resolve()) not in above:
+            for child in scans.children(path):
+                yield from _candidates(child, (*above, real))
+    elif (path / "results.json").exists():
+        yield path / "results.json"
+    elif above:
+        log.warning("Left out %s, which holds no finished run.", path)
 
 
 def _read(path: Path) -> Run | None:

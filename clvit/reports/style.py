@@ -1,15 +1,19 @@
 """What all figures share."""
 
+import contextlib
 import dataclasses
 import math
 import textwrap
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
+import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 PAGE_WIDTH = 7.0  # Inches: both columns of a paper.
-RC_PARAMS: dict[Any, Any] = {
+_SETTINGS: dict[Any, Any] = {
     "text.parse_math": False,  # A dollar sign in a name is not mathematics.
     "text.usetex": False,
     "pdf.fonttype": 42,  # Publishers refuse the default Type 3.
@@ -35,6 +39,14 @@ class Drawing:
     name: str
     caption: str
     figure: Figure
+
+
+@contextlib.contextmanager
+def drawing() -> Iterator[None]:
+    """Applies the style to the figures that are made and saved inside."""
+    with matplotlib.rc_context(_SETTINGS), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")
+        yield
 
 
 def line_style(index: int) -> dict[str, Any]:

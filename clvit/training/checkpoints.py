@@ -1,25 +1,18 @@
-"""Saves a run as one JSON record and an Orbax checkpoint for each entry of its state.
+"""Saves a run in the background, and restores its last save that is whole."""
 
-An entry is written only when it has changed, so a save inside a phase costs the trained parameters
-and their optimiser state, and no more. Replacing the record is what commits a save.
-"""
-
+import copy
 import dataclasses
-import functools
-import shutil
+import logging
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
-import orbax.checkpoint as ocp
-from jaxtyping import PyTree
-
-from clvit import files
+from clvit import store
 from clvit.errors import UserError
+from clvit.training import devices
 from clvit.training.phase import State
 
-FORMAT = 1
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass
@@ -35,6 +28,7 @@ class Record:
         confusion: The latest `Score.confusion` of the run's own head.
         losses: The loss terms at intervals through every phase.
         first_step: The loss and the gradient's norm at the run's first step.
+        code_sha256: The digest of the code that last worked on it.
         resumes: How often the run went on from a save.
         seconds: Time spent on the work that was kept.
     """
@@ -47,58 +41,50 @@ class Record:
     confusion: list[list[int]] = dataclasses.field(default_factory=list)
     losses: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     first_step: dict[str, float] = dataclasses.field(default_factory=dict)
+    code_sha256: str = ""
     resumes: int = 0
     seconds: float = 0.0
 
 
 class Checkpoints:
-    """The saved state of one workdir."""
+    """The saved state of one workdir. Of several hosts, all read it and the first writes it."""
 
     def __init__(self, workdir: Path):
-        self._record_path = workdir / "record.json"
-        self._root = workdir.absolute() / "checkpoints"
-        self._saves = 0
-        self._on_disk: dict[str, PyTree] = {}  # By folder name.
+        self._store = store.Store(workdir)
+        self._writer = ThreadPoolExecutor(1)
+        self._under_way: Future[None] | None = None
 
     def restore(self) -> tuple[Record, State] | None:
-        """Returns the last save, if there is one."""
-        if not self._record_path.exists():
-            return None
-        stored = files.read_json(self._record_path)
-        if stored["format"] > FORMAT:
-            raise UserError(
-                f"{self._record_path} was written by a newer clvit. Upgrade to open it."
-            )
-        self._saves = stored["saves"]
-        self._on_disk = {folder: self._read(folder) for folder in set(stored["entries"].values())}
-        state = {name: self._on_disk[folder] for name, folder in stored["entries"].items()}
-        return Record(**stored["run"]), state
+        """Returns the last save, if there is one, or else the one before if that is damaged."""
+        try:
+            return self._restore(store.RECORD)
+        except store.Damaged as damage:
+            try:
+                earlier = self._restore(store.PREVIOUS)
+            except store.Damaged:
+                earlier = None
+            if not earlier:
+                raise UserError(
+                    f"{damage}\nNo earlier save is whole. "
+                    "Restore a backup, or choose a new --workdir."
+                ) from damage
+            log.warning("%s The run goes on from the save before.", damage)
+            return earlier
 
-    def save(self, record: Record, state: State) -> None:
-        """Writes what is new, commits it, and deletes what is no longer needed."""
-        self._saves += 1
-        entries = {name: self._folder_of(name, value) for name, value in state.items()}
-        stored = {"format": FORMAT, "saves": self._saves, "entries": entries}
-        files.write_json(self._record_path, stored | {"run": dataclasses.asdict(record)})
-        self._on_disk = {folder: self._on_disk[folder] for folder in entries.values()}
-        for path in self._root.iterdir():
-            if path.is_dir() and path.name not in self._on_disk:
-                shutil.rmtree(path)
+    def save(self, record: Record, state: State, **notes: Any) -> None:
+        """Starts a save, once the last has ended. `wait` raises whatever goes wrong with it."""
+        self.wait()
+        if devices.is_first_host():
+            # The record's lists grow, but what is in them stays as it is.
+            run = {name: copy.copy(value) for name, value in vars(record).items()}
+            self._under_way = self._writer.submit(self._store.commit, {"run": run} | notes, state)
 
-    def _folder_of(self, name: str, value: PyTree) -> str:
-        for folder, written in self._on_disk.items():
-            if written is value:
-                return folder
-        folder = f"{name}-{self._saves}"
-        _checkpointer().save(self._root / folder, value, force=True)
-        _checkpointer().wait_until_finished()
-        self._on_disk[folder] = value
-        return folder
+    def wait(self) -> None:
+        """Returns when the last save is on the disk."""
+        under_way, self._under_way = self._under_way, None
+        if under_way:
+            under_way.result()
 
-    def _read(self, folder: str) -> PyTree:
-        return jax.tree.map(np.asarray, _checkpointer().restore(self._root / folder))
-
-
-@functools.cache
-def _checkpointer() -> ocp.StandardCheckpointer:
-    return ocp.StandardCheckpointer()
+    def _restore(self, name: str) -> tuple[Record, State] | None:
+        stored = self._store.record(name)
+        return (Record(**stored["run"]), self._store.arrays(stored)) if stored else None

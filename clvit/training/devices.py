@@ -1,5 +1,6 @@
-"""Data parallelism. This is the only module that knows how many devices there are."""
+"""Data parallelism. This is the only module that knows how many devices and hosts there are."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -7,24 +8,41 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 from jaxtyping import PyTree
 
-from clvit.data.streams import Batch
-from clvit.training.phase import Scalar
+from clvit.data.streams import Batch, Share
+from clvit.errors import UserError
 
 _AXIS = "devices"
 
 
 def describe() -> str:
-    """Names the devices, as in "4 x NVIDIA H100"."""
-    return f"{jax.device_count()} x {jax.devices()[0].device_kind}"
+    """Names the devices, as in "8 x NVIDIA H100 on 2 hosts"."""
+    hosts = f" on {jax.process_count()} hosts" if has_other_hosts() else ""
+    return f"{jax.device_count()} x {jax.devices()[0].device_kind}{hosts}"
 
 
-def resolve_precision(precision: str) -> str:
-    """Turns "auto" into bfloat16 on an accelerator and float32 on a CPU."""
-    if precision != "auto":
-        return precision
-    return "float32" if jax.default_backend() == "cpu" else "bfloat16"
+def has_other_hosts() -> bool:
+    """Whether several processes train this run."""
+    return jax.process_count() > 1
+
+
+def is_first_host() -> bool:
+    """Whether this process is the one that writes."""
+    return jax.process_index() == 0
+
+
+def from_all_hosts(tree: PyTree) -> PyTree:
+    """Joins every host's arrays along their first axis. All hosts must call it together."""
+    return multihost_utils.process_allgather(tree, tiled=True) if has_other_hosts() else tree
+
+
+def share_of(batch_size: int, micro_batches: int = 1) -> Share:
+    """Returns this host's part of a batch that all devices take in `micro_batches` equal pieces."""
+    pieces = jax.device_count() * micro_batches
+    size = pieces * math.ceil(batch_size / pieces) // jax.process_count()
+    return Share(batch_size, range(jax.process_index() * size, (jax.process_index() + 1) * size))
 
 
 def parallel(function: Callable[..., Any], donate: tuple[int, ...] = ()) -> Callable[..., Any]:
@@ -32,14 +50,13 @@ def parallel(function: Callable[..., Any], donate: tuple[int, ...] = ()) -> Call
     return jax.pmap(function, axis_name=_AXIS, donate_argnums=donate)
 
 
-def weighted_mean(tree: PyTree, weight: Scalar) -> tuple[PyTree, Scalar]:
-    """Inside `parallel`: averages `tree` over devices by `weight`, and returns their sum too."""
-    total = jax.lax.psum(weight, _AXIS)
-    return jax.lax.psum(jax.tree.map(lambda leaf: leaf * (weight / total), tree), _AXIS), total
+def total(tree: PyTree) -> PyTree:
+    """Inside `parallel`: sums `tree` over the devices."""
+    return jax.lax.psum(tree, _AXIS)
 
 
 def replicate(tree: PyTree) -> PyTree:
-    """Puts a copy of a host's `tree` on each device."""
+    """Puts a copy of a host's `tree` on each of its devices."""
     count = jax.local_device_count()
     return _place(jax.tree.map(lambda leaf: np.broadcast_to(leaf, (count, *np.shape(leaf))), tree))
 
@@ -49,28 +66,19 @@ def unreplicate(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: np.array(leaf.addressable_data(0))[0], tree)
 
 
-def shard(batch: Batch, batch_size: int) -> Batch:
-    """Deals a batch to the devices, padded with weightless examples to a constant shape."""
-    count, size = jax.local_device_count(), len(batch["weight"])
-    padded_size = count * math.ceil(batch_size / count)
-    if size < padded_size:
-        places = np.arange(padded_size)
-        batch = jax.tree.map(lambda leaf: leaf[places % size], batch)
-        batch["weight"] = batch["weight"] * (places < size)
+def shard(batch: Batch) -> Batch:
+    """Deals this host's share of a batch to its devices."""
+    count = jax.local_device_count()
     return _place(jax.tree.map(lambda leaf: leaf.reshape(count, -1, *leaf.shape[1:]), batch))
 
 
 def map_batches(
-    function: Callable[..., PyTree],
-    arguments: tuple[PyTree, ...],
-    batches: Iterable[Batch],
-    batch_size: int,
+    function: Callable[..., PyTree], arguments: tuple[PyTree, ...], batches: Iterable[Batch]
 ) -> Iterator[PyTree]:
-    """Yields `function(*arguments, batch)` on the host for each batch, without the padding."""
+    """Yields `function(*arguments, batch)` for each whole batch, without its padding."""
     compiled, replicated = _parallel_once(function), replicate(arguments)
     for batch in batches:
-        outputs = compiled(*replicated, shard(batch, batch_size))
-        yield _unshard(outputs, len(batch["weight"]))
+        yield _unshard(compiled(*replicated, shard(batch)), batch["weight"])
 
 
 def concatenate(outputs: Iterable[PyTree]) -> PyTree:
@@ -78,11 +86,29 @@ def concatenate(outputs: Iterable[PyTree]) -> PyTree:
     return jax.tree.map(lambda *parts: np.concatenate(parts), *outputs)
 
 
+@contextlib.contextmanager
+def computing(precision: str, micro_batches: int) -> Iterator[None]:
+    """Holds products to `precision`, and says what to do when a device runs out of memory."""
+    try:
+        # An accelerator rounds the inputs of a float32 product unless it is told not to.
+        with jax.default_matmul_precision("highest" if precision == "float32" else None):
+            yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
+            raise
+        raise UserError(
+            f"The device ran out of memory. Add --config.micro_batches={2 * micro_batches}: each "
+            "batch is then taken in pieces, with the same result up to rounding."
+        ) from error
+
+
 _parallel_once = functools.lru_cache(maxsize=32)(parallel)
 
 
-def _unshard(tree: PyTree, size: int) -> PyTree:
-    return jax.tree.map(lambda leaf: np.asarray(leaf).reshape(-1, *leaf.shape[2:])[:size], tree)
+def _unshard(tree: PyTree, weight: np.ndarray) -> PyTree:
+    rows = jax.tree.map(lambda leaf: np.asarray(leaf).reshape(-1, *leaf.shape[2:]), tree)
+    rows, weight = from_all_hosts((rows, weight))
+    return jax.tree.map(lambda leaf: leaf[: np.count_nonzero(weight)], rows)
 
 
 def _place(tree: PyTree) -> PyTree:

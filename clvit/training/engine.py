@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
@@ -33,6 +33,7 @@ class Engine:
     transform: Transform
     workers: int
     token_cache_mb: float
+    micro_batches: int = 1
     _tables: dict[tuple[int, str], Batch | None] = dataclasses.field(default_factory=dict)
 
     def start(
@@ -47,13 +48,19 @@ class Engine:
             carry = jax.tree.unflatten(jax.tree.structure(carry), leaves)
         feed = self._feed(phase, task, state, context)
         workers = self.workers if feed.table is None else 0
-        return Training(phase, feed, workers, step, devices.replicate(carry), frozen, context)
+        in_step = phase.frozen_pass.apply if phase.frozen_pass and feed.table is None else None
+        take_step = compile_step(
+            phase.loss, phase.differentiate, phase.optimizer, in_step, self.micro_batches
+        )
+        return Training(
+            phase, take_step, feed, workers, step, devices.replicate(carry), frozen, context
+        )
 
     def _feed(self, phase: Phase, task: int, state: State, context: PyTree) -> feeds.Feed:
         pool, shared = phase.pool(state), phase.frozen_pass
-        feed = feeds.Feed(
-            pool, phase.sampling, self.transform, seed_for(self.seed, task, phase.name)
-        )
+        batch_size, seed = phase.sampling.batch_size, seed_for(self.seed, task, phase.name)
+        share = devices.share_of(batch_size, self.micro_batches)
+        feed = feeds.Feed(pool, phase.sampling, share, self.transform, seed)
         if shared is None or not shared.views:
             self._tables.clear()
             return feed
@@ -65,8 +72,9 @@ class Engine:
             return feed
         if (key := (task, shared.name)) not in self._tables:
             self._tables.clear()
+            piece = devices.share_of(math.ceil(batch_size / self.micro_batches))
             self._tables[key] = feeds.tabulate(
-                feed, shared, state["params"], context, self.token_cache_mb
+                feed, shared, (state["params"], context), piece, self.token_cache_mb
             )
         return dataclasses.replace(feed, table=self._tables[key])
 
@@ -76,6 +84,7 @@ class Training:
     """A phase under way. Its steps run one ahead of the host; the other methods wait."""
 
     phase: Phase
+    take_step: Callable[..., tuple[Carry, Metrics]]
     feed: feeds.Feed
     workers: int
     step: int
@@ -87,16 +96,12 @@ class Training:
     def steps(self) -> Iterator[int]:
         """Takes the remaining steps, and yields the number done after each."""
         phase, sampling = self.phase, self.phase.sampling
-        in_step = phase.frozen_pass.apply if phase.frozen_pass and self.feed.table is None else None
-        take_step = compile_step(phase.loss, phase.differentiate, phase.optimizer, in_step)
         constants = devices.replicate((self.frozen, self.context))
         for batch in streams.prefetched(self.feed, range(self.step, sampling.steps), self.workers):
             rate = devices.replicate(
                 np.float32(phase.schedule(self.step / sampling.steps_per_epoch))
             )
-            self.carry, metrics = take_step(
-                self.carry, *constants, rate, devices.shard(batch, sampling.batch_size)
-            )
+            self.carry, metrics = self.take_step(self.carry, *constants, rate, devices.shard(batch))
             # One step in flight keeps the devices busy. More would hide their pace from the clock.
             jax.block_until_ready(self._unread[-1:])
             self._unread.append(metrics)
@@ -111,18 +116,27 @@ class Training:
             merged = functools.reduce(lambda a, b: a.merge(b), (step[name] for step in unread))
             means[name] = float(merged.compute())
         if not all(map(math.isfinite, means.values())):
-            raise UserError(
-                f"The loss or its gradient stopped being finite by step {self.step} of phase "
-                f"{self.phase.name!r}. No checkpoint was replaced.\n"
-                "Lower that phase's learning rate, in a new workdir."
-            )
+            raise self._diverged()
         return means
 
     def save(self) -> PyTree:
         """Returns the trained parameters and the optimiser's state, as numbered leaves."""
-        leaves = jax.tree.leaves(devices.unreplicate(self.carry))
+        leaves = jax.tree.leaves(self._on_host(self.carry))
         return {str(index): np.asarray(leaf) for index, leaf in enumerate(leaves)}
 
     def params(self) -> PyTree:
         """Returns all parameters as they stand."""
-        return join_params(devices.unreplicate(self.carry.trained), self.frozen)
+        return join_params(self._on_host(self.carry.trained), self.frozen)
+
+    def _on_host(self, tree: PyTree) -> PyTree:
+        tree = devices.unreplicate(tree)
+        # A finite loss and gradient can still end in an update that overflows.
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)):
+            raise self._diverged()
+        return tree
+
+    def _diverged(self) -> UserError:
+        return UserError(
+            f"Training stopped being finite by step {self.step} of phase {self.phase.name!r}. "
+            "No checkpoint was replaced.\nLower that phase's learning rate, in a new workdir."
+        )

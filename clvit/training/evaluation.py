@@ -14,12 +14,12 @@ from clvit.data.examples import Examples
 from clvit.data.streams import Batch, Seeds
 from clvit.data.tasks import Task
 from clvit.data.transforms import Transform
+from clvit.heads import TRAINED_HEAD
 from clvit.models.classifier import Classifier, Count
 from clvit.models.layers import Features, keep_first
 from clvit.training import devices
 from clvit.training.phase import State
 
-TRAINED_HEAD = "concatenated"
 _Rows = Float[np.ndarray, "examples features"]
 
 
@@ -48,10 +48,9 @@ class Evaluator:
         augment: bool = False,
     ) -> PyTree:
         """Returns `function(*arguments, batch)` for all examples. It is compiled once a run."""
-        batches = streams.in_order(examples, self.transform, self.batch_size, seeds, augment)
-        return devices.concatenate(
-            devices.map_batches(function, arguments, batches, self.batch_size)
-        )
+        share = devices.share_of(self.batch_size)
+        batches = streams.in_order(examples, self.transform, share, seeds, augment)
+        return devices.concatenate(devices.map_batches(function, arguments, batches))
 
     def augmented_features(self, params: PyTree, examples: Examples, seeds: Seeds) -> _Rows:
         """Returns the backbone's output for one augmented view of each example."""

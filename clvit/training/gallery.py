@@ -1,10 +1,12 @@
 """A few held-out images with their attention, kept for the report. No learner reads them."""
 
+import io
 from pathlib import Path
 
 import numpy as np
 from flax import traverse_util
 
+from clvit import files
 from clvit.data.examples import Examples
 from clvit.data.transforms import Transform
 from clvit.training.phase import State
@@ -34,4 +36,6 @@ def write(workdir: Path, state: State) -> None:
     arrays = traverse_util.flatten_dict(state.get("gallery", {}), sep="/")
     if "masks" in state:
         arrays["masks"] = state["masks"]["total"] / state["masks"]["images"]
-    np.savez_compressed(workdir / FILE, **arrays)
+    content = io.BytesIO()
+    np.savez_compressed(content, **arrays)
+    files.write_bytes(workdir / FILE, content.getvalue())

@@ -1,21 +1,17 @@
 """The task loop: each task's stages, then evaluation, with saves along the way."""
 
+import contextlib
 import dataclasses
-import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from tensorboardX import SummaryWriter
-
-from clvit.data.tasks import Task
+from clvit.errors import Stopped
 from clvit.training.checkpoints import Checkpoints, Record
 from clvit.training.engine import Engine, Training
-from clvit.training.evaluation import Evaluator
 from clvit.training.phase import Phase, Stage, State
 from clvit.training.progress import Progress
-
-log = logging.getLogger(__name__)
+from clvit.training.signals import Signals
 
 _LOGS_PER_PHASE = 20
 _MOST_STEPS_BETWEEN_LOGS = 200
@@ -24,107 +20,109 @@ _TRAINING = "training"  # The state entry that holds a phase under way.
 
 @dataclasses.dataclass
 class Loop:
-    """Takes a run from where `record` stands to its end, and keeps `record` up to date."""
+    """Takes a run from where `record` stands to its end, and keeps `record` up to date.
 
-    tasks: Sequence[Task]
-    stages: Sequence[Sequence[Stage]]  # For each task.
+    Attributes:
+        stages: Those of each task.
+        engine: Runs the phases.
+        checkpoints: Where it saves.
+        checkpoint_seconds: The time between saves.
+        record: Where the run stands.
+        evaluate: Scores the state after a task, given the task's index. It may be run again.
+        log_scalar: Takes a name, a value and the run's step.
+    """
+
+    stages: Sequence[Sequence[Stage]]
     engine: Engine
-    evaluator: Evaluator
-    head: str  # The one whose accuracy is shown.
     checkpoints: Checkpoints
     checkpoint_seconds: float
-    writer: SummaryWriter
     record: Record
+    evaluate: Callable[[int, State], None] = lambda task, state: None
+    log_scalar: Callable[[str, float, int], None] = lambda name, value, step: None
+    _signals: Signals = dataclasses.field(default_factory=Signals)
     _last_save: float = dataclasses.field(default_factory=time.monotonic)
 
     def run(self, state: State, advice: str = "") -> State:
         """Returns the final state. `advice` is shown with the first estimate of the time left."""
         record = self.record
         progress = Progress(self._phases()[1], record.step, advice)
-        try:
-            for task in self.tasks[record.task :]:
-                for stage in self.stages[task.index][record.stage :]:
+        with self._signals, contextlib.closing(progress), contextlib.ExitStack() as at_end:
+            at_end.callback(self.checkpoints.wait)
+            for task in range(record.task, len(self.stages)):
+                for stage in self.stages[task][record.stage :]:
                     if isinstance(stage, Phase):
                         state = self._train(stage, state, progress)
                     else:
-                        state = stage(state)
+                        with self._saving_if_stopped(state):
+                            result = stage(state)
+                        state = result
                     record.stage, record.step = record.stage + 1, 0
-                    if self._save_is_due():
-                        self._save(state)
-                self._evaluate(task, state)
-                record.task, record.stage = task.index + 1, 0
-                self._save(state)
-        finally:
-            progress.close()
+                    if (stop := self._signals.received()) or self._save_is_due():
+                        self._save(state, stop)
+                with self._saving_if_stopped(state):
+                    self.evaluate(task, state)
+                record.task, record.stage = task + 1, 0
+                self._save(state, self._signals.received())
         return state
 
     def _train(self, phase: Phase, state: State, progress: Progress) -> State:
         record, length = self.record, phase.sampling.steps
-        saved = state.get(_TRAINING)
-        state = {name: value for name, value in state.items() if name != _TRAINING}
-        training = self.engine.start(phase, record.task, state, record.step, saved)
+        saved, rest = state.get(_TRAINING), {k: v for k, v in state.items() if k != _TRAINING}
+        with self._saving_if_stopped(state):
+            training = self.engine.start(phase, record.task, rest, record.step, saved)
         steps_before = sum(done.sampling.steps for done in self._phases()[0])
         interval = min(math.ceil(length / _LOGS_PER_PHASE), _MOST_STEPS_BETWEEN_LOGS)
         terms: dict[str, float] = {}
         for step in training.steps():
-            record.step = step
-            saving = step < length and self._save_is_due()
+            record.step, stop = step, self._signals.received(step)
+            saving = step < length and (stop or self._save_is_due())
             # Reading the metrics finds a NaN, so it comes before every save.
             if saving or step % interval == 0 or step in (1, length):
                 terms = self._log(training, steps_before + step)
             if saving:
-                self._save(state | {_TRAINING: training.save()})
-            place = f"Task {record.task + 1}/{len(self.tasks)}, {phase.name} {step}/{length}"
+                self._save(rest | {_TRAINING: training.save()}, stop)
+            place = f"Task {record.task + 1}/{len(self.stages)}, {phase.name} {step}/{length}"
             progress.step(phase.name, place, terms)
-        return state | {phase.result: training.params()}
+        return rest | {phase.result: training.params()}
 
     def _log(self, training: Training, run_step: int) -> dict[str, float]:
         record, phase, terms = self.record, training.phase, training.read_metrics()
         record.first_step = record.first_step or {key: terms[key] for key in ("loss", "grad_norm")}
-        record.losses.append(
-            {"task": record.task, "phase": phase.name, "step": record.step} | terms
-        )
+        place = {"task": record.task, "phase": phase.name, "step": record.step}
+        record.losses.append(place | terms)
         rate = phase.schedule((record.step - 1) / phase.sampling.steps_per_epoch)
         for name, value in (terms | {"learning_rate": rate}).items():
-            self.writer.add_scalar(f"{phase.name}/{name}", value, run_step)
+            self.log_scalar(f"{phase.name}/{name}", value, run_step)
         return terms
-
-    def _evaluate(self, task: Task, state: State) -> None:
-        seen = self.tasks[: task.index + 1]
-        scores = self.evaluator.score(state, seen)
-        self.record.scores.append(
-            {name: {"correct": score.correct, "top5": score.top5} for name, score in scores.items()}
-        )
-        self.record.confusion = scores[self.head].confusion
-        accuracy = 100 * sum(scores[self.head].correct) / sum(len(each.test) for each in seen)
-        self.writer.add_scalar("evaluation/accuracy", accuracy, len(seen))
-        log.info(
-            "After task %d/%d: %.1f%% on %d classes.",
-            len(seen),
-            len(self.tasks),
-            accuracy,
-            task.classes.stop,
-        )
 
     def _phases(self) -> tuple[list[Phase], list[Phase]]:
         """Returns the finished phases and the others."""
-        done: list[Phase] = []
-        ahead: list[Phase] = []
-        for task, stages in enumerate(self.stages):
-            for index, stage in enumerate(stages):
-                if isinstance(stage, Phase):
-                    (
-                        done if (task, index) < (self.record.task, self.record.stage) else ahead
-                    ).append(stage)
-        return done, ahead
+        phases = [
+            ((task, index) < (self.record.task, self.record.stage), stage)
+            for task, stages in enumerate(self.stages)
+            for index, stage in enumerate(stages)
+            if isinstance(stage, Phase)
+        ]
+        done = [phase for is_done, phase in phases if is_done]
+        return done, [phase for is_done, phase in phases if not is_done]
+
+    @contextlib.contextmanager
+    def _saving_if_stopped(self, state: State) -> Iterator[None]:
+        """Lets a signal abandon the work inside, and then saves `state`, from which it began."""
+        try:
+            with self._signals.abandonable():
+                yield
+        except Stopped as stopped:
+            self._save(state, stopped.signal)
 
     def _save_is_due(self) -> bool:
         return time.monotonic() - self._last_save >= self.checkpoint_seconds
 
-    def _save(self, state: State) -> None:
-        started = time.monotonic()
-        self.record.seconds += started - self._last_save
+    def _save(self, state: State, stop: int = 0) -> None:
+        """Starts a save. Then, if `stop` is a signal's number, ends the run."""
+        self.checkpoints.wait()
+        now = time.monotonic()
+        self.record.seconds, self._last_save = self.record.seconds + now - self._last_save, now
         self.checkpoints.save(self.record, state)
-        self.writer.flush()
-        self._last_save = time.monotonic()
-        self.record.seconds += self._last_save - started
+        if stop:
+            raise Stopped(stop)

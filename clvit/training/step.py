@@ -13,7 +13,7 @@ from jaxtyping import PyTree
 
 from clvit.data.streams import Batch
 from clvit.training import devices
-from clvit.training.phase import Differentiate, FlatParams, Loss, Scalar, Terms
+from clvit.training.phase import Differentiate, FlatParams, Gradients, Loss, Scalar, Terms
 
 Metrics = dict[str, metrics.Average]
 
@@ -60,20 +60,26 @@ def compile_step(
     differentiate: Differentiate,
     optimizer: Callable[[Scalar], optax.GradientTransformation],
     frozen_pass: Callable[[PyTree, PyTree, Batch], Batch] | None,
+    micro_batches: int = 1,
 ) -> Callable[..., tuple[Carry, Metrics]]:
     """Returns the step. It takes replicated arguments and a sharded batch, and consumes `carry`."""
 
     def step(
         carry: Carry, frozen: FlatParams, context: PyTree, rate: Scalar, batch: Batch
     ) -> tuple[Carry, Metrics]:
-        if frozen_pass is not None:
-            batch = batch | frozen_pass(join_params(carry.trained, frozen), context, batch)
+        count = devices.total(batch["weight"].sum())
 
-        def batch_loss(trained: FlatParams, context: PyTree) -> tuple[Scalar, Terms]:
-            return loss(join_params(trained, frozen), context, batch)
+        def part_of_mean(piece: Batch) -> Gradients:
+            if frozen_pass is not None:
+                piece = piece | frozen_pass(join_params(carry.trained, frozen), context, piece)
 
-        own = differentiate(batch_loss, carry.trained, context)
-        (value, terms, grads, extra_args), count = devices.weighted_mean(own, batch["weight"].sum())
+            def piece_loss(trained: FlatParams, context: PyTree) -> tuple[Scalar, Terms]:
+                return loss(join_params(trained, frozen), context, piece)
+
+            own = differentiate(piece_loss, carry.trained, context)
+            return optax.tree.scale(piece["weight"].sum() / count, own)
+
+        value, terms, grads, extra_args = devices.total(_summed(part_of_mean, batch, micro_batches))
         updates, state = optimizer(rate).update(
             grads, carry.optimizer_state, carry.trained, **extra_args
         )
@@ -82,3 +88,17 @@ def compile_step(
         return Carry(optax.apply_updates(carry.trained, updates), state), averages
 
     return devices.parallel(step, donate=(0,))
+
+
+def _summed(function: Callable[[Batch], Gradients], batch: Batch, pieces: int) -> Gradients:
+    """Adds up `function` over pieces of the batch, one after another, so only one takes memory."""
+    if pieces == 1:
+        return function(batch)
+    stacked = jax.tree.map(lambda leaf: leaf.reshape(pieces, -1, *leaf.shape[1:]), batch)
+    shapes = jax.eval_shape(function, jax.tree.map(lambda leaf: leaf[0], stacked))
+    total, _ = jax.lax.scan(
+        lambda total, piece: (optax.tree.add(total, function(piece)), None),
+        optax.tree.zeros_like(shapes),
+        stacked,
+    )
+    return total

@@ -1,0 +1,138 @@
+"""What the commands do to a model, from Python."""
+
+import dataclasses
+import os
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+from ml_collections import ConfigDict
+from PIL import Image
+
+from clvit import files, workdir
+from clvit.errors import UserError
+from clvit.trained import exports, lessons, recipes, saved
+from clvit.trained.lessons import Lesson
+from clvit.trained.predictor import Predictor, predictor_of
+
+_Path = str | os.PathLike[str]
+_Image = _Path | Image.Image | np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Prediction:
+    """An image's likeliest class, and the `top` classes' probabilities, the likeliest first."""
+
+    label: str
+    probability: float
+    top: dict[str, float]
+
+
+class Model:
+    """An image classifier that can always learn more classes.
+
+    Args:
+        config: The recipe: a shipped config's name, a file or a `ConfigDict`. The default is a
+            frozen pretrained backbone.
+    """
+
+    def __init__(self, config: str | ConfigDict | None = None):
+        self._config = config
+        self._trained: saved.Trained | None = None
+        self._predictor: Predictor | None = None
+
+    @property
+    def classes(self) -> list[str]:
+        """The names that it can answer with, in the order of learning."""
+        return [*self._predictor.classes] if self._predictor else []
+
+    def learn(self, folder: _Path) -> Lesson:
+        """Learns the new images in a folder of class folders. If that fails, nothing changes."""
+        before = self._whole() if self._predictor else None
+        config = recipes.choose(before, self._config, {})
+        with tempfile.TemporaryDirectory() as scratch:
+            trained, lesson = lessons.teach(before, config, files.as_path(folder), Path(scratch))
+        self._trained, self._predictor = trained, predictor_of(trained)
+        return lesson
+
+    def predict(self, images: _Image | Iterable[_Image], top_k: int = 1) -> list[Prediction]:
+        """Returns a prediction for each image, in order.
+
+        Args:
+            images: One image or several, each a file's path, a Pillow image or a uint8 array of
+                shape [height, width] or [height, width, channels].
+            top_k: How many classes each prediction's `top` holds.
+        """
+        predictor = self._ready()
+        if top_k < 1:
+            raise UserError(f"top_k={top_k} will not do: it must be 1 or more.")
+        stream = predictor.backbone.stream(
+            _each(images), lambda image: predictor.backbone.pixels(_openable(image))
+        )
+        rankings = (predictor.ranking(embedding, top_k) for _, embedding in stream)
+        return [Prediction(*next(iter(top.items())), top) for top in rankings]
+
+    def save(self, folder: _Path) -> None:
+        """Writes a MODEL_DIR. A model that is there already stays as the version to undo to."""
+        trained, path = self._whole(), files.as_path(folder)
+        with workdir.claim(path):
+            saved.save(trained, path)
+
+    def export(self, folder: _Path) -> None:
+        """Writes what `clvit export` does."""
+        exports.write(self._ready(), files.as_path(folder))
+
+    def _ready(self) -> Predictor:
+        if not self._predictor:
+            raise UserError("This model has no classes yet. Call learn(folder) first.")
+        return self._predictor
+
+    def _whole(self) -> saved.Trained:
+        self._ready()
+        if not self._trained:
+            raise UserError("An export can only predict. Load the model that it was made from.")
+        return self._trained
+
+
+def load(path: _Path, config: str | ConfigDict | None = None) -> Model:
+    """Reads a MODEL_DIR, a finished workdir or an export. `config` replaces its recipe."""
+    model, found = Model(config), files.as_path(path)
+    if exports.is_export(found):
+        model._predictor = exports.read(found)
+    else:
+        model._trained = saved.load(found)
+        model._predictor = predictor_of(model._trained)
+    return model
+
+
+def _each(images: _Image | Iterable[_Image]) -> Iterable[_Image]:
+    if isinstance(images, str | os.PathLike | Image.Image):
+        return [images]
+    if hasattr(images, "shape"):
+        is_one = len(images.shape) == 2 or (len(images.shape) == 3 and images.shape[-1] <= 4)
+        return [np.asarray(images)] if is_one else np.asarray(images)
+    return images
+
+
+def _openable(image: _Image) -> Path | Image.Image:
+    if isinstance(image, Image.Image):
+        return image
+    if isinstance(image, str | os.PathLike):
+        if (path := files.as_path(image)).is_dir():
+            raise UserError(
+                f"{path} is a folder. Give its files, so that answers line up with them."
+            )
+        return path
+    pixels = np.asarray(image)
+    if (
+        pixels.dtype != np.uint8
+        or not pixels.size
+        or pixels.shape[2:] not in ((), (1,), (3,), (4,))
+        or pixels.ndim < 2
+    ):
+        raise UserError(
+            "An image array must be uint8, of shape [height, width] or [height, width, 1, 3 or 4]; "
+            f"got {pixels.dtype} of shape {list(pixels.shape)}."
+        )
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)

@@ -1,0 +1,87 @@
+"""Lists, renames, merges or removes a model's classes, or undoes its last change."""
+
+import argparse
+from pathlib import Path
+
+from clvit.commands import options
+from clvit.errors import UserError
+from clvit.reports.formats import Cell, Number, Table, as_text
+
+_USAGE = {
+    "list": "[list]",
+    "rename": "rename OLD NEW",
+    "merge": "merge CLASS... --into=NAME",
+    "remove": "remove CLASS...",
+    "undo": "undo",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares `classes`."""
+    parser.usage = "\n       ".join(f"%(prog)s MODEL_DIR {usage}" for usage in _USAGE.values())
+    options.add_model(parser)
+    parser.add_argument("action", nargs="?", choices=_USAGE, default="list", help=argparse.SUPPRESS)
+    parser.add_argument("names", nargs="*", help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--into", metavar="NAME", help="the merged class's name (default: the last CLASS)"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Carries out the action, and says what it did."""
+    from clvit.trained import saved
+
+    action, names, folder = arguments.action, arguments.names, arguments.model
+    counts = {"rename": len(names) == 2, "merge": bool(names), "remove": bool(names)}
+    if not counts.get(action, not names) or (arguments.into is not None and action != "merge"):
+        raise UserError(f"That takes the form: clvit classes MODEL_DIR {_USAGE[action]}")
+    if action == "list":
+        _list(folder)
+    elif action == "undo":
+        print(f"{folder} is now as it was after {saved.undo(folder).change}.")
+    else:
+        _edit(folder, action, names, arguments.into)
+
+
+def _list(folder: Path) -> None:
+    import collections
+
+    from clvit.trained import ledger, saved
+
+    model = saved.load(folder, ["learned"])
+    images = collections.Counter(model.names[label] for label in model.state["learned"]["labels"])
+    present = ledger.present_names(model)
+    rows: list[dict[str, Cell]] = [
+        {
+            "Class": name,
+            "Images": Number(images[name], style=",d"),
+            "Addition": Number(number, style="d"),
+            "Once": ", ".join(old for old in model.former_names if present.get(old) == name)
+            or None,
+        }
+        for number, added in enumerate(model.additions, start=1)
+        for name in added
+    ]
+    print(as_text(Table("", "", rows)))
+
+
+def _edit(folder: Path, action: str, names: list[str], into: str | None) -> None:
+    from clvit import workdir
+    from clvit.trained import editing, saved
+
+    saved.require(folder)
+    with workdir.claim(folder):
+        model = saved.load(folder)
+        if action == "rename":
+            model = editing.rename(model, *names)
+        elif action == "merge":
+            model = editing.merge(model, names, names[-1] if into is None else into)
+        else:
+            model = editing.remove(model, names)
+        saved.save(model, folder)
+    print(f"{folder} has {len(model.classes)} class(es) after {model.change}.")
+    if action == "remove":
+        print(
+            "Their statistics and exemplars are dropped, but the backbone has not unlearned them.\n"
+            "The version before stays on the disk, for undo, until the next change."
+        )

@@ -1,0 +1,57 @@
+"""Scores a model on a folder of class folders, or on its test/ if it has one."""
+
+import argparse
+
+from clvit.commands import options
+from clvit.reports.formats import Cell, Number, Table, as_text
+
+_CONFUSIONS = 10
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares `evaluate`."""
+    options.add_model(parser, takes_exports=True)
+    parser.add_argument(
+        "folder",
+        type=options.path,
+        metavar="FOLDER",
+        help="holds a folder of images for each class",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Prints the accuracy in all, by class and by addition, and the commonest confusions."""
+    from clvit.data import folders
+    from clvit.trained import evaluation, exports, saved
+    from clvit.trained.predictor import ENTRIES, predictor_of
+
+    train, test = folders.splits(arguments.folder)
+    is_export = exports.is_export(arguments.model)
+    model = None if is_export else saved.load(arguments.model, (*ENTRIES, "learned"))
+    predictor = predictor_of(model) if model else exports.read(arguments.model)
+    scores = evaluation.evaluate(predictor, test or train, model)
+
+    def rows(heading: str, groups: dict[str, list[str]]) -> list[dict[str, Cell]]:
+        parts = {name: scores.of(members) for name, members in groups.items()}
+        return [
+            {
+                heading: name,
+                "Images": Number(len(part), style=",d"),
+                "Accuracy": Number(part.accuracy),
+            }
+            for name, part in parts.items()
+            if len(part)
+        ]
+
+    additions = {str(k): names for k, names in enumerate(model.additions if model else (), start=1)}
+    confusions: list[dict[str, Cell]] = [
+        {"Class": truth, "Taken for": answer, "Images": Number(count, style=",d")}
+        for truth, answer, count in scores.confusions(_CONFUSIONS)
+    ]
+    print(
+        f"Accuracy is {scores.accuracy:.1f}% and the calibration error "
+        f"{scores.calibration_error:.1f} points, on {len(scores):,} images."
+    )
+    by_class = rows("Class", {name: [name] for name in scores.classes})
+    for table in filter(None, (by_class, rows("Addition", additions), confusions)):
+        print(f"\n{as_text(Table('', '', table))}")

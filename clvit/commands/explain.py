@@ -1,0 +1,31 @@
+"""Draws where the model looked in each image."""
+
+import argparse
+
+from clvit.commands import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares `explain`."""
+    options.add_model(parser, takes_exports=True)
+    options.add_images(parser)
+    parser.add_argument(
+        "--out", required=True, type=options.path, metavar="DIR", help="takes a PNG for each image"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Writes the pictures, and prints each one's path."""
+    from clvit import files
+    from clvit.trained import explanations, serving
+
+    serving.require_paths(arguments.paths)
+    predictor = serving.open_predictor(arguments.model)
+    taken: set[str] = set()
+    for path, embedding in serving.embeddings(predictor, arguments.paths):
+        if path.name.endswith(explanations.ENDING):  # --out may be among the paths.
+            continue
+        target = arguments.out / explanations.file_name(path, taken)
+        with files.writing_to(arguments.out):
+            target.write_bytes(explanations.draw(predictor, path, embedding))
+        print(target)

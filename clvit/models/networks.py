@@ -1,0 +1,52 @@
+"""A classifier's architecture as plain data, from which a saved model is built again."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from clvit.models import classifier, convit, task_tokens, vit
+from clvit.models.classifier import Classifier, Head
+
+Network = dict[str, Any]
+
+
+def resolve_precision(precision: str) -> str:
+    """Turns "auto" into bfloat16 on an accelerator and float32 on a CPU."""
+    if precision != "auto":
+        return precision
+    return "float32" if jax.default_backend() == "cpu" else "bfloat16"
+
+
+def describe(model: Classifier) -> Network:
+    """Returns all that `build` needs, as JSON holds it."""
+    spec, head = model.encoder.spec, model.head
+    names = (field.name for field in dataclasses.fields(spec))
+    task_sizes = list(head.task_sizes) if isinstance(head, task_tokens.Heads) else []
+    return {
+        "kind": "vit" if isinstance(spec, vit.Spec) else "convit",
+        "spec": {name: getattr(spec, name) for name in names if name not in ("dtype", "attention")},
+        "columns": head.classes if isinstance(head, Head) else sum(task_sizes),
+        "task_tokens": task_sizes,
+        "image_size": model.image_size,
+        "mean": list(model.mean),
+        "std": list(model.std),
+    }
+
+
+def build(network: Network, precision: str) -> Classifier:
+    """Undoes `describe`."""
+    is_vit = network["kind"] == "vit"
+    family: Any = vit if is_vit else convit
+    spec = family.Spec(**network["spec"], dtype=jnp.dtype(resolve_precision(precision)))
+    model = Classifier(
+        family.Encoder(spec),
+        family.Readout(spec),
+        Head(spec.width, network["columns"], has_norm=not is_vit),
+        network["image_size"],
+        tuple(network["mean"]),
+        tuple(network["std"]),
+    )
+    sizes = tuple(network["task_tokens"])
+    return classifier.with_task_tokens(model, sizes) if sizes else model

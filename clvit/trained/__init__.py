@@ -1,0 +1,1 @@
+"""A trained model in its user's hands: adding classes, editing them, predicting and exporting."""

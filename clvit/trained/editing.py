@@ -1,0 +1,124 @@
+"""Renames, merges and removes a model's classes. None of it needs an image."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from clvit import heads
+from clvit.data.folders import class_name
+from clvit.errors import UserError, did_you_mean
+from clvit.heads import statistics
+from clvit.learners import memory
+from clvit.store import Arrays
+from clvit.trained.calibration import calibrated
+from clvit.trained.saved import Trained
+
+
+def rename(model: Trained, old: str, new: str) -> Trained:
+    """Renames a class. A folder that has the old name goes on feeding it."""
+    (old,), new = _known(model, [old]), _valid(new)
+    if new in model.classes:
+        raise UserError(f"There is a class {new} already. To join the two, merge them.")
+    return dataclasses.replace(_named(model, [old], new), change=f"renaming {old} to {new}")
+
+
+def merge(model: Trained, names: Sequence[str], into: str) -> Trained:
+    """Makes one class of several. `into` is a new name, or a class that then takes the others."""
+    into = _valid(into)
+    names = _known(model, [*names, *([into] if into in model.classes else [])])
+    if len(names) < 2:
+        raise UserError("Merging takes two classes or more. To change one's name, rename it.")
+    merged = _named(model, names, into)
+    if model.config["head"] in heads.CLOSED_FORM:
+        # Pooled statistics are what one folder would have given. A trained head has no such
+        # rule, so it keeps every column and answers with the best.
+        target, *sources = (column for column, name in enumerate(merged.names) if name == into)
+        kept, state = model.state["statistics"], dict(model.state)
+        for source in sources:
+            kept = statistics.merged(kept, source, target)
+        for entry in {"learned", "probes"} & state.keys():
+            state[entry] = _relabelled(state[entry], sources, target)
+        former = {old: target if k in sources else k for old, k in merged.former_names.items()}
+        merged = dataclasses.replace(
+            merged,
+            names=[None if column in sources else name for column, name in enumerate(merged.names)],
+            former_names=former,
+            state=state | {"statistics": kept},
+        )
+    if "memory" in merged.state:
+        columns = [column for column, name in enumerate(model.names) if name in names]
+        stored = _relabelled(merged.state["memory"], columns, columns[0])
+        merged = dataclasses.replace(merged, state=merged.state | {"memory": stored})
+    change = f"merging {', '.join(names)} into {into}"
+    return dataclasses.replace(calibrated(merged)[0], change=change)
+
+
+def remove(model: Trained, names: Sequence[str]) -> Trained:
+    """Drops classes with their statistics, exemplars and digests. The backbone stays as it is."""
+    names = _known(model, names)
+    if len(names) == len(model.classes):
+        raise UserError("A model needs at least one class. To be rid of it, delete its folder.")
+    columns = [column for column, name in enumerate(model.names) if name in names]
+    state = dict(model.state)
+    if "statistics" in state:
+        state["statistics"] = _without_statistics(model, columns)
+    for entry in {"learned", "probes"} & state.keys():
+        is_kept = ~np.isin(state[entry]["labels"], columns)
+        state[entry] = {name: rows[is_kept] for name, rows in state[entry].items() if is_kept.any()}
+    if "memory" in state:
+        state["memory"], _ = memory.without(state["memory"], np.array(columns))
+    factors = state.get("covariances", {})
+    state["covariances"] = {key: own for key, own in factors.items() if int(key) not in columns}
+    state["gallery"] = None  # It may show the class's images.
+    rest = dataclasses.replace(
+        model,
+        names=[None if name in names else name for name in model.names],
+        former_names={old: k for old, k in model.former_names.items() if k not in columns},
+        state={name: entry for name, entry in state.items() if entry},
+    )
+    return dataclasses.replace(calibrated(rest)[0], change=f"removing {', '.join(names)}")
+
+
+def _without_statistics(model: Trained, columns: list[int]) -> statistics.Statistics:
+    kept, probes = model.state["statistics"], model.state.get("probes")
+    # Probes can be taken out of the pooled scatter again, and a small class is all probes.
+    if probes and model.config["head"] in heads.CLOSED_FORM:
+        own = np.isin(probes["labels"], columns)
+        if own.any():
+            features = probes["embeddings"][own, : kept["means"].shape[1]]
+            kept = statistics.added(kept, features, probes["labels"][own], sign=-1)
+    for column in columns:
+        kept = statistics.dropped(kept, column)
+    return kept
+
+
+def _named(model: Trained, names: Sequence[str], new: str) -> Trained:
+    former = model.former_names | {name: model.columns[name] for name in names}
+    return dataclasses.replace(
+        model,
+        names=[new if name in names else name for name in model.names],
+        former_names={old: column for old, column in former.items() if old != new},
+    )
+
+
+def _relabelled(entry: Arrays, sources: Sequence[int], target: int) -> Arrays:
+    labels = entry["labels"]
+    return entry | {
+        "labels": np.where(np.isin(labels, sources), target, labels).astype(labels.dtype)
+    }
+
+
+def _known(model: Trained, names: Sequence[str]) -> list[str]:
+    names = [*dict.fromkeys(map(class_name, names))]
+    for name in names:
+        if name not in model.classes:
+            hint = did_you_mean(name, model.classes) or " `clvit classes` lists them."
+            raise UserError(f"There is no class {name}.{hint}")
+    return names
+
+
+def _valid(name: str) -> str:
+    if not name.strip():
+        raise UserError("A class needs a name that is not blank.")
+    return class_name(name)

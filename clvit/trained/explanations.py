@@ -1,0 +1,55 @@
+"""Pictures of where a model looked: the last block's attention from the class token."""
+
+import functools
+import io
+import itertools
+from pathlib import Path
+
+import jax
+import numpy as np
+from jaxtyping import Float, PyTree
+
+from clvit.models.classifier import Classifier, PixelBatch
+from clvit.models.layers import ClassAttention
+from clvit.reports import pictures, style
+from clvit.trained.predictor import Predictor
+
+ENDING = ".attention.png"
+
+
+def draw(predictor: Predictor, path: Path, embedding: Float[np.ndarray, " width"]) -> bytes:
+    """Returns a PNG of the image as the model sees it, beside its attention and its answer."""
+    backbone = predictor.backbone
+    pixels, ((name, probability),) = backbone.pixels(path), predictor.ranking(embedding, 1).items()
+    by_token = np.asarray(_attention(backbone.model, backbone.on_device, pixels[None]))[0].mean(
+        axis=1
+    )
+    # Of DyTox's task tokens, only one has weights in the answer's column.
+    weights = predictor.head["kernel"][:, predictor.names.index(name)].reshape(len(by_token), -1)
+    attention = by_token[np.abs(weights).sum(axis=1).argmax()]
+    with style.drawing():
+        figure, (left, right) = style.panels(2, 2, 2.2, 2.45)
+        left.imshow(pixels)
+        left.set_title(style.wrapped(path.name.encode(errors="replace").decode()))
+        # A few patches take most of a ViT's attention, and would leave all the others dark.
+        pictures.overlay(right, pixels, attention, float(np.quantile(attention, 0.98)))
+        right.set_title(style.wrapped(f"{name}: {probability:.0%}"))
+        for axes in (left, right):
+            pictures.bare(axes)
+        figure.savefig(png := io.BytesIO(), format="png")
+    return png.getvalue()
+
+
+def file_name(path: Path, taken: set[str]) -> str:
+    """Names the picture of `path`, unlike any in `taken`, and adds it to them."""
+    stem = path.stem.encode(errors="replace")[:200].decode(errors="ignore")
+    names = (f"{stem}{f'-{k}' if k > 1 else ''}{ENDING}" for k in itertools.count(1))
+    name = next(name for name in names if name.casefold() not in taken)
+    taken.add(name.casefold())
+    return name
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _attention(model: Classifier, params: PyTree, pixels: PixelBatch) -> ClassAttention:
+    bound = model.using(params)
+    return bound.readout(bound.encode(pixels))[1]

@@ -1,0 +1,109 @@
+"""Writes a model for other programs to serve, and reads it back. It holds no image or teacher."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+from flax import traverse_util
+from jaxtyping import Array, Float, UInt8
+
+from clvit import files, store, workdir
+from clvit.data.transforms import Transform
+from clvit.errors import UserError
+from clvit.models import networks, to_transformers, vit
+from clvit.trained.predictor import Backbone, Predictor
+
+WEIGHTS, PROGRAM = "model.safetensors", "model.jaxexport"
+
+
+def write(predictor: Predictor, out: Path) -> list[str]:
+    """Writes the export's files into `out`, and returns their names."""
+    backbone = predictor.backbone
+    network = networks.describe(backbone.model)
+    head = {name: leaf.astype(np.float32) for name, leaf in predictor.head.items()}
+    about = {
+        "format": store.FORMAT,
+        "network": network,
+        "names": predictor.names,
+        "transform": dataclasses.asdict(backbone.transform),
+    }
+    documents: dict[str, Any] = {"classes.json": predictor.classes}
+    if isinstance(spec := backbone.model.encoder.spec, vit.Spec):
+        tensors = to_transformers.tensors(backbone.params, head, spec)
+        documents["config.json"] = to_transformers.config(
+            spec, network["image_size"], predictor.names
+        )
+    else:
+        params = backbone.params | {"head": backbone.params["head"] | {"linear": head}}
+        tensors = traverse_util.flatten_dict(params, sep="/")
+    documents["preprocessor_config.json"] = to_transformers.preprocessing(
+        backbone.transform, network["mean"], network["std"]
+    )
+    _refuse_to_overwrite(out, [WEIGHTS, PROGRAM, *documents])
+    tensors = {name: np.ascontiguousarray(leaf) for name, leaf in tensors.items()}
+    metadata = {"format": "pt", "clvit": json.dumps(about)}
+    with files.writing_to(out):
+        files.write_bytes(out / WEIGHTS, safetensors.numpy.save(tensors, metadata))
+        files.write_bytes(out / PROGRAM, bytes(_program(predictor).serialize()))
+        for name, content in documents.items():
+            files.write_json(out / name, content)
+    return [WEIGHTS, PROGRAM, *documents]
+
+
+def is_export(path: Path) -> bool:
+    """Whether `path` is a weights file, or a folder that has one and no model of ours."""
+    return path.is_file() or ((path / WEIGHTS).exists() and not workdir.has_save(path))
+
+
+def read(path: Path) -> Predictor:
+    """Reads an export's folder, or its weights file alone."""
+    path = path if path.is_file() else path / WEIGHTS
+    if not (about := _about(path)):
+        raise UserError(f"{path} is not a model or an export of clvit's. `clvit learn` makes one.")
+    if about["format"] > store.FORMAT:
+        raise UserError(f"{path} was written by a newer clvit. Upgrade clvit to open it.")
+    tensors, model = safetensors.numpy.load_file(path), networks.build(about["network"], "auto")
+    if isinstance(spec := model.encoder.spec, vit.Spec):
+        params, head = to_transformers.read_back(tensors, spec, model.image_size, str(path))
+    else:
+        params = traverse_util.unflatten_dict(tensors, sep="/")
+        head = params["head"]["linear"]
+    return Predictor(Backbone(model, params, Transform(**about["transform"])), head, about["names"])
+
+
+def _about(path: Path) -> dict[str, Any] | None:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return json.loads((file.metadata() or {}).get("clvit", "null"))
+    except (OSError, safetensors.SafetensorError):
+        return None
+
+
+def _refuse_to_overwrite(out: Path, names: list[str]) -> None:
+    if workdir.has_save(out):
+        raise UserError(f"{out} holds a model or a run. Choose another --out.")
+    taken = [name for name in names if (out / name).exists()]
+    if taken and not _about(out / WEIGHTS):
+        raise UserError(f"{out} holds another program's {taken[0]}. Choose another --out.")
+
+
+def _program(predictor: Predictor) -> jax.export.Exported:
+    """Exports pixels -> the probability of each of `classes.json`, in float32, weights included."""
+    backbone, head = predictor.backbone, predictor.head
+    model = networks.build(networks.describe(backbone.model), "float32")
+
+    def of_one(pixels: UInt8[Array, "side side 3"]) -> Float[Array, " classes"]:
+        embedding = model.using(jax.tree.map(jnp.asarray, backbone.params)).embed(pixels[None])[0]
+        logits = embedding @ head["kernel"].astype("f4") + head["bias"].astype("f4")
+        count = len(predictor.classes)
+        return jax.nn.softmax(jax.ops.segment_max(logits, predictor.class_of_column, count))
+
+    shape = jax.export.symbolic_shape(f"batch, {model.image_size}, {model.image_size}, 3")
+    export = jax.export.export(jax.jit(jax.vmap(of_one)), platforms=("cpu", "cuda", "tpu"))
+    with jax.default_matmul_precision("highest"):
+        return export(jax.ShapeDtypeStruct(shape, np.uint8))

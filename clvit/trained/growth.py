@@ -1,0 +1,45 @@
+"""Makes room in a trained model's parameters for more classes."""
+
+import numpy as np
+from flax import traverse_util
+from jaxtyping import PyTree
+
+from clvit.data.streams import seed_for
+from clvit.models import classifier, networks
+from clvit.models.classifier import Classifier
+from clvit.store import Arrays
+
+
+def grown(params: PyTree, model: Classifier, seed: int) -> PyTree:
+    """Returns `params` with the columns and the task tokens that `model` has and they lack."""
+    flat, network = traverse_util.flatten_dict(params, sep="/"), networks.describe(model)
+    width, columns = flat["head/linear/kernel"].shape
+    rng = np.random.default_rng(seed_for(seed, columns, "growth"))
+    for name, new in classifier.fresh_linear(rng, width, network["columns"]).items():
+        path = f"head/linear/{name}"
+        flat[path] = np.concatenate([flat[path], new[..., columns:]], axis=-1)
+    if tokens := len(network["task_tokens"]):  # DyTox draws their values when their task begins.
+        missing = tokens - len(flat["readout/tokens"])
+        flat["readout/tokens"] = np.pad(flat["readout/tokens"], ((0, missing), (0, 0)))
+        for path in ("head/norm/scale", "head/norm/bias"):
+            flat[path] = np.pad(flat[path], (0, missing * width))
+    return traverse_util.unflatten_dict(flat, sep="/")
+
+
+def with_column_from_mean(state: Arrays, column: int) -> Arrays:
+    """Starts the trained head's column for a class that came alone, and so trained nothing.
+
+    It points from the other classes to this one, and gives its mean the logit that theirs get.
+    """
+    kept, head = state["statistics"], state["params"]["head"]
+    others = np.flatnonzero(kept["counts"][:column])
+    if not len(others):
+        return state
+    linear, means = {name: leaf.copy() for name, leaf in head["linear"].items()}, kept["means"]
+    logits = means[others] @ linear["kernel"][:, others] + linear["bias"][others]
+    centre, own = means[others].mean(axis=0), np.diag(logits).mean()
+    rivals = (logits.sum() - np.trace(logits)) / max(logits.size - len(others), 1)
+    direction = means[column] - centre
+    linear["kernel"][:, column] = (own - rivals) * direction / (direction @ direction or 1)
+    linear["bias"][column] = rivals - centre @ linear["kernel"][:, column]
+    return state | {"params": state["params"] | {"head": head | {"linear": linear}}}

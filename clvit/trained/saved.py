@@ -1,0 +1,141 @@
+"""A trained model as a value, and as a folder."""
+
+import bisect
+import dataclasses
+import itertools
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from clvit import heads, store, workdir
+from clvit.config import default_config
+from clvit.config.loading import as_json, flatten
+from clvit.errors import UserError
+from clvit.models import networks
+from clvit.models.classifier import Classifier
+
+
+@dataclasses.dataclass(frozen=True)
+class Trained:
+    """All that predicting and further learning need.
+
+    Attributes:
+        config: The recipe, as a record holds it.
+        network: The architecture.
+        names: The class of each column of the head. A removed class leaves None, and under a
+            trained head a merged class keeps several columns.
+        task_sizes: How many columns each addition brought.
+        temperature: Divides the logits.
+        former_names: The column of each name that a class had before it was renamed or merged.
+        change: What made this version, as words that follow "after".
+        state: The parameters, and what the learner and the head keep.
+    """
+
+    config: dict[str, Any]
+    network: networks.Network
+    names: list[str | None]
+    task_sizes: list[int]
+    temperature: float = 1.0
+    former_names: dict[str, int] = dataclasses.field(default_factory=dict)
+    change: str = ""
+    state: store.Arrays = dataclasses.field(default_factory=dict)
+
+    @property
+    def classes(self) -> list[str]:
+        """The names that it can answer with, in the order of learning."""
+        return [name for name in dict.fromkeys(self.names) if name is not None]
+
+    @property
+    def columns(self) -> dict[str, int]:
+        """The column that a folder of each present or former name belongs to."""
+        present = {name: column for column, name in reversed([*enumerate(self.names)]) if name}
+        former = {
+            old: present[name] for old, k in self.former_names.items() if (name := self.names[k])
+        }
+        return former | present
+
+    @property
+    def additions(self) -> list[list[str]]:
+        """The classes that each addition brought, of those that brought any."""
+        columns, ends = self.columns, list(itertools.accumulate(self.task_sizes))
+        additions: dict[int, list[str]] = {end: [] for end in ends if end}
+        for name in self.classes:
+            additions[ends[bisect.bisect_right(ends, columns[name])]].append(name)
+        return list(additions.values())
+
+    def about(self) -> dict[str, Any]:
+        """Returns all but the arrays, as the record holds it."""
+        return {name: value for name, value in vars(self).items() if name != "state"}
+
+    def recipe(self) -> ConfigDict:
+        """Returns the config. A key that is newer than the model has its default."""
+        config = default_config()
+        known = flatten(config).keys() - {"learner"}
+        values = {key: value for key, value in flatten(self.config).items() if key in known}
+        config.update_from_flattened_dict(
+            {
+                key: tuple(value) if isinstance(value, list) else value
+                for key, value in values.items()
+            }
+        )
+        return config
+
+
+def about_run(
+    config: ConfigDict, model: Classifier, names: Sequence[str], task_sizes: Sequence[int]
+) -> dict[str, Any]:
+    """Returns what makes a finished run's last save a model."""
+    temperature = 1.0 if config.head in heads.CLOSED_FORM else config.train.temperature
+    network = networks.describe(model)
+    trained = Trained(as_json(config), network, [*names], [*task_sizes], temperature)
+    return dataclasses.replace(trained, change="running its config").about()
+
+
+def load(folder: Path, only: Collection[str] | None = None) -> Trained:
+    """Reads the model in `folder`, with all its state or `only` some entries."""
+    require(folder)
+    kept = store.Store(folder)
+    try:
+        record = kept.record() or {}
+        if "model" not in record:
+            raise UserError(
+                f"{folder} holds a run that has not finished. Repeat its command first."
+            )
+        return Trained(**record["model"], state=kept.arrays(record, only))
+    except store.Damaged as damage:
+        raise UserError(
+            f"{damage}\n`clvit classes {folder} undo` goes back to the version before."
+        ) from damage
+
+
+def save(model: Trained, folder: Path) -> None:
+    """Makes `model` the newest version in `folder`, which the caller has claimed."""
+    kept = store.Store(folder)
+    before = kept.record() or {}
+    if before and "model" not in before:
+        raise UserError(f"{folder} holds a run that has not finished. Choose a new folder.")
+    run = {"run": before["run"]} if "run" in before else {}  # A workdir's report needs it.
+    kept.commit(run | {"model": model.about()}, model.state)
+
+
+def undo(folder: Path) -> Trained:
+    """Swaps the newest version with the one before, and returns that. A second undo is a redo."""
+    require(folder)
+    kept = store.Store(folder)
+    with workdir.claim(folder):
+        previous = kept.record(store.PREVIOUS) or {}
+        if "model" not in previous:
+            raise UserError(f"{folder} has no earlier version to go back to.")
+        kept.restore_previous()
+    return Trained(**previous["model"])
+
+
+def require(folder: Path) -> None:
+    """Raises unless something has been saved in `folder`."""
+    if not workdir.has_save(folder):
+        problem = "holds no model" if folder.exists() else "does not exist"
+        raise UserError(
+            f"{folder} {problem}. Make one with `clvit learn`, or give a finished workdir."
+        )

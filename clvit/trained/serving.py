@@ -1,0 +1,54 @@
+"""Opens whatever a user gives as a model or as images, for the commands that only read."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Float
+
+from clvit.data import images, scans
+from clvit.data.examples import Pixels
+from clvit.errors import UserError
+from clvit.trained import exports, saved
+from clvit.trained.predictor import ENTRIES, Predictor, predictor_of
+
+log = logging.getLogger(__name__)
+
+
+def open_predictor(path: Path) -> Predictor:
+    """Reads a model's folder, a finished workdir or an export."""
+    return (
+        exports.read(path) if exports.is_export(path) else predictor_of(saved.load(path, ENTRIES))
+    )
+
+
+def require_paths(paths: Sequence[Path]) -> None:
+    """Raises if a path does not exist."""
+    if missing := [path for path in paths if not path.exists()]:
+        raise UserError(f"{missing[0]} does not exist. Give image files, or folders of them.")
+
+
+def embeddings(
+    predictor: Predictor, paths: Sequence[Path]
+) -> Iterator[tuple[Path, Float[np.ndarray, " width"]]]:
+    """Streams the images at `paths` and under them. An unreadable one is named and skipped."""
+    named, skipped, count = set(paths), [], 0
+
+    def load(path: Path) -> Pixels | None:
+        try:
+            return predictor.backbone.pixels(path)
+        except images.Unreadable as error:
+            if path in named or scans.is_named_as_image(path):
+                log.warning("Skipped %s: %s.", path, error.problem)
+                skipped.append(path)
+            return None
+
+    found = (file for path in paths for file in (scans.walk(path) if path.is_dir() else [path]))
+    for pair in predictor.backbone.stream(found, load):
+        count += 1
+        yield pair
+    if not count:
+        raise UserError(f"There is no image that can be read in {', '.join(map(str, paths[:3]))}.")
+    if skipped:
+        log.warning("%d file(s) were skipped.", len(skipped))
