@@ -1,5 +1,8 @@
+import functools
 import importlib.metadata
+import logging
 import os
+import signal
 
 # Before JAX starts. The tests' programs are tiny, so compiling them well costs more than it saves.
 os.environ["JAX_PLATFORMS"] = os.environ.get("CLVIT_TEST_PLATFORM", "cpu")
@@ -12,6 +15,10 @@ os.environ["XLA_FLAGS"] = (
 
 import jax
 import pytest
+
+from clvit import experiment
+from clvit.training.engine import Engine
+from tests.helpers import tiny_config
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
@@ -36,3 +43,32 @@ def cache(tmp_path, monkeypatch):
     """An empty clvit cache."""
     monkeypatch.setenv("CLVIT_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture(autouse=True)
+def _process_settings():
+    """Undoes what a command that runs in this process sets."""
+    log, handler = logging.getLogger("clvit"), signal.getsignal(signal.SIGTERM)
+    log.setLevel(logging.INFO)
+    yield
+    log.handlers, log.propagate = [], True
+    signal.signal(signal.SIGTERM, handler)
+
+
+@pytest.fixture(scope="session")
+def runner(tmp_path_factory):
+    """Runs each config once. Returns the results, the workdir and each phase's first state."""
+
+    @functools.cache
+    def run(spec, *overrides):
+        workdir, starts, start = tmp_path_factory.mktemp("run"), {}, Engine.start
+
+        def spy(engine, phase, task, state, *arguments):
+            starts[task, phase.name] = state
+            return start(engine, phase, task, state, *arguments)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Engine, "start", spy)
+            return experiment.run(tiny_config(*overrides, spec=spec), workdir), workdir, starts
+
+    return run

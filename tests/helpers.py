@@ -1,9 +1,11 @@
 import io
+import json
 import os
 import shutil
 import subprocess
 import sys
 import tarfile
+import time
 from pathlib import Path
 
 import jax
@@ -94,6 +96,19 @@ def run_clvit(*arguments, status=0, **options):
     assert process.returncode == status, err
     assert "Traceback" not in err
     return out, err
+
+
+def wait_for_save(process, workdir, is_wanted=lambda run: True):
+    """Returns where the run stands at its next save that `is_wanted`, or when it has ended."""
+
+    def saved():
+        path = workdir / "record.json"
+        return json.loads(path.read_bytes())["run"] if path.exists() else None
+
+    before = saved()
+    while process.poll() is None and ((run := saved()) == before or not is_wanted(run)):
+        time.sleep(0.005)
+    return saved()
 
 
 def run_with_lone_copy(package, folder, *arguments):

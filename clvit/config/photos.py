@@ -9,6 +9,7 @@ def photos_config(method: str) -> ConfigDict:
     """Returns `method` on DINOv2-S at its own size, for a few dozen photographs a class."""
     config = arcl_config()
     config.update(seed=0, method=method, head="discriminant", batch_size=16, checkpoint_seconds=120)
+    config.micro_batches = 4  # A whole batch at once takes 6 GB.
     config.heads.shrinkage = 0.5
     config.model.weights = "facebook/dinov2-small"
     config.augment.update(flip=True, policy="none", eval_crop=1, eval_stretch=False)

@@ -19,19 +19,20 @@ from clvit.reports.tables import paired
 
 _Matrix = Float[np.ndarray, "tasks tasks"]
 _MOST_ANNOTATED = 10
-_SPREAD = "Bands are one standard deviation over seeds."
 
 
 def comparisons(variants: Sequence[Variant], baseline: Variant | None) -> Iterator[Drawing]:
     """Draws the variants side by side. Matrices are held against `baseline`, or the first."""
+    has_bands = any(len(variant.runs) > 1 for variant in variants)
+    bands = " Bands are one standard deviation over seeds." if has_bands else ""
     accuracy = _curves(variants, "accuracy", "Accuracy on the classes seen (%)")
-    yield Drawing("accuracy", f"Accuracy after each task. {_SPREAD}", accuracy)
+    yield Drawing("accuracy", f"Accuracy after each task.{bands}", accuracy)
     if not (sequential := [variant for variant in variants if _num_tasks(variant) > 1]):
         return
     yield from _matrices(sequential, baseline if baseline in sequential else sequential[0])
     yield _confusion(sequential)
     drift = _curves(sequential, "attention_drift", "Attention drift (%)")
-    caption = f"How far the attention on the first task's images has moved. {_SPREAD}"
+    caption = f"How far the attention on the first task's images has moved.{bands}"
     yield Drawing("drift", caption, drift)
 
 
@@ -59,7 +60,7 @@ def losses(variant: Variant) -> Iterator[Drawing]:
             marker = "." if len(points) == 1 else ""
             axes.plot(task + 0.5 + steps / steps[-1], values, marker=marker, color=colour, lw=0.8)
         axes.set(title=f"{phase}: {term}", xlim=(0.5, _num_tasks(variant) + 0.6))
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+        axes.xaxis.set_major_locator(_task_ticks(5))
         axes.ticklabel_format(axis="y", useOffset=False, scilimits=(-5, 5))
     figure.supxlabel("Task", fontsize="medium")
     caption = f"Each phase's loss and its terms before weighting: {variant.label}, {run.name}."
@@ -68,6 +69,10 @@ def losses(variant: Variant) -> Iterator[Drawing]:
 
 def _num_tasks(variant: Variant) -> int:
     return len(variant.runs[0].results["tasks"])
+
+
+def _task_ticks(most: int) -> MaxNLocator:
+    return MaxNLocator(most, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10])
 
 
 def _curves(variants: Sequence[Variant], key: str, label: str) -> Figure:
@@ -87,7 +92,7 @@ def _curves(variants: Sequence[Variant], key: str, label: str) -> Figure:
                 tasks, mean - spread, mean + spread, color=look["color"], alpha=0.15, lw=0
             )
     axes.set(xlabel="Tasks learned", ylabel=label, ylim=(0, min(100, axes.get_ylim()[1]) or 1))
-    axes.xaxis.set_major_locator(MaxNLocator(10, integer=True, min_n_ticks=1))
+    axes.xaxis.set_major_locator(_task_ticks(10))
     axes.grid(axis="y", alpha=0.25)
     labels = [style.wrapped(variant.label, 70) for variant in variants]
     figure.legend(
@@ -173,7 +178,7 @@ def _heat_map(
     image = axes.imshow(matrix, colours, clim=limits, extent=extent, interpolation="nearest")
     axes.set_title(style.wrapped(title))
     for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_locator(MaxNLocator(10 if size <= 10 else 5, integer=True))
+        axis.set_major_locator(_task_ticks(10 if size <= 10 else 5))
     if size <= _MOST_ANNOTATED:
         brightness = image.to_rgba(np.nan_to_num(matrix))[..., :3] @ (0.3, 0.59, 0.11)
         for row, column in np.argwhere(~np.isnan(matrix)):

@@ -25,6 +25,8 @@ _SETTINGS: dict[Any, Any] = {
     "lines.linewidth": 1.3,
     "lines.markersize": 3.5,
     "figure.constrained_layout.use": True,
+    "figure.constrained_layout.w_pad": 0.06,
+    "savefig.bbox": "tight",  # Square panels can push their titles off a constrained layout.
     "savefig.dpi": 200,
 }
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Markers serve in grey.

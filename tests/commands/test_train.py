@@ -3,15 +3,13 @@
 import os
 import subprocess
 import sys
-import time
 import zipfile
 
-import numpy as np
 import pytest
 
-from clvit import files
-from clvit.training.checkpoints import Checkpoints
-from tests.helpers import ROOT, TINY, cifar_archive, run_clvit, start_clvit, write_images
+from clvit import files, provenance
+from tests.helpers import ROOT, TINY, cifar_archive, run_clvit, write_images
+from tests.trained.conftest import FLAGS, write_digits
 
 
 def test_a_folder_of_images_to_results(tmp_path):
@@ -42,42 +40,6 @@ def test_prepare_only(tmp_path, cache):
     )
     assert not out and not (tmp_path / "runs").exists()
     assert len(list(cache.glob("index/*.npy"))) == 2
-
-
-@pytest.mark.slow
-def test_a_killed_run_goes_on_to_the_same_parameters(tmp_path):
-    run_clvit(f"--config={TINY}", "--workdir=unbroken", cwd=tmp_path)
-    command = f"--config={TINY}", "--workdir=killed", "--config.checkpoint_seconds=0"
-    with start_clvit(*command, cwd=tmp_path) as process:
-        while process.poll() is None and not list(
-            tmp_path.glob("killed/checkpoints/hippocampal-*")
-        ):
-            time.sleep(0.01)
-        process.kill()
-    run_clvit(*command, cwd=tmp_path)
-    unbroken, killed = (
-        files.read_json(tmp_path / name / "results.json") for name in ("unbroken", "killed")
-    )
-    assert (killed["resumes"], killed["params_sha256"]) == (1, unbroken["params_sha256"])
-
-
-@pytest.mark.slow
-def test_the_device_count_changes_neither_gradients_nor_memory(tmp_path):
-    saved = []
-    for devices in (1, 2, 4):
-        # At this rate the weights stay put, so that all three herd with the same ones.
-        flags = (
-            "--config.method=replay",
-            "--config.balance.epochs=0",
-            "--config.train.learning_rate=1e-12",
-        )
-        run_clvit(f"--config={TINY}", f"--workdir={devices}", *flags, cwd=tmp_path, devices=devices)
-        saved.append(Checkpoints(tmp_path / str(devices)).restore())
-    for record, state in saved[1:]:
-        np.testing.assert_equal(state["memory"], saved[0][1]["memory"])
-        for ours, theirs in zip(record.losses, saved[0][0].losses, strict=True):
-            for name in ("loss", "grad_norm"):
-                assert ours[name] == pytest.approx(theirs[name], rel=1e-5)
 
 
 @pytest.mark.slow
@@ -120,7 +82,7 @@ def test_the_demo_remembers_where_finetuning_forgets(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_wheel_brings_its_configs(tmp_path):
+def test_the_wheel_works_away_from_the_checkout(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT], check=True
     )
@@ -130,6 +92,19 @@ def test_the_wheel_brings_its_configs(tmp_path):
     assert (
         "clvit = clvit.commands:main" in next(tmp_path.glob("site/*/entry_points.txt")).read_text()
     )
-    code = "from clvit.commands import main; exit(main(['--config=demo', '--prepare-only']))"
-    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environment, check=True)
+
+    def clvit(*arguments):
+        return subprocess.run(
+            [sys.executable, "-c", "from clvit.commands import main; exit(main())", *arguments],
+            cwd=tmp_path,
+            env=os.environ | {"PYTHONPATH": str(tmp_path / "site")},
+            stdout=subprocess.PIPE,
+            text=True,
+            check=True,
+        ).stdout
+
+    clvit("--config=demo", "--config.method=joint", "--config.train.epochs=3")
+    results = files.read_json(tmp_path / "runs/demo/results.json")
+    assert results["code_sha256"] == provenance.code_sha256()
+    clvit("learn", "model", write_digits(tmp_path / "digits", {"0": 3, "1": 3}), *FLAGS)
+    assert "digits/1/2.png,1," in clvit("predict", "model", "digits")

@@ -1,8 +1,10 @@
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 
-from clvit.data import sources
+from clvit.data import folders, images, scans, sources
 from clvit.errors import UserError
 from tests.helpers import shared_data, write_images
 
@@ -29,8 +31,8 @@ def test_a_class_may_be_called_train(tmp_path):
 
 def test_a_seeded_split_ignores_the_listing_order(tmp_path, monkeypatch):
     write_images(tmp_path, {"a": 10, "b": 15})
-    first, walk = sources.load(str(tmp_path), 8), os.walk
-    monkeypatch.setattr(os, "walk", lambda *a, **k: ((p, d, f[::-1]) for p, d, f in walk(*a, **k)))
+    first, iterdir = sources.load(str(tmp_path), 8), Path.iterdir
+    monkeypatch.setattr(Path, "iterdir", lambda folder: reversed([*iterdir(folder)]))
     second = sources.load(str(tmp_path), 8)
     assert first.test.labels.tolist() == [0, 0, 1, 1, 1]
     assert contents(first.test) == contents(second.test)
@@ -39,11 +41,33 @@ def test_a_seeded_split_ignores_the_listing_order(tmp_path, monkeypatch):
 
 def test_clutter_is_passed_over_and_broken_files_are_named(tmp_path, caplog):
     write_images(tmp_path, {"a": 5, "b": 5, ".thumbnails": 1, "__MACOSX": 1})
-    for name in (".DS_Store", "._0.png", "Thumbs.db", "broken.jpg"):
+    for name in (".DS_Store", "._0.png", "Thumbs.db", "notes.txt", "README", "broken.jpg"):
         (tmp_path / "a" / name).write_text("not an image")
+    (tmp_path / "a" / "cut.PNG").write_bytes((tmp_path / "a" / "0.png").read_bytes()[:100])
+    (tmp_path / "a" / "gone.jpg").symlink_to("nowhere")
+    os.mkfifo(tmp_path / "a" / "pipe")
     dataset = sources.load(str(tmp_path), 8)
     assert (dataset.class_names, len(dataset.train) + len(dataset.test)) == (("a", "b"), 10)
-    assert "broken.jpg" in caplog.text and "DS_Store" not in caplog.text
+    assert all(text in caplog.text for text in ("broken.jpg", "cut.PNG", "gone.jpg", "3 file(s)"))
+
+
+def test_links_are_followed_but_not_in_circles(tmp_path):
+    write_images(tmp_path, {"set/a": 2, "elsewhere": 3})
+    (tmp_path / "set/b").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "set/a/again").symlink_to(tmp_path / "set/a")
+    assert [*map(len, folders.list_classes(tmp_path / "set").classes.values())] == [2, 3]
+
+
+def test_a_file_is_read_again_only_when_it_has_changed(tmp_path, monkeypatch):
+    write_images(tmp_path, {"a": 2})
+    (before, _), decoded, decode = scans.scan(tmp_path), [], images.decode
+    monkeypatch.setattr(
+        images, "decode", lambda path, *rest: decoded.append(path.name) or decode(path, *rest)
+    )
+    (tmp_path / "a/0.png").unlink()
+    shutil.copy2(tmp_path / "a/1.png", tmp_path / "a/0.png")
+    assert set(scans.scan(tmp_path)[0].values()) == {before[tmp_path / "a/1.png"]}
+    assert decoded == ["0.png"]
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import io
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from clvit.data.images import decode
 from clvit.errors import UserError
@@ -32,6 +32,23 @@ def test_large_images_are_reduced_and_keep_their_shape():
 def test_a_broken_file_is_named():
     with pytest.raises(UserError, match=r"Cannot decode cat\.png"):
         decode(io.BytesIO(b"\x89PNG but not really"), 8, "cat.png")
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("side", [20_000, 60_000])
+def test_a_huge_image_is_refused_from_its_header(side):
+    header = io.BytesIO(f"P5 {side} {side} 255 ".encode())
+    with pytest.raises(UserError, match="more than 300,000,000 pixels"):
+        decode(header, 8, "huge")
+
+
+def test_a_200_megapixel_photograph_is_decoded_small(monkeypatch):
+    Image.new("L", (16_384, 12_288), 77).save(file := io.BytesIO(), "jpeg")
+    sizes, transpose = [], ImageOps.exif_transpose
+    monkeypatch.setattr(
+        ImageOps, "exif_transpose", lambda image: sizes.append(image.size) or transpose(image)
+    )
+    assert decode(file, 48, "photo").shape == (48, 64, 3) and sizes == [(2048, 1536)]
 
 
 def test_every_awkward_file_decodes():

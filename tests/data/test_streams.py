@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from clvit.data import streams
-from clvit.data.streams import Pool, Sampling
+from clvit.data.streams import Pool, Sampling, Share
 from clvit.training.feeds import Feed
 from tests.data.test_transforms import PLAIN
 from tests.helpers import numbered_examples
@@ -48,6 +48,6 @@ def test_seeds_differ_by_every_part():
 
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_prefetching_keeps_the_stream(workers):
-    feed = Feed(pool_of(20), Sampling(2, 20, batch_size=6), PLAIN, seed=5)
+    feed = Feed(pool_of(20), Sampling(2, 20, batch_size=6), Share(6, range(8)), PLAIN, seed=5)
     batches = list(streams.prefetched(feed, range(3, 8), workers))
     np.testing.assert_equal(batches, [feed(step) for step in range(3, 8)])

@@ -70,7 +70,8 @@ def test_the_training_loss_with_the_new_task_in_its_slot(monkeypatch, has_teache
 def test_mixup_targets_and_terms():
     dytox = learner((3, 3, 3, 3), "dytox.mixup=0.8")  # The fourth task is yet to come.
     batch = {"image": np.zeros((4, 1, 1, 3), np.uint8), "label": GOLDEN["mix_labels"]}
-    targets = dytox.targets(context(2, 6, 9), streams.mixed(batch, np.array([0.3])))
+    mixed = streams.mixed(batch, np.arange(4), streams.mixup_partners(4, 1), np.full(4, 0.3))
+    targets = dytox.targets(context(2, 6, 9), mixed)
     np.testing.assert_allclose(targets.classes[:, :9], GOLDEN["mix_targets"], atol=1e-6)
 
     def padded(logits):
@@ -87,7 +88,9 @@ def test_mixup_targets_and_terms():
 
 def test_mixup_pairs_each_shard_with_its_own_reverse():
     batch = {"image": np.arange(0, 60, 10, np.uint8).reshape(6, 1, 1, 1), "label": np.arange(6)}
-    mixed = streams.mixed(batch, np.array([0.75, 0.5]))
+    mixed = streams.mixed(
+        batch, np.arange(6), streams.mixup_partners(6, 2), np.tile([0.75, 0.5], 3)
+    )
     assert mixed["other_label"].tolist() == [4, 5, 2, 3, 0, 1]
     assert mixed["image"].ravel().tolist() == [10, 30, 20, 30, 30, 30]
 

@@ -1,7 +1,6 @@
 """Whole runs of DyTox, with and without HC2D, in tasks of 3, 2 and 1 classes."""
 
 import functools
-import logging
 
 import jax
 import numpy as np
@@ -81,8 +80,7 @@ def test_compilations_do_not_grow_with_the_tasks(tmp_path, caplog):
     config = tiny_config(
         "method=dytox_hc2d", "data.class_order=", "data.task_sizes=2,1,1,2,1,1,2", "memory.size=20"
     )
-    with jax.log_compiles(), caplog.at_level(logging.INFO), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(logging.getLogger("clvit"), "propagate", True)
+    with jax.log_compiles():
         experiment.run(config, tmp_path)
     early, late = caplog.text.split("After task 2/7")
     assert early.count("Compiling ") >= 5 and late.count("Compiling ") == 0

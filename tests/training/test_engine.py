@@ -43,9 +43,10 @@ def finish(phase, engine=None):
     return training
 
 
-@pytest.mark.parametrize("examples", [10, 3, 1])
-def test_padding_changes_neither_loss_nor_gradient(examples):
-    training, errors = finish(phase_of(examples)), 2 - np.arange(examples)
+@pytest.mark.parametrize(("examples", "micro_batches"), [(10, 1), (3, 1), (1, 1), (10, 2), (3, 5)])
+def test_padding_and_accumulation_change_neither_loss_nor_gradient(examples, micro_batches):
+    engine = Engine(0, PLAIN, 0, 1, micro_batches)
+    training, errors = finish(phase_of(examples), engine), 2 - np.arange(examples)
     assert training.read_metrics() == pytest.approx(
         {"loss": np.mean(errors**2 / 2), "grad_norm": abs(2 * errors.mean())}, rel=1e-5
     )

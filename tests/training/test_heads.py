@@ -8,7 +8,8 @@ from clvit.heads import refinement, statistics
 RNG = np.random.default_rng(0)
 BY_CLASS = (RNG.normal(0, 2, (3, 1, 5)) + RNG.normal(size=(3, 40, 5))) @ RNG.normal(size=(5, 5))
 FEATURES, LABELS = BY_CLASS.reshape(-1, 5), np.repeat(range(3), 40)
-MEANS = np.stack([*map(statistics.class_mean, BY_CLASS)])
+MEANS = BY_CLASS.mean(axis=1)
+KEPT = statistics.added(statistics.empty(5, has_scatter=True), FEATURES, LABELS)
 
 
 def logits(head):
@@ -16,9 +17,7 @@ def logits(head):
 
 
 def test_the_discriminant_is_scikit_learns():
-    head = statistics.discriminant(
-        MEANS, sum(map(statistics.scatter, BY_CLASS)), np.full(3, 40), 0.1
-    )
+    head = statistics.discriminant(KEPT, statistics.precision(KEPT, 0.1))
     theirs = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=0.1).fit(FEATURES, LABELS)
     # It divides the scatter by n where we take n - classes, and it adds the log prior.
     np.testing.assert_allclose(
@@ -27,7 +26,8 @@ def test_the_discriminant_is_scikit_learns():
 
 
 def test_one_image_a_class_gives_the_nearest_mean():
-    head = statistics.discriminant(MEANS, np.zeros((5, 5)), np.ones(3, int), 0.1)
+    kept = statistics.added(statistics.empty(5, has_scatter=True), MEANS, np.arange(3))
+    head = statistics.discriminant(kept, statistics.precision(kept, 0.1))
     distances = np.linalg.norm(FEATURES[:, None] - MEANS, axis=-1)
     np.testing.assert_array_equal(logits(head).argmax(1), distances.argmin(1))
     np.testing.assert_allclose(statistics.covariance_factor(FEATURES[:1]), 0.01 * np.eye(5))
@@ -35,19 +35,36 @@ def test_one_image_a_class_gives_the_nearest_mean():
 
 def test_the_class_mean_head_goes_by_cosine():
     np.testing.assert_array_equal(
-        logits(statistics.nearest_mean(MEANS)).argmax(1),
+        logits(statistics.nearest_mean(KEPT)).argmax(1),
         cosine_similarity(FEATURES, MEANS).argmax(1),
     )
 
 
-def test_covariance_factor():
-    factor = statistics.covariance_factor(BY_CLASS[0])
+@pytest.mark.parametrize("seed", range(5))
+def test_statistics_do_not_depend_on_how_the_images_came_and_went(seed):
+    rng, kept = np.random.default_rng(seed), statistics.empty(5, has_scatter=True)
+    strays, stray_labels = rng.normal(size=(6, 5)), rng.integers(3, size=6)
+    kept = statistics.added(kept, strays, stray_labels)
+    split_labels = np.where((LABELS == 1) & (rng.random(120) < 0.5), 3, LABELS)
+    for part in np.array_split(rng.permutation(120), 7):
+        kept = statistics.added(kept, FEATURES[part], split_labels[part])
+    kept = statistics.merged(statistics.added(kept, strays, stray_labels, sign=-1), 3, 1)
+    deviations = FEATURES - MEANS[LABELS]
+    np.testing.assert_allclose(kept["scatter"], deviations.T @ deviations)
+    np.testing.assert_allclose(kept["means"][:3], MEANS)
+    assert (kept["counts"].tolist(), kept["degrees"]) == ([40, 40, 40, 0], 117)
+
+
+def test_a_covariance_factor_takes_more_images():
+    first, second = BY_CLASS[0, :9], BY_CLASS[0, 9:]
+    earlier = 9, first.mean(axis=0), statistics.covariance_factor(first)
+    factor = statistics.covariance_factor(second, earlier)
     np.testing.assert_allclose(factor @ factor.T, np.cov(BY_CLASS[0].T) + 1e-4 * np.eye(5))
 
 
 def test_refinement_mends_a_head_that_favours_the_newest_class():
     biased = {"kernel": np.zeros((5, 4), "f4"), "bias": np.float32([0, 0, 0.3, 0])}
-    factors = [*map(statistics.covariance_factor, BY_CLASS)]
+    factors = dict(enumerate(map(statistics.covariance_factor, BY_CLASS)))
     head = refinement.refine(biased, MEANS, factors, epochs=20, temperature=1.0, seed=0)
     assert (logits(biased)[:, :3].argmax(1) == LABELS).mean() == pytest.approx(1 / 3)
     assert (logits(head)[:, :3].argmax(1) == LABELS).mean() > 0.8

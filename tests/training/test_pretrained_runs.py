@@ -8,9 +8,8 @@ import pytest
 from flax.traverse_util import flatten_dict
 
 from clvit import experiment
-from clvit.errors import UserError
 from clvit.training.checkpoints import Checkpoints
-from tests.helpers import ROOT, TINY, TINY_VIT, same, tiny_config, write_images
+from tests.helpers import ROOT, TINY, TINY_VIT, same, tiny_config
 
 QKV = {"encoder/block0/qkv_kernel", "readout/block/qkv_kernel"}
 HEAD = {"head/linear/kernel", "head/linear/bias"}
@@ -67,7 +66,7 @@ def test_the_papers_reading_with_masks_per_head(run):
     )
     assert moved(starts[1, "train"], final(workdir)) == QKV | HEAD
     assert final(workdir)["masks"]["total"].shape == (2, 2, 17)
-    assert sorted(final(workdir)) == ["drift", "gallery", "masks", "params"]
+    assert sorted(final(workdir)) == ["drift", "gallery", "learned", "masks", "params"]
 
 
 def test_frozen_under_every_head(run):
@@ -92,16 +91,6 @@ def test_frozen_under_every_head(run):
 def test_tasks_of_one_class_leave_the_backbone_alone(run):
     results, _, starts = run("data.num_tasks=6", "head=class_mean")
     assert not starts and results["attention_drift"] == [0] * 6
-
-
-def test_a_resume_on_changed_data_is_refused(tmp_path):
-    images = write_images(tmp_path / "images", {"a": 5, "b": 5})
-    overrides = f"data.source={images}", "data.class_order=", "data.num_tasks=2", "head=class_mean"
-    experiment.run(tiny_config(*overrides, spec=TINY_VIT), tmp_path / "run")
-    (tmp_path / "run" / "results.json").unlink()
-    (images / "a" / "0.png").unlink()
-    with pytest.raises(UserError, match="labels_sha256 differs"):
-        experiment.run(tiny_config(*overrides, spec=TINY_VIT), tmp_path / "run")
 
 
 def test_joint_learns_all_classes_at_once(run):

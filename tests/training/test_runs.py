@@ -46,7 +46,13 @@ def test_what_a_run_leaves(run):
         "evaluation/accuracy",
     ):
         assert tag.encode() in events
-    assert sorted(Checkpoints(workdir).restore()[1]) == ["drift", "gallery", "memory", "params"]
+    assert sorted(Checkpoints(workdir).restore()[1]) == [
+        "drift",
+        "gallery",
+        "learned",
+        "memory",
+        "params",
+    ]
 
 
 def test_who_teaches_and_what_trains(run):

@@ -1,0 +1,76 @@
+"""Writes the fixtures of the current format. Run it from the repository's root."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+import clvit
+from clvit import experiment, files, store
+from clvit.learners import METHODS
+from clvit.training.checkpoints import Checkpoints
+from tests.helpers import TINY, TINY_VIT, tiny_config
+from tests.trained.conftest import DIGITS, small_model, write_digits
+
+IMAGES = np.uint8(DIGITS.images[-8:] * 15)
+WEIGHTS = "model.weights=tests/golden/vit/dinov2"
+
+
+def config_of(method):
+    if method in ("arcl", "seq_ft", "frozen"):
+        return tiny_config(
+            f"method={method}",
+            WEIGHTS,
+            "data.class_order=3,0,4,1",
+            "data.num_tasks=2",
+            spec=TINY_VIT,
+        )
+    return tiny_config(f"method={method}", "model.width=8", "data.task_sizes=4,2", spec=TINY)
+
+
+def answers(path):
+    return [one.top for one in clvit.load(path).predict(IMAGES, top_k=99)]
+
+
+def write_run(method, folder):
+    config, save = config_of(method), Checkpoints.save
+    config.checkpoint_seconds = 0
+
+    def save_and_copy(checkpoints, record, state, **notes):
+        save(checkpoints, record, state, **notes)
+        checkpoints.wait()
+        if (
+            record.step == 1
+            and (record.task == 1 or method == "joint")
+            and "balance" not in str(record.losses)
+        ):
+            shutil.rmtree(folder / "stopped", ignore_errors=True)
+            shutil.copytree(folder / "finished", folder / "stopped")
+
+    with mock.patch.object(Checkpoints, "save", save_and_copy):
+        experiment.run(config, folder / "finished")
+    for events in folder.glob("*/events"):  # Their names hold the machine's.
+        shutil.rmtree(events)
+
+
+def write_learned(folder):
+    model = small_model(WEIGHTS)
+    with tempfile.TemporaryDirectory() as scratch:
+        for names in ("01", "4"):
+            model.learn(write_digits(Path(scratch, "digits"), dict.fromkeys(names, 6)))
+            model.save(folder / "finished")
+    model.export(folder / "export")
+    (folder / "export" / "model.jaxexport").unlink()  # It is JAX's format, and names source files.
+
+
+if __name__ == "__main__":
+    target = Path(__file__).parent / str(store.FORMAT)
+    target.mkdir()
+    for name in (*METHODS, "learned"):
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch)
+            write_learned(folder) if name == "learned" else write_run(name, folder)
+            files.write_json(folder / "answers.json", answers(folder / "finished"))
+            shutil.make_archive(target / name, "xztar", folder)

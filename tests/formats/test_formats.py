@@ -1,0 +1,52 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+import clvit
+from clvit import experiment, files, store
+from clvit.learners import METHODS
+from clvit.reports import runs, tables
+from tests.formats.make import answers, config_of
+from tests.helpers import ROOT
+from tests.trained.conftest import write_digits
+
+ARCHIVES = sorted(Path(__file__).parent.glob("*/*.tar.xz"))
+RUNS = [archive for archive in ARCHIVES if archive.name != "learned.tar.xz"]
+
+
+def name_of(archive):
+    return f"{archive.parent.name}-{archive.name.removesuffix('.tar.xz')}"
+
+
+def assert_answers(model, folder, tolerance=1e-4):
+    for ours, theirs in zip(answers(model), files.read_json(folder / "answers.json"), strict=True):
+        assert ours == pytest.approx(theirs, abs=tolerance)
+
+
+def test_the_current_format_has_every_method():
+    assert {f"{store.FORMAT}-{name}" for name in (*METHODS, "learned")} <= {*map(name_of, ARCHIVES)}
+
+
+@pytest.mark.parametrize("archive", ARCHIVES, ids=name_of)
+def test_a_finished_model_gives_the_answers_that_it_gave(archive, tmp_path):
+    shutil.unpack_archive(archive, tmp_path)
+    assert_answers(tmp_path / "finished", tmp_path)
+    if archive in RUNS:
+        assert tables.tables(*runs.group(runs.find([tmp_path / "finished"])), None)
+    else:
+        assert_answers(tmp_path / "export", tmp_path)
+        lesson = clvit.load(tmp_path / "finished").learn(write_digits(tmp_path / "more", {"6": 3}))
+        assert lesson.scored == 21
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("archive", RUNS, ids=name_of)
+def test_a_stopped_run_goes_on_to_the_same_model(archive, tmp_path, monkeypatch):
+    shutil.unpack_archive(archive, tmp_path)
+    monkeypatch.chdir(ROOT)
+    assert (
+        experiment.run(config_of(archive.name.partition(".")[0]), tmp_path / "stopped")["resumes"]
+        == 1
+    )
+    assert_answers(tmp_path / "stopped", tmp_path, tolerance=0.02)

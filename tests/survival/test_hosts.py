@@ -1,0 +1,128 @@
+"""Two processes of two devices each, on loopback, against one process of four."""
+
+import argparse
+import contextlib
+import signal
+import socket
+
+import jax
+import numpy as np
+import pytest
+
+from clvit import files
+from clvit.commands import hosts
+from clvit.data.examples import Examples
+from clvit.data.streams import Pool, Sampling, Share
+from clvit.errors import UserError
+from clvit.training.checkpoints import Checkpoints
+from clvit.training.feeds import Feed
+from tests.data.test_transforms import PLAIN
+from tests.helpers import TINY, TINY_VIT, numbered_examples, start_clvit, wait_for_save
+
+
+@contextlib.contextmanager
+def two_hosts(spec, folder):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        flags = f"--coordinator=127.0.0.1:{free.getsockname()[1]}", "--num-processes=2"
+    command = f"--config={spec}", f"--workdir={folder}", "--config.checkpoint_seconds=0", *flags
+    both = [
+        start_clvit(*command, f"--process-id={k}", cwd=folder.parent, devices=2) for k in (0, 1)
+    ]
+    try:
+        yield both
+    finally:
+        for process in both:
+            process.kill()
+            process.communicate()
+
+
+def finish(both, status=0):
+    outputs = [process.communicate(timeout=600) for process in both]
+    assert [process.returncode for process in both] == [status] * 2, outputs
+    return outputs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("spec", "kept"), [(TINY, ["memory"]), (TINY_VIT, ["masks", "statistics"])]
+)
+def test_two_hosts_train_one_run_and_survive_a_kill(runner, tmp_path, spec, kept):
+    with two_hosts(spec, tmp_path / "unbroken") as both:
+        (out, err), (silent, _) = finish(both)
+    assert "4 x cpu on 2 hosts" in err and "Average" in out and "Average" not in silent
+    (record, state), (alone, expected) = (
+        Checkpoints(folder).restore() for folder in (tmp_path / "unbroken", runner(spec)[1])
+    )
+    assert record.first_step == pytest.approx(alone.first_step, rel=1e-5)
+    assert record.scores == alone.scores
+    assert record.losses[-1]["loss"] == pytest.approx(alone.losses[-1]["loss"], rel=1e-3)
+    for ours, theirs in zip(
+        *(jax.tree.leaves([own[name] for name in kept]) for own in (state, expected)), strict=True
+    ):
+        np.testing.assert_allclose(ours, theirs, atol=1e-2 if ours.dtype == float else 1)
+
+    folder = tmp_path / "killed"
+    with two_hosts(spec, folder) as both:
+        wait_for_save(both[0], folder, lambda run: run["task"] == 1 and run["step"])
+        both[1].kill()
+        assert both[0].wait(timeout=300)
+    with two_hosts(spec, folder) as both:
+        wait_for_save(both[0], folder)
+        both[1].send_signal(signal.SIGTERM)
+        finish(both, status=128 + signal.SIGTERM)
+    with two_hosts(spec, folder) as both:
+        finish(both)
+    resumed, unbroken = (
+        files.read_json(path / "results.json") for path in (folder, tmp_path / "unbroken")
+    )
+    assert (resumed["resumes"], resumed["params_sha256"]) == (2, unbroken["params_sha256"])
+
+
+@pytest.mark.parametrize("mixup", [0, 0.8])
+def test_a_host_reads_only_its_share(mixup):
+    examples, read = numbered_examples(np.arange(40)), set()
+    pool = Pool.of(Examples(lambda i: read.add(i) or examples.read(i), examples.labels))
+
+    def batch(places):
+        return Feed(pool, Sampling(1, 40, 10, mixup=mixup), Share(10, places), PLAIN, seed=0)(2)
+
+    last = batch(range(9, 12))
+    assert read == {*last["label"], *last.get("other_label", ())} and last["weight"].tolist() == [
+        1,
+        0,
+        0,
+    ]
+    np.testing.assert_equal(last, {name: rows[9:] for name, rows in batch(range(12)).items()})
+
+
+NO_FLAGS = argparse.Namespace(coordinator=None, num_processes=None, process_id=None)
+JOB = {"JAX_PLATFORMS": "cuda", "SLURM_NTASKS": "4", "CUDA_VISIBLE_DEVICES": "0,1,2,3"}
+
+
+@pytest.mark.parametrize("step", [{}, {"SLURM_STEP_NUM_TASKS": "1"}])
+def test_a_lone_process_in_a_larger_job_joins_nothing(step):
+    assert hosts.find(NO_FLAGS, JOB | step) is None
+
+
+@pytest.mark.parametrize(
+    ("nodes", "local", "more", "gpus"),
+    [
+        (4, 0, {}, [0, 1, 2, 3]),
+        (2, 1, {}, [2, 3]),
+        (1, 3, {}, [3]),
+        (1, 3, {"CUDA_VISIBLE_DEVICES": "0"}, [0]),
+        (2, 1, {"CUDA_VISIBLE_DEVICES": "0,1", "SLURM_GPUS_PER_TASK": "2"}, [0, 1]),
+    ],
+)
+def test_slurms_gpus_are_all_used(nodes, local, more, gpus):
+    step = {
+        "SLURM_STEP_NUM_TASKS": "4",
+        "SLURM_STEP_NUM_NODES": str(nodes),
+        "SLURM_LOCALID": str(local),
+    }
+    assert hosts.find(NO_FLAGS, JOB | step | more)["local_device_ids"] == gpus
+
+
+def test_flags_come_together():
+    with pytest.raises(UserError, match="need all of"):
+        hosts.find(argparse.Namespace(coordinator=None, num_processes=2, process_id=0), JOB)
