@@ -21,6 +21,7 @@ from clvit.trained.scores import Scores
 
 _Logits = Float[np.ndarray, "examples classes"]
 _FOLDS = 5
+_PROBES_WORTH_OF_PRIOR = 50
 _PROBES_IN_ALL, _PROBES_PER_CLASS = 4096, (4, 200)
 # The whole correction is unbiased, but lets the noisy mean of a one-image class win too often.
 _SMALL_CLASS_CORRECTION = 0.75
@@ -58,6 +59,9 @@ def calibrated(model: Trained) -> tuple[Trained, Scores | None]:
             plain, temperature=temperature(logits, np.arange(len(live)))
         ), None
     fitted = temperature(logits, truth)
+    if _has_partial_probes(model):  # A few probes should not overturn the temperature so far.
+        trust = len(truth) / (len(truth) + _PROBES_WORTH_OF_PRIOR)
+        fitted = fitted**trust * model.temperature ** (1 - trust)
     probabilities = special.softmax(logits / fitted, axis=1)
     scores = Scores(model.classes, truth, logits.argmax(axis=1), probabilities.max(axis=1))
     return dataclasses.replace(plain, temperature=fitted), scores
@@ -114,6 +118,14 @@ def _cross_validated(model: Trained) -> tuple[Trained, _Logits, Labels]:
     head["bias"][live] += credit / kept["counts"][live]
     state = model.state | {"heads": {config.head: head}}
     return dataclasses.replace(model, state=state), logits + credit * inverse_counts, labels
+
+
+def _has_partial_probes(model: Trained) -> bool:
+    """Whether they are just some held-out images, as after the backbone has trained."""
+    if model.config["head"] not in heads.CLOSED_FORM:
+        return True
+    probed = np.unique(model.state["probes"]["labels"])
+    return len(probed) < np.count_nonzero(model.state["statistics"]["counts"])
 
 
 def _live(kept: Statistics) -> Labels:

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -7,6 +9,10 @@ from clvit import Model
 from tests.helpers import ROOT, tiny_config
 
 DIGITS = load_digits()
+# A colour for each digit, since the tests' backbones have random weights and cannot read.
+TINTS = (
+    95 * np.array([*itertools.product(range(3), repeat=3)])[[18, 6, 13, 8, 2, 20, 26, 0, 10, 24]]
+)
 
 
 def write_digits(root, counts, start=0):
@@ -15,7 +21,8 @@ def write_digits(root, counts, start=0):
         (root / name).mkdir(parents=True, exist_ok=True)
         for index in range(start, start + count):
             image = DIGITS.images[DIGITS.target == int(name[0])][index]
-            Image.fromarray(np.uint8(image * 15)).save(root / name / f"{index}.png")
+            tinted = 4 * image[..., None] + TINTS[int(name[0])]
+            Image.fromarray(np.uint8(tinted)).save(root / name / f"{index}.png")
     return root
 
 

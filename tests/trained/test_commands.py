@@ -54,13 +54,14 @@ def test_top_k_as_csv_and_json_lines(model_dir, held_out, capsys):
 
 def test_evaluate(model_dir, held_out, tmp_path, capsys):
     folder = write_digits(shutil.copytree(held_out, tmp_path / "test"), {"9": 1, "0": 2})
+    (folder / "1/100.png").rename(folder / "4/misfiled.png")
     assert main(["predict", str(model_dir), *(str(folder / name) for name in "46")]) == 0
     rows = list(csv.reader(capsys.readouterr().out.splitlines()))[1:]
-    accuracy = 100 * sum(path.split("/")[-2] == label for path, label, _ in rows) / 40
+    accuracy = 100 * sum(path.split("/")[-2] == label for path, label, _ in rows) / 41
     assert main(["evaluate", str(model_dir), str(folder)]) == 0
     out, err = capsys.readouterr()
-    assert ["2", "40", f"{accuracy:.1f}"] in [line.split() for line in out.splitlines()]
-    assert "on 82 images" in out and "Taken for" in out
+    assert ["2", "41", f"{accuracy:.1f}"] in [line.split() for line in out.splitlines()]
+    assert "on 82 images" in out and out.split()[-3:] == ["4", "1", "1"]
     assert "does not know: 9" in err and "has learned 2 of these" in err
 
 

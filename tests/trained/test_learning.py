@@ -78,13 +78,14 @@ def test_a_test_folder_is_scored_and_not_learned(tmp_path):
 def test_paths_arrays_and_pillow_images_agree_in_any_batch(model_dir, held_out):
     model, paths = clvit.load(model_dir), sorted(held_out.rglob("10[01].png"))
     together = model.predict(paths, top_k=4)
-    grey = np.stack([Image.open(path) for path in paths])
-    assert model.predict(grey, 4) == model.predict(grey[..., None].repeat(3, -1), 4) == together
-    for one in (str(paths[3]), grey[3], Image.open(paths[3])):
+    arrays = np.stack([Image.open(path) for path in paths])
+    assert model.predict(arrays, 4) == together
+    assert model.predict(arrays[..., 0]) == model.predict(arrays[..., [0, 0, 0]])
+    for one in (str(paths[3]), arrays[3], Image.open(paths[3])):
         assert model.predict(one, 4) == together[3:4]
     assert sum(together[0].top.values()) == pytest.approx(1)
     with pytest.raises(UserError, match="must be uint8"):
-        model.predict(grey / 255)
+        model.predict(arrays / 255)
 
 
 RECIPES = [
@@ -97,7 +98,12 @@ RECIPES = [
 
 @pytest.mark.parametrize(("spec", "overrides"), RECIPES)
 def test_learners_that_train_take_one_class_and_known_ones(tmp_path, held_out, spec, overrides):
-    gentle = ["train.learning_rate=1e-4", "heads.refine_epochs=20"]
+    gentle = [
+        "train.learning_rate=1e-4",
+        "train.head_rate_factor=3000",
+        "train.epochs=8",
+        "heads.refine_epochs=20",
+    ]
     longer = ["augment.padding=0", "augment.flip=false", "augment.policy=none", "memory.size=60"]
     longer += [
         "train.epochs=20",
