@@ -64,7 +64,7 @@ def test_the_class_attention_is_the_sown_one_without_its_own_column():
     )(params)
     assert maps.shape == (2, 2, 2, 17, 17)
     row = maps[:, -1, :, 0, 1:]
-    np.testing.assert_allclose(over_patches, row / row.sum(-1, keepdims=True), atol=1e-6)
+    np.testing.assert_allclose(over_patches[:, 0], row / row.sum(-1, keepdims=True), atol=1e-6)
 
 
 def edited(tmp_path, name, change):

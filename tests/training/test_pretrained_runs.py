@@ -77,13 +77,8 @@ def test_frozen_under_every_head(run):
     assert results["attention_drift"] == [0, 0, 0]
 
     alone, workdir, starts = run("method=frozen", "head=discriminant")
-    assert not starts and sorted(final(workdir)) == [
-        "drift",
-        "gallery",
-        "heads",
-        "params",
-        "statistics",
-    ]
+    assert not starts
+    assert set(final(workdir)) == {"drift", "gallery", "heads", "learned", "params", "statistics"}
     assert alone["accuracy_matrix"] == results["other_heads"]["discriminant"]["accuracy_matrix"]
     assert alone["last_accuracy"] > 100 / 3  # Twice chance, even on random weights.
 

@@ -20,6 +20,7 @@ def test_accuracy_weighs_images_not_tasks():
         "accuracy": [90, 62.5],
         "average_accuracy": 76.25,
         "last_accuracy": 62.5,
+        "backward_transfer": -40,
         "forgetting": 40,
     }
 
