@@ -5,7 +5,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
 
-.PHONY: demo test test-all test-slow lint format lock
+OUT ?= runs/bench.json
+
+.PHONY: bench demo test test-all test-slow lint format lock
 
 demo: $(VENV)/.installed
 	$(BIN)/python main.py --config=configs/demo.py
@@ -17,6 +19,9 @@ test-slow: $(VENV)/.installed-dev
 	$(PYTEST) -m slow
 
 test-all: test test-slow
+
+bench: $(VENV)/.installed-bench
+	$(BIN)/python -m benchmarks.steps --out=$(OUT)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -37,6 +42,11 @@ $(VENV)/.installed: requirements.txt
 	@$(PYTHON) -c 'import sys; sys.exit("clvit needs Python 3.11 or later: make PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --requirement=requirements.txt
+	@touch $@
+
+$(VENV)/.installed-bench: benchmarks/requirements.txt $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet --requirement=benchmarks/requirements.txt \
+	    $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),'jax[cuda13]')
 	@touch $@
 
 $(VENV)/.installed-dev: requirements-dev.txt $(VENV)/.installed

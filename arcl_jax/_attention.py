@@ -16,17 +16,9 @@ from jaxtyping import Array, ArrayLike, Float, Shaped
 
 from ._options import check_choice
 
-Heads = Float[Array, "*batch tokens heads depth"]
 Attend = Callable[..., Array]
 Mask = Shaped[ArrayLike, "*mask_heads tokens"]
 Tokens = Float[ArrayLike, "*batch tokens width"]
-
-
-def _softmax_attention(query: Heads, key: Heads, value: Heads) -> Heads:
-    query, key, value = (x.swapaxes(-2, -3) for x in (query, key, value))
-    query = query / math.sqrt(query.shape[-1])
-    scores = jnp.einsum("...qd,...kd->...qk", query, key, preferred_element_type=jnp.float32)
-    return (jax.nn.softmax(scores).astype(value.dtype) @ value).swapaxes(-2, -3)
 
 
 def paired_attention(
@@ -37,15 +29,15 @@ def paired_attention(
     mask: Mask,
     *,
     axis: str,
-    attend: Attend = _softmax_attention,
+    attend: Attend | None = None,
 ) -> Array:
-    """Returns `attend(query, key, value)`, and sends the masked gradients to `probes`.
+    """Returns the attention's output, and sends the masked gradients to `probes`.
 
     Query, key and value get their plain gradients, and so does anything that `attend` closes over.
 
     Args:
         query: [*batch, tokens, heads, depth].
-        key: Likewise.
+        key: Likewise. If it has more tokens, the queries are those of the first ones.
         value: Likewise.
         probes: Three arrays shaped like those. Their values are ignored, so under jit whatever
             computes them is not run. Make each as `stop_gradient(x) @ kernel_probe`, and the
@@ -53,33 +45,19 @@ def paired_attention(
         mask: [tokens] or [heads, tokens]. It is 1 where gradient passes.
         axis: Whether the mask multiplies the attention matrix's "key" columns, as in the paper, or
             its "query" rows, as in the authors' released code.
-        attend: Any attention routine for "query". For "key" it is given twice the depth, so it must
-            be a dot product scaled by 1/√depth, though it may add a bias, a mask or dropout.
+        attend: A routine in place of plain softmax attention, such as a fused kernel. Any will do
+            for "query". For "key" it is given twice the depth, so it must be a dot product scaled
+            by 1/√depth, though it may add a bias, a mask or dropout.
     """
     check_choice("axis", axis, ("key", "query"))
-    query_probe, key_probe, value_probe = probes
-    if axis == "query":
-        # Masking rows is the ordinary backward pass of the masked cotangent. The second pass that
-        # carries it has the same inputs as the first, so XLA computes their forward half once.
-        output = attend(query, key, value)
-        inputs = [
-            _graft(stop_gradient(x), p) for x, p in zip((query, key, value), probes, strict=True)
-        ]
-        attend_openly, closed_over = jax.closure_convert(lambda *qkv: attend(*qkv), *inputs)
-        twin = attend_openly(*inputs, *stop_gradient(closed_over))
-        return _graft(output, _scale_tokens(twin, mask))
-
-    # Masking columns scales the gradients of K and V by token. That of Q becomes ∇A·(m ⊙ K), which
-    # is the gradient of a block of zeros appended to Q when m ⊙ K is appended to K.
-    depth = value.shape[-1]
-    wide_query = [query, _graft(jnp.zeros_like(query), query_probe)]
-    wide_key = [
-        _graft(key, _scale_tokens(key_probe, mask)),
-        stop_gradient(_scale_tokens(key, mask)),
-    ]
-    wide_value = [_graft(value, _scale_tokens(value_probe, mask)), jnp.zeros_like(value)]
-    query, key, value = (jnp.concatenate(x, axis=-1) for x in (wide_query, wide_key, wide_value))
-    return attend(query * math.sqrt(2), key, value)[..., :depth]
+    tokens, heads = key.shape[-3:-1]
+    mask = stop_gradient(jnp.asarray(mask, value.dtype))
+    if mask.shape not in ((tokens,), (heads, tokens)):
+        raise ValueError(f"mask must be [{tokens}] or [{heads}, {tokens}]; got {list(mask.shape)}.")
+    mask = jnp.atleast_2d(mask).T[..., None]
+    if attend is None:
+        return _opened(query, key, value, probes, mask, axis)
+    return _unopened(query, key, value, probes, mask, axis, attend)
 
 
 def retained_attention_qkv(
@@ -119,8 +97,13 @@ def retained_attention(
     *,
     num_heads: int,
     axis: str,
-) -> Float[Array, "*batch tokens inner"]:
+    queries: int | None = None,
+    attend: Attend | None = None,
+) -> Float[Array, "*batch queries inner"]:
     """`retained_attention_qkv` for one kernel that holds the columns of Wq, Wk and Wv in turn.
+
+    With `queries`, only that many leading tokens attend: a ViT's last block needs just its class
+    token's output. For `attend`, see `paired_attention`.
 
     >>> x, kernel = jnp.eye(2), jnp.ones((2, 6))
     >>> def loss(kernel, probe):
@@ -131,19 +114,93 @@ def retained_attention(
     ([1.0, 1.0], [0.0, 1.0])
     """
     x = jnp.asarray(x)
-    qkv = jnp.split(_project(x, kernel, bias), 3, axis=-1)
-    shadows = jnp.split(_project(stop_gradient(x), probe), 3, axis=-1)
-    return _attend_by_head(qkv, shadows, mask, num_heads, axis)
+    qkv = _project_all(x, kernel, bias, queries)
+    shadows = _project_all(stop_gradient(x), probe, None, queries)
+    return _attend_by_head(qkv, shadows, mask, num_heads, axis, attend)
+
+
+def _opened(
+    query: Array, key: Array, value: Array, probes: Sequence[Array], mask: Array, axis: str
+) -> Array:
+    """Softmax attention. Both gradients share ∇A, so the masked one adds one or two products."""
+    query_probe, key_probe, value_probe = probes
+    if axis == "query":  # ∇Q' = m ⊙ ∇Q, ∇K' = ∇Aᵀ·(m ⊙ Q) and ∇V' = Sᵀ·(m ⊙ ∇F).
+        shadow = _scores(_masked(stop_gradient(query), mask), key_probe)
+        query = _graft(query, _masked(query_probe, mask))
+    else:  # ∇Q' = ∇A·(m ⊙ K), ∇K' = m ⊙ ∇K and ∇V' = m ⊙ ∇V.
+        shadow = _scores(query_probe, _masked(stop_gradient(key), mask))
+        key = _graft(key, _masked(key_probe, mask))
+        value = _graft(value, _masked(value_probe, mask))
+    weights = jax.nn.softmax(_graft(_scores(query, key), shadow))
+    if axis == "key":
+        return _mix(weights, value)
+    return _graft(_mix(weights, value), _masked(_mix(stop_gradient(weights), value_probe), mask))
+
+
+def _unopened(
+    query: Array,
+    key: Array,
+    value: Array,
+    probes: Sequence[Array],
+    mask: Array,
+    axis: str,
+    attend: Attend,
+) -> Array:
+    if axis == "query":
+        # Masking rows is the ordinary backward pass of the masked cotangent. The second pass that
+        # carries it has the same inputs as the first, so XLA computes their forward half once.
+        output = attend(query, key, value)
+        inputs = [
+            _graft(stop_gradient(x), p) for x, p in zip((query, key, value), probes, strict=True)
+        ]
+        attend_openly, closed_over = jax.closure_convert(lambda *qkv: attend(*qkv), *inputs)
+        twin = attend_openly(*inputs, *stop_gradient(closed_over))
+        return _graft(output, _masked(twin, mask))
+
+    # Masking columns scales the gradients of K and V by token. That of Q becomes ∇A·(m ⊙ K), which
+    # is the gradient of a block of zeros appended to Q when m ⊙ K is appended to K.
+    (query_probe, key_probe, value_probe), depth = probes, value.shape[-1]
+    wide_query = [query, _graft(jnp.zeros_like(query), query_probe)]
+    wide_key = [_graft(key, _masked(key_probe, mask)), stop_gradient(_masked(key, mask))]
+    wide_value = [_graft(value, _masked(value_probe, mask)), jnp.zeros_like(value)]
+    query, key, value = (jnp.concatenate(x, axis=-1) for x in (wide_query, wide_key, wide_value))
+    return attend(query * math.sqrt(2), key, value)[..., :depth]
+
+
+def _scores(query: Array, key: Array) -> Float[Array, "*batch heads queries keys"]:
+    query, key = query.swapaxes(-2, -3) / math.sqrt(query.shape[-1]), key.swapaxes(-2, -3)
+    return jnp.einsum("...qd,...kd->...qk", query, key, preferred_element_type=jnp.float32)
+
+
+def _mix(weights: Array, value: Array) -> Array:
+    return (weights.astype(value.dtype) @ value.swapaxes(-2, -3)).swapaxes(-2, -3)
 
 
 def _attend_by_head(
-    qkv: list[Array], probes: list[Array], mask: Mask, num_heads: int, axis: str
+    qkv: list[Array],
+    probes: list[Array],
+    mask: Mask,
+    num_heads: int,
+    axis: str,
+    attend: Attend | None = None,
 ) -> Array:
     query, key, value, *probes = (
         einops.rearrange(x, "... (h d) -> ... h d", h=num_heads) for x in (*qkv, *probes)
     )
-    output = paired_attention(query, key, value, probes, mask, axis=axis)
+    output = paired_attention(query, key, value, probes, mask, axis=axis, attend=attend)
     return einops.rearrange(output, "... h d -> ... (h d)")
+
+
+def _project_all(
+    x: Array, kernel: ArrayLike, bias: ArrayLike | None, queries: int | None
+) -> list[Array]:
+    if queries is None:
+        return jnp.split(_project(x, kernel, bias), 3, axis=-1)
+    cut = [jnp.shape(kernel)[1] // 3]
+    kernels = jnp.split(kernel, cut, axis=1)
+    biases = (None, None) if bias is None else jnp.split(bias, cut)
+    keys_and_values = jnp.split(_project(x, kernels[1], biases[1]), 2, axis=-1)
+    return [_project(x[..., :queries, :], kernels[0], biases[0]), *keys_and_values]
 
 
 def _project(x: Array, kernel: ArrayLike, bias: ArrayLike | None = None) -> Array:
@@ -152,12 +209,8 @@ def _project(x: Array, kernel: ArrayLike, bias: ArrayLike | None = None) -> Arra
     return rows.reshape(*x.shape[:-1], -1)
 
 
-def _scale_tokens(x: Array, mask: ArrayLike) -> Array:
-    mask = stop_gradient(jnp.asarray(mask, x.dtype))
-    tokens, heads = x.shape[-3:-1]
-    if mask.shape not in ((tokens,), (heads, tokens)):
-        raise ValueError(f"mask must be [{tokens}] or [{heads}, {tokens}]; got {list(mask.shape)}.")
-    return x * jnp.broadcast_to(jnp.atleast_2d(mask).T[..., None], x.shape)
+def _masked(x: Array, mask: Float[Array, "tokens #heads 1"]) -> Array:
+    return x * jnp.broadcast_to(mask[: x.shape[-3]], x.shape).astype(x.dtype)
 
 
 @jax.custom_jvp

@@ -18,6 +18,7 @@ from clvit.models import classifier, networks, pretrained
 from clvit.models.pretrained import Pretrained
 from clvit.training.drift import Drift
 from clvit.training.phase import Stage
+from clvit.training.surveys import sharing_passes
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,9 @@ class Plan:
         config, evaluator = self.setup.config, self.setup.evaluator
         drift = Drift(evaluator, tasks[0].test)
         return [
-            [*self.learner.stages(task), *heads.stages(config, evaluator, task), drift]
+            sharing_passes(
+                [*self.learner.stages(task), *heads.stages(config, evaluator, task), drift]
+            )
             for task in tasks
         ]
 
@@ -63,7 +66,9 @@ def make_plan(config: ConfigDict) -> Plan:
     sizes = splits.task_sizes(num_classes, data.num_tasks, data.first_task_size, data.task_sizes)
     backbone = pretrained.load(config.model.weights, size) if config.model.weights else None
     dtype = jnp.dtype(networks.resolve_precision(config.precision))
-    model = classifier.build(config.model, num_classes, dtype, backbone)
+    model = networks.for_training(
+        classifier.build(config.model, num_classes, dtype, backbone), config
+    )
     learner = (config.learner or METHODS[config.method])(Setup(config, model, tuple(sizes)))
     plan = Plan(dataset, learner, backbone)
     stages = plan.stages(splits.cut(dataset, plan.setup.task_sizes))  # Either may refuse.

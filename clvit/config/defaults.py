@@ -15,6 +15,8 @@ def default_config() -> ConfigDict:
             "precision": "auto",
             "batch_size": 256,
             "micro_batches": 1,
+            "remat": False,
+            "fused_attention": False,
             "checkpoint_seconds": 300.0,
             "data": {
                 "source": "cifar100",

@@ -19,6 +19,8 @@ from clvit.errors import UserError, did_you_mean
 OPERATIONAL = (
     "checkpoint_seconds",
     "micro_batches",
+    "remat",
+    "fused_attention",
     "data.cache_mb",
     "data.token_cache_mb",
     "data.workers",

@@ -16,18 +16,18 @@ from clvit.heads import refinement, statistics
 from clvit.heads.statistics import Features, Labels, Linear
 from clvit.training.evaluation import Evaluator
 from clvit.training.phase import Stage, State
+from clvit.training.surveys import Survey
 
 
 def stages(config: ConfigDict, evaluator: Evaluator, task: Task) -> list[Stage]:
     """Returns what has to follow the learner's stages of `task`."""
     names = [name for name in heads.wanted(config) if name != heads.TRAINED_HEAD]
 
-    def fit_all(state: State) -> State:
-        features = evaluator.head_inputs(state["params"], task.train)
+    def fit_all(state: State, features: Features) -> State:
         state = with_images(state, features, task.train.labels, names)
         return state | {"heads": {name: fit(name, state, config, task.index) for name in names}}
 
-    return [fit_all] if names else []
+    return [Survey(evaluator, task.train, evaluator.head_inputs, fit_all)] if names else []
 
 
 def with_images(state: State, features: Features, labels: Labels, names: Sequence[str]) -> State:

@@ -1,15 +1,16 @@
 """ARCL-ViT: Seq-FT whose updates of Wq, Wk and Wv spare what earlier tasks attended to."""
 
 import dataclasses
-import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, Float, PyTree
 
 import arcl_jax
-from clvit.data.streams import Batch, example_seeds, seed_for
+from clvit.data.streams import Batch, seed_for
 from clvit.data.tasks import Task
 from clvit.errors import UserError
 from clvit.learners.base import Setup
@@ -17,6 +18,7 @@ from clvit.learners.task_heads import SeqFT
 from clvit.models import classifier, vit
 from clvit.models.attention_maps import attention_maps
 from clvit.models.layers import Tokens
+from clvit.models.self_attention import Bias, Kernel
 from clvit.training.phase import (
     BatchLoss,
     FlatParams,
@@ -27,6 +29,7 @@ from clvit.training.phase import (
     State,
     Terms,
 )
+from clvit.training.surveys import Survey
 
 _AXES = {"released": "query", "paper": "key"}
 
@@ -61,23 +64,20 @@ class ARCL(SeqFT):
         )
 
     def retain(self, task: Task) -> list[Stage]:
-        return [*super().retain(task), functools.partial(self._add_masks, task)]
+        seed = seed_for(self.setup.config.seed, task.index, "masks")
+        masks = Survey(self.setup.evaluator, task.train, self._image_masks, _add_masks, seed)
+        return [*super().retain(task), masks]
 
     def _probed_loss(self, params: PyTree, context: PyTree, batch: Batch) -> tuple[Scalar, Terms]:
         axis = self.options.axis or _AXES[self.options.reading]
 
-        def attention(
-            layer: int, x: Tokens, kernel: vit.Kernel, bias: vit.Bias, heads: int
-        ) -> Tokens:
-            probe, mask = (
-                context["probes"][self._kernels[layer]].astype(x.dtype),
-                context["masks"][layer],
-            )
+        def attention(layer: int, x: Tokens, kernel: Kernel, bias: Bias, **options: Any) -> Array:
+            probe, mask = context["probes"][self._kernels[layer]], context["masks"][layer]
             return arcl_jax.retained_attention(
-                x, kernel, bias, probe, mask, num_heads=heads, axis=axis
+                x, kernel, bias, probe.astype(x.dtype), mask, axis=axis, **options
             )
 
-        model = classifier.with_attention(self.setup.model, attention).using(params)
+        model = classifier.with_spec(self.setup.model, attention=attention).using(params)
         outputs = self.outputs(params, context, model.features(batch["image"]))
         return self.mean_loss(outputs, context, batch), {"mask_mean": context["masks"].mean()}
 
@@ -95,16 +95,6 @@ class ARCL(SeqFT):
         return optax.chain(
             self.optimizer(rate), arcl_jax.scale_by_gradient_ratio(self.options.clip)
         )
-
-    def _add_masks(self, task: Task, state: State) -> State:
-        seeds = example_seeds(
-            seed_for(self.setup.config.seed, task.index, "masks"), len(task.train)
-        )
-        masks = self.setup.evaluator.collect(
-            self._image_masks, (state["params"],), task.train, seeds
-        )
-        before = arcl_jax.MaskMean(**state["masks"]) if "masks" in state else None
-        return state | {"masks": jax.device_get(arcl_jax.update_mask_mean(before, masks)._asdict())}
 
     def _image_masks(
         self, params: PyTree, batch: Batch
@@ -125,3 +115,8 @@ class ARCL(SeqFT):
 
         attention = attention_maps(self.setup.model, params, batch["image"], options.per_head)
         return jax.vmap(of_one)(attention, batch["seed"])
+
+
+def _add_masks(state: State, masks: Float[np.ndarray, "images layers *heads tokens"]) -> State:
+    before = arcl_jax.MaskMean(**state["masks"]) if "masks" in state else None
+    return state | {"masks": jax.device_get(arcl_jax.update_mask_mean(before, masks)._asdict())}

@@ -17,18 +17,22 @@ from clvit.training.phase import Stage
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
-    """What every learner is made from: the config, the model, and each task's number of classes."""
+    """What every learner is made from: the config, the model, and each task's number of classes.
+
+    A learner that never changes the backbone sets `is_frozen`, and its features are then reused.
+    """
 
     config: ConfigDict
     model: Classifier
     task_sizes: tuple[int, ...]
+    is_frozen: bool = False
 
     @functools.cached_property
     def evaluator(self) -> Evaluator:
         """Runs the model without training it."""
         transform = Transform(self.model.image_size, **self.config.augment)
         piece = math.ceil(self.config.batch_size / self.config.micro_batches)
-        return Evaluator(self.model, transform, piece)
+        return Evaluator(self.model, transform, piece, self.is_frozen)
 
     def engine(self) -> Engine:
         """Returns an engine for the learner's phases."""

@@ -69,7 +69,7 @@ class Frozen(SeqFT):
     """Never changes the backbone. It trains the tasks' heads only if a test-time head uses them."""
 
     def __init__(self, setup: Setup):
-        super().__init__(setup)
+        super().__init__(dataclasses.replace(setup, is_frozen=True))
         self.trains = ("slot/*",)
 
     def trains_on(self, task: Task) -> bool:

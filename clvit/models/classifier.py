@@ -1,6 +1,7 @@
 """A backbone and a head, cut where the learners need to freeze and share."""
 
 import dataclasses
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -111,11 +112,12 @@ def build(
     )
 
 
-def with_attention(model: Classifier, attention: vit.AttentionFn) -> Classifier:
-    """Returns the same ViT with another attention routine."""
-    assert isinstance(model.encoder, vit.Encoder)
-    spec = dataclasses.replace(model.encoder.spec, attention=attention)
-    return model.clone(encoder=vit.Encoder(spec), readout=vit.Readout(spec))
+def with_spec(model: Classifier, **changes: Any) -> Classifier:
+    """Returns the same network, computed in another way: with another attention routine, say."""
+    spec = dataclasses.replace(model.encoder.spec, **changes)
+    return model.clone(
+        encoder=model.encoder.clone(spec=spec), readout=model.readout.clone(spec=spec)
+    )
 
 
 def with_task_tokens(model: Classifier, task_sizes: tuple[int, ...]) -> Classifier:

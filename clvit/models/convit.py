@@ -32,6 +32,7 @@ class Spec:
     drop_path: float
     stem: str = "linear"
     dtype: DTypeLike = jnp.float32
+    remat: bool = False
 
 
 def patch_offsets(side: int) -> Float[np.ndarray, "queries keys 3"]:
@@ -212,8 +213,9 @@ class Encoder(nn.Module):
         positions = self.param("positions", small_normal, (len(x) // batch, spec.width))
         x = x.astype(jnp.float32) + jnp.tile(positions, (batch, 1))
         noise = layers.uniform_noise(seeds if spec.drop_path else None, 0, (spec.depth, 2))
+        kind = nn.remat(GpsaBlock, static_argnums=(2,)) if spec.remat else GpsaBlock
         for index in range(spec.depth):
-            block = GpsaBlock(spec, spec.drop_path * index / spec.depth, name=f"block{index}")
+            block = kind(spec, spec.drop_path * index / spec.depth, name=f"block{index}")
             x = block(x, batch, None if noise is None else noise[:, index])
         return x.reshape(batch, -1, spec.width)
 

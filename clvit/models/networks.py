@@ -5,11 +5,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from ml_collections import ConfigDict
 
+from clvit.errors import UserError
 from clvit.models import classifier, convit, task_tokens, vit
 from clvit.models.classifier import Classifier, Head
 
 Network = dict[str, Any]
+_HOW = ("dtype", "attention", "fused_attention", "remat")  # How a spec is computed is not stored.
 
 
 def resolve_precision(precision: str) -> str:
@@ -19,6 +22,15 @@ def resolve_precision(precision: str) -> str:
     return "float32" if jax.default_backend() == "cpu" else "bfloat16"
 
 
+def for_training(model: Classifier, config: ConfigDict) -> Classifier:
+    """Applies the config's `remat` and `fused_attention`."""
+    if config.fused_attention:
+        if not config.model.weights or resolve_precision(config.precision) != "bfloat16":
+            raise UserError("fused_attention needs a pretrained ViT in bfloat16. Switch it off.")
+        model = classifier.with_spec(model, fused_attention=True)
+    return classifier.with_spec(model, remat=config.remat)
+
+
 def describe(model: Classifier) -> Network:
     """Returns all that `build` needs, as JSON holds it."""
     spec, head = model.encoder.spec, model.head
@@ -26,7 +38,7 @@ def describe(model: Classifier) -> Network:
     task_sizes = list(head.task_sizes) if isinstance(head, task_tokens.Heads) else []
     return {
         "kind": "vit" if isinstance(spec, vit.Spec) else "convit",
-        "spec": {name: getattr(spec, name) for name in names if name not in ("dtype", "attention")},
+        "spec": {name: getattr(spec, name) for name in names if name not in _HOW},
         "columns": head.classes if isinstance(head, Head) else sum(task_sizes),
         "task_tokens": task_sizes,
         "image_size": model.image_size,

@@ -5,7 +5,6 @@ The residual stream, the norms and the softmax are float32; `dtype` is that of t
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 
 import einops
@@ -14,14 +13,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from clvit.models import layers
+from clvit.models import layers, self_attention
 from clvit.models.layers import ClassAttention, Features, Images, Seeds, Tokens, small_normal
 
-Kernel = Float[Array, "width three_width"]
-Bias = Float[Array, " three_width"]
-# (layer, normalised tokens, kernel, bias, heads) -> self-attention before the output projection.
-AttentionFn = Callable[[int, Tokens, Kernel, Bias, int], Tokens]
-_ByHead = Float[Array, "batch heads tokens depth"]
+# Takes the arguments of `self_attention.plain`.
+AttentionFn = Callable[..., Array]
 
 ACTIVATIONS = {
     "gelu": layers.exact_gelu,
@@ -33,28 +29,9 @@ ACTIVATIONS = {
 }
 
 
-def _project(x: Tokens, kernel: Kernel, bias: Bias, heads: int) -> tuple[_ByHead, _ByHead, _ByHead]:
-    rows = x.reshape(-1, x.shape[-1]) @ kernel + bias[None]
-    q, k, v = einops.rearrange(rows, "(b n) (t h d) -> t b h n d", b=len(x), t=3, h=heads)
-    return q, k, v
-
-
-def _scores(
-    query: Float[Array, "batch heads queries depth"], key: Float[Array, "batch heads keys depth"]
-) -> Float[Array, "batch heads queries keys"]:
-    query = query / math.sqrt(query.shape[-1])
-    return jnp.einsum("bhqd,bhkd->bhqk", query, key, preferred_element_type=jnp.float32)
-
-
-def plain_attention(layer: int, x: Tokens, kernel: Kernel, bias: Bias, heads: int) -> Tokens:
-    """Ordinary multi-head self-attention."""
-    q, k, v = _project(x, kernel, bias, heads)
-    return einops.rearrange(nn.softmax(_scores(q, k)).astype(v.dtype) @ v, "b h n d -> b n (h d)")
-
-
 @dataclasses.dataclass(frozen=True)
 class Spec:
-    """A ViT's size and parts. `depth` counts all blocks."""
+    """A ViT's size and parts. `depth` counts all blocks. From `dtype` on, it is how to compute."""
 
     patch_size: int
     width: int
@@ -65,11 +42,13 @@ class Spec:
     epsilon: float
     layer_scale: bool
     dtype: DTypeLike = jnp.float32
-    attention: AttentionFn = plain_attention
+    attention: AttentionFn = self_attention.plain
+    fused_attention: bool = False
+    remat: bool = False
 
 
 class Block(nn.Module):
-    """A pre-norm block. The last one goes on with the class token alone after its attention."""
+    """A pre-norm block. In the last one, only the class token attends and goes on."""
 
     spec: Spec
     layer: int
@@ -80,22 +59,26 @@ class Block(nn.Module):
     ) -> tuple[Float[Array, "kept_rows width"], ClassAttention]:
         spec = self.spec
         norm = functools.partial(nn.LayerNorm, epsilon=spec.epsilon, dtype=spec.dtype)
-        kernel = self.param("qkv_kernel", small_normal, (spec.width, 3 * spec.width)).astype(
-            spec.dtype
-        )
-        bias = self.param("qkv_bias", nn.initializers.zeros, (3 * spec.width,)).astype(spec.dtype)
+        kernel = self.param("qkv_kernel", small_normal, (spec.width, 3 * spec.width))
+        bias = self.param("qkv_bias", nn.initializers.zeros, (3 * spec.width,))
         normed = norm(name="norm1")(x).reshape(batch, -1, spec.width)
-        mixed = spec.attention(self.layer, normed, kernel, bias, spec.heads)
+        inputs = normed, kernel.astype(spec.dtype), bias.astype(spec.dtype)
+        queries = 1 if self.layer == spec.depth - 1 else None
+        attend = self_attention.fused if spec.fused_attention and not queries else None
+        mixed = spec.attention(
+            self.layer, *inputs, num_heads=spec.heads, queries=queries, attend=attend
+        )
 
         # The routine keeps its probabilities to itself. XLA drops these lines unless their results
         # are used, and then shares the projection with it.
-        q, k, _ = _project(normed, kernel, bias, spec.heads)
-        over_patches = nn.softmax(_scores(q[:, :, :1], k[:, :, 1:])).swapaxes(1, 2)
+        q, k, _ = self_attention.project(*inputs, spec.heads, queries)
+        over_patches = nn.softmax(self_attention.scores(q[:, :1], k[:, 1:])).swapaxes(1, 2)
         if self.is_mutable_collection("intermediates"):
-            self.sow("intermediates", "attention", nn.softmax(_scores(q, k)))
+            q = self_attention.project(*inputs, spec.heads, None)[0]
+            self.sow("intermediates", "attention", nn.softmax(self_attention.scores(q, k)))
 
-        if self.layer == spec.depth - 1:
-            x, mixed = x.reshape(mixed.shape)[:, 0], mixed[:, 0]
+        if queries:
+            x = x.reshape(normed.shape)[:, 0]
         out = nn.Dense(spec.width, kernel_init=small_normal, dtype=spec.dtype, name="out")
         x += self._scaled("scale1", out(mixed.reshape(x.shape)))
         mlp = layers.Mlp(spec.hidden, spec.dtype, ACTIVATIONS[spec.activation], name="mlp")
@@ -120,8 +103,9 @@ class Encoder(nn.Module):
         class_token = self.param("class_token", small_normal, (spec.width,))
         x = jnp.concatenate([einops.repeat(class_token, "w -> b 1 w", b=batch), patches], axis=1)
         x = (x + self.param("positions", small_normal, x.shape[1:])[None]).reshape(-1, spec.width)
+        block = nn.remat(Block, static_argnums=(2,)) if spec.remat else Block
         for layer in range(spec.depth - 1):
-            x, _ = Block(spec, layer, name=f"block{layer}")(x, batch)
+            x, _ = block(spec, layer, name=f"block{layer}")(x, batch)
         return x.reshape(batch, -1, spec.width)
 
 

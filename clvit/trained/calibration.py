@@ -125,7 +125,7 @@ def _has_partial_probes(model: Trained) -> bool:
     if model.config["head"] not in heads.CLOSED_FORM:
         return True
     probed = np.unique(model.state["probes"]["labels"])
-    return len(probed) < np.count_nonzero(model.state["statistics"]["counts"])
+    return len(probed) < len(_live(model.state["statistics"]))
 
 
 def _live(kept: Statistics) -> Labels:

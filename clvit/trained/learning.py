@@ -86,6 +86,7 @@ def _with_room(
             weights = pretrained.load(config.model.weights, config.model.image_size)
         dtype = jnp.dtype(networks.resolve_precision(config.precision))
         network = classifier.build(config.model, columns, dtype, weights)
+    network = networks.for_training(network, config)
     learner = (config.learner or METHODS[config.method])(Setup(config, network, sizes))
     network = learner.setup.model
     if before:

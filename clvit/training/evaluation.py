@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -33,11 +33,16 @@ class Score(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Evaluator:
-    """Runs a model in evaluation mode over every example, on all devices."""
+    """Runs a model in evaluation mode over every example, on all devices.
+
+    If the backbone `is_frozen`, each test image goes through it once a run, not once a task.
+    """
 
     model: Classifier
     transform: Transform
     batch_size: int
+    is_frozen: bool = False
+    _kept: list[_Rows] = dataclasses.field(default_factory=list, init=False)
 
     def collect(
         self,
@@ -56,14 +61,19 @@ class Evaluator:
         """Returns the backbone's output for one augmented view of each example."""
         return self.collect(self._features, (params,), examples, seeds, augment=True)
 
-    def head_inputs(self, params: PyTree, examples: Examples) -> _Rows:
-        """Returns what a test-time head sees of each example."""
-        return self.collect(self._head_inputs, (params,), examples)
+    def head_inputs(self, params: PyTree, batch: Batch) -> Features:
+        """Returns what a test-time head sees of a batch."""
+        return self.model.using(params).head_inputs(batch["image"])
 
     def score(self, state: State, tasks: Sequence[Task]) -> dict[str, Score]:
         """Scores each head on the tasks' test images, choosing among all the tasks' classes."""
         test = Examples.joined([task.test for task in tasks])
         arguments = state["params"], state.get("heads", {}), np.int32(tasks[-1].classes.stop)
+        if self.is_frozen:
+            batches = self._feature_batches(state["params"], test)
+            answers = devices.concatenate(devices.map_batches(self._predict, arguments, batches))
+        else:
+            answers = self.collect(self._predict, arguments, test)
         task_of = np.repeat(np.arange(len(tasks)), [len(task.classes) for task in tasks])
         truth, count = task_of[test.labels], len(tasks)
         return {
@@ -74,21 +84,33 @@ class Evaluator:
                 .reshape(count, count)
                 .tolist(),
             )
-            for name, (answer, rank) in self.collect(self._predict, arguments, test).items()
+            for name, (answer, rank) in answers.items()
         }
 
     def _features(self, params: PyTree, batch: Batch) -> Features:
         return self.model.using(params).features(batch["image"])
 
-    def _head_inputs(self, params: PyTree, batch: Batch) -> Features:
-        return self.model.using(params).head_inputs(batch["image"])
+    def _feature_batches(self, params: PyTree, test: Examples) -> Iterator[Batch]:
+        """Yields batches that hold features, which are computed only for images that are new."""
+        size, share = self.batch_size, devices.share_of(self.batch_size)
+        # A short batch is done again, so that a resumed run, which starts empty, has the same ones.
+        del self._kept[self._kept_images() // size :]
+        if len(rest := np.arange(self._kept_images(), len(test))):
+            features = self.collect(self._features, (params,), test.take(rest))
+            self._kept.extend(np.split(features, range(size, len(features), size)))
+        for start, features in zip(range(0, len(test), size), self._kept, strict=True):
+            rows, weight = share.rows(len(features))
+            yield {"features": features[rows], "label": test.labels[start + rows], "weight": weight}
+
+    def _kept_images(self) -> int:
+        return sum(map(len, self._kept))
 
     def _predict(
         self, params: PyTree, heads: PyTree, seen: Count, batch: Batch
     ) -> dict[str, tuple[Int[Array, " batch"], Int[Array, " batch"]]]:
         """Returns each head's answer, and how many classes it puts before the right one."""
         model = self.model.using(params)
-        features = model.features(batch["image"])
+        features = batch["features"] if self.is_frozen else model.features(batch["image"])
         # A discriminant's logits are small differences of large sums.
         product = functools.partial(jnp.dot, model.head.inputs(features), precision="highest")
         by_head = {name: product(own["kernel"]) + own["bias"][None] for name, own in heads.items()}

@@ -10,11 +10,20 @@ GOLDEN = golden("arcl")
 AXES = ["key", "query"]
 
 
-def gradients(axis, mask=GOLDEN["mask"], probe=0.0, dtype=jnp.float32):
+def gradients(
+    axis,
+    mask=GOLDEN["mask"],
+    probe=0.0,
+    dtype=jnp.float32,
+    cotangent=GOLDEN["cotangent"],
+    **options,
+):
     def loss(x, kernel, probe):
         bias = GOLDEN["bias"].astype(dtype)
-        output = arcl_jax.retained_attention(x, kernel, bias, probe, mask, num_heads=3, axis=axis)
-        return (output * GOLDEN["cotangent"]).sum(), output
+        output = arcl_jax.retained_attention(
+            x, kernel, bias, probe, mask, num_heads=3, axis=axis, **options
+        )
+        return (output * cotangent[:, : output.shape[1]]).sum(), output
 
     arguments = GOLDEN["x"], GOLDEN["kernel"], np.full((12, 36), probe)
     return jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True))(
@@ -24,12 +33,24 @@ def gradients(axis, mask=GOLDEN["mask"], probe=0.0, dtype=jnp.float32):
 
 @pytest.mark.parametrize("axis", AXES)
 @pytest.mark.parametrize("probe", [0.0, np.nan])
-def test_matches_golden_whatever_the_probe_holds(axis, probe):
-    (x_grad, plain, masked), output = gradients(axis, probe=probe)
+@pytest.mark.parametrize("attend", [None, jax.nn.dot_product_attention])
+def test_matches_golden_whatever_the_probe_holds(axis, probe, attend):
+    (x_grad, plain, masked), output = gradients(axis, probe=probe, attend=attend)
     np.testing.assert_allclose(output, GOLDEN["output"], atol=1e-4)
     np.testing.assert_allclose(x_grad, GOLDEN["x_grad"], atol=1e-4)
     np.testing.assert_allclose(plain, GOLDEN["kernel_grad"], atol=1e-4)
     np.testing.assert_allclose(masked, GOLDEN[f"masked_grad_{axis}"], atol=1e-4)
+
+
+@pytest.mark.parametrize("axis", AXES)
+@pytest.mark.parametrize("attend", [None, jax.nn.dot_product_attention])
+def test_leading_queries_give_what_all_do_when_the_rest_go_unused(axis, attend):
+    grads, output = gradients(axis, queries=4, attend=attend)
+    expected, _ = gradients(axis, cotangent=GOLDEN["cotangent"] * (np.arange(10) < 4)[:, None])
+    np.testing.assert_allclose(output, GOLDEN["output"][:, :4], atol=1e-4)
+    for ours, theirs in zip(grads, expected, strict=True):
+        assert theirs.any()
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
 @pytest.mark.parametrize("axis", AXES)

@@ -65,7 +65,8 @@ def test_two_hosts_train_one_run_and_survive_a_kill(runner, tmp_path, spec, kept
     with two_hosts(spec, folder) as both:
         wait_for_save(both[0], folder, lambda run: run["task"] == 1 and run["step"])
         both[1].kill()
-        assert both[0].wait(timeout=300)
+        if spec == TINY_VIT:  # JAX takes 100 seconds to give a host up, so once is enough.
+            assert both[0].wait(timeout=300)
     with two_hosts(spec, folder) as both:
         wait_for_save(both[0], folder)
         both[1].send_signal(signal.SIGTERM)

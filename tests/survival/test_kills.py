@@ -79,7 +79,7 @@ def test_a_signal_ends_the_process_with_its_status(tmp_path, number):
     [
         (Training, "read_metrics", 8, (1, 1, 2)),  # In a step.
         (Evaluator, "collect", 1, (0, 3, 0)),  # In the mask pass.
-        (Evaluator, "score", 2, (1, 6, 0)),
+        (Evaluator, "score", 2, (1, 5, 0)),
     ],
 )
 def test_a_signal_saves_and_the_run_goes_on_exactly(

@@ -1,0 +1,1 @@
+"""The papers' steps in eager PyTorch, written from their descriptions."""

@@ -1,0 +1,80 @@
+"""What is compared, and what both sides of a comparison are given and give back."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+Flat = dict[str, np.ndarray]  # By our parameters' paths.
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """One phase of a config's last task, against a baseline.
+
+    Attributes:
+        config: A shipped config's name.
+        overrides: Changes to it.
+        phase: The phase's name.
+        cpu_batch: The batch size on a CPU. An accelerator takes the config's, which is the paper's.
+        baseline: A class under `benchmarks.baselines`.
+        batches: If not 0, our side runs the whole phase, with this many in an epoch.
+    """
+
+    config: str
+    overrides: Mapping[str, str]
+    phase: str
+    cpu_batch: int
+    baseline: str
+    batches: int = 0
+
+
+_PHASES = {"method": "hc2d", "hc2d.placement": "only"}
+CASES = {
+    "arcl_step": Case("arcl_cifar", {}, "train", 8, "arcl.Step"),
+    "dytox_step_10": Case("hc2d_cifar", {"method": "dytox"}, "train", 32, "dytox.Step"),
+    "dytox_step_50": Case(
+        "hc2d_cifar", {"method": "dytox", "data.num_tasks": "50"}, "train", 32, "dytox.Step"
+    ),
+    "dytox_step_joint": Case("hc2d_cifar", {"method": "dytox"}, "train", 32, "dytox.JointStep"),
+    "hc2d_phase_streamed": Case("hc2d_cifar", _PHASES, "consolidate", 32, "hc2d.Step"),
+    "hc2d_phase_cached": Case(
+        "hc2d_cifar", _PHASES | {"hc2d.views": "1"}, "consolidate", 32, "hc2d.Step", batches=16
+    ),
+}
+SEQ_FT = dataclasses.replace(CASES["arcl_step"], overrides={"method": "seq_ft"})
+
+
+class Inputs(NamedTuple):
+    """All that a step depends on, as NumPy arrays and plain values."""
+
+    config: dict[str, Any]  # By dotted key.
+    spec: dict[str, Any]
+    trained: Flat
+    frozen: Flat
+    context: Flat  # Teachers, masks and the task's place.
+    batch: Flat  # Normalised images, labels, and the noise that decides drop-path.
+    rate: float
+    is_gpu: bool
+
+
+class FirstStep(NamedTuple):
+    """What the first step computed."""
+
+    loss: float
+    gradients: Flat
+    updates: Flat  # They carry ARCL's ratio, and so its masked gradient.
+
+
+class Side(Protocol):
+    """Ours or a baseline."""
+
+    def first_step(self) -> FirstStep:
+        """Takes the step that is checked."""
+
+    def run(self) -> int:
+        """Takes what is timed, waits for its end, and returns how many images it trained on."""
+
+    def device_peak_bytes(self) -> int | None:
+        """Returns an accelerator's peak memory."""

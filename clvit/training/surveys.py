@@ -1,0 +1,73 @@
+"""Stages that look at each image of a task once, and how several of them share a pass."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from jaxtyping import PyTree
+
+from clvit.data.examples import Examples
+from clvit.data.streams import Batch, example_seeds
+from clvit.training.evaluation import Evaluator
+from clvit.training.phase import Stage, State
+
+Measure = Callable[[PyTree, Batch], PyTree]
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    """A stage that measures every unaugmented image, and leaves the parameters as they are.
+
+    Attributes:
+        evaluator: Makes the pass.
+        examples: The images.
+        measure: Maps (params, batch) to rows, one for each image. It is compiled once a run.
+        keep: Puts all the rows, or a summary of them, into the state.
+        seed: If `measure` draws at random, this gives each image its "seed".
+    """
+
+    evaluator: Evaluator
+    examples: Examples
+    measure: Measure
+    keep: Callable[[State, PyTree], State]
+    seed: int | None = None
+
+    def __call__(self, state: State) -> State:
+        seeds = None if self.seed is None else example_seeds(self.seed, len(self.examples))
+        rows = self.evaluator.collect(self.measure, (state["params"],), self.examples, seeds)
+        return self.keep(state, rows)
+
+
+def sharing_passes(stages: Sequence[Stage]) -> list[Stage]:
+    """Joins neighbouring surveys of the same images. XLA then runs the model once for both."""
+    joined: list[Stage] = []
+    for stage in stages:
+        last = joined[-1] if joined else None
+        if (
+            isinstance(last, Survey)
+            and isinstance(stage, Survey)
+            and last.examples is stage.examples
+            and stage.seed is None
+        ):
+            joined[-1] = _together(last, stage)
+        else:
+            joined.append(stage)
+    return joined
+
+
+@dataclasses.dataclass(frozen=True)
+class _Both:
+    """Unlike a closure, it equals its like from another task, and so is not compiled again."""
+
+    first: Measure
+    second: Measure
+
+    def __call__(self, params: PyTree, batch: Batch) -> tuple[PyTree, PyTree]:
+        return self.first(params, batch), self.second(params, batch)
+
+
+def _together(first: Survey, second: Survey) -> Survey:
+    return dataclasses.replace(
+        first,
+        measure=_Both(first.measure, second.measure),
+        keep=lambda state, rows: second.keep(first.keep(state, rows[0]), rows[1]),
+    )
