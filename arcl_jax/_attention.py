@@ -131,7 +131,7 @@ def _opened(
         shadow = _scores(query_probe, _masked(stop_gradient(key), mask))
         key = _graft(key, _masked(key_probe, mask))
         value = _graft(value, _masked(value_probe, mask))
-    weights = jax.nn.softmax(_graft(_scores(query, key), shadow))
+    weights = _softmax(_graft(_scores(query, key), shadow))
     if axis == "key":
         return _mix(weights, value)
     return _graft(_mix(weights, value), _masked(_mix(stop_gradient(weights), value_probe), mask))
@@ -211,6 +211,18 @@ def _project(x: Array, kernel: ArrayLike, bias: ArrayLike | None = None) -> Arra
 
 def _masked(x: Array, mask: Float[Array, "tokens #heads 1"]) -> Array:
     return x * jnp.broadcast_to(mask[: x.shape[-3]], x.shape).astype(x.dtype)
+
+
+@jax.custom_jvp
+def _softmax(scores: Array) -> Array:
+    """Keeps only its result for the backward pass. `jax.nn.softmax` keeps the exponentials too."""
+    return jax.nn.softmax(scores)
+
+
+@_softmax.defjvp
+def _softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    weights, (tangent,) = _softmax(*primals), tangents
+    return weights, weights * (tangent - (weights * tangent).sum(-1, keepdims=True))
 
 
 @jax.custom_jvp

@@ -87,6 +87,12 @@ class Ours:
         """Returns the arithmetic that this side needs."""
         return arithmetic.per_image(self._config, networks.describe(self._setup.model))
 
+    def program(self) -> str:
+        """Returns the step as XLA has compiled it."""
+        with devices.computing(self._precision, 1):
+            step: Any = self._training.take_step
+            return step.lower(self._training.carry, *self._arguments).compile().as_text()
+
     def first_step(self) -> FirstStep:
         before = devices.unreplicate(self._training.carry.trained)
         loss = float(devices.unreplicate(self._step())["loss"].compute())

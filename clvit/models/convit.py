@@ -90,7 +90,8 @@ class GatedPositionalAttention(nn.Module):
         )
         by_position = position(patch_offsets(math.isqrt(q.shape[2]))).transpose(2, 0, 1)
         gate = nn.sigmoid(self.param("gate", nn.initializers.ones, (spec.heads,)))[:, None, None]
-        attention = (1 - gate[None]) * nn.softmax(scores) + (gate * nn.softmax(by_position))[None]
+        by_content = (1 - gate[None]) * layers.softmax(scores)
+        attention = by_content + (gate * nn.softmax(by_position))[None]
         self.sow("intermediates", "attention", attention)
         mixed = jnp.einsum("bhqk,bhkd->bhqd", attention.astype(v.dtype), v)
         return dense(name="out")(einops.rearrange(mixed, "b h n d -> (b n) (h d)"))

@@ -34,6 +34,18 @@ def exact_gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     return x * (1 + jax.lax.erf(x * math.sqrt(0.5))) / 2
 
 
+@jax.custom_jvp
+def softmax(scores: Array) -> Array:
+    """Keeps only its result for the backward pass. `jax.nn.softmax` keeps the exponentials too."""
+    return jax.nn.softmax(scores)
+
+
+@softmax.defjvp
+def _softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    weights, (tangent,) = softmax(*primals), tangents
+    return weights, weights * (tangent - (weights * tangent).sum(-1, keepdims=True))
+
+
 def to_patches(images: Images, patch_size: int) -> Float[Array, "batch_patches pixels"]:
     """Cuts images into flat patches, one a row. Dense layers are fastest on a single matrix."""
     return einops.rearrange(
@@ -77,4 +89,5 @@ class Mlp(nn.Module):
     def __call__(self, x: Float[Array, "rows width"]) -> Float[Array, "rows width"]:
         hidden = nn.Dense(self.hidden, kernel_init=small_normal, dtype=self.dtype, name="up")(x)
         down = nn.Dense(x.shape[-1], kernel_init=small_normal, dtype=self.dtype, name="down")
-        return down(self.activation(hidden))
+        # The backward pass computes the activation again, which is cheaper than keeping its parts.
+        return down(jax.checkpoint(self.activation)(hidden))

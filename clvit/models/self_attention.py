@@ -4,12 +4,11 @@ import math
 from collections.abc import Callable
 
 import einops
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from clvit.models.layers import Tokens
+from clvit.models.layers import Tokens, softmax
 
 Kernel = Float[Array, "width three_width"]
 Bias = Float[Array, " three_width"]
@@ -32,7 +31,7 @@ def plain(
     q, k, v = project(x, kernel, bias, num_heads, queries)
     if attend:
         return einops.rearrange(attend(q, k, v), "b n h d -> b n (h d)")
-    mixed = nn.softmax(scores(q, k)).astype(v.dtype) @ v.swapaxes(1, 2)
+    mixed = softmax(scores(q, k)).astype(v.dtype) @ v.swapaxes(1, 2)
     return einops.rearrange(mixed, "b h n d -> b n (h d)")
 
 

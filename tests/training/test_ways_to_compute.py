@@ -47,7 +47,7 @@ def test_remat_gives_the_same_gradients(runner, run):
     (plain, before), (ours, after) = (
         gradients(next(second_task(runner, run, f"remat={remat}"))) for remat in (False, True)
     )
-    assert "prevent_cse" in after and "prevent_cse" not in before
+    assert after.count("dot_general") > before.count("dot_general")
     for one, other in zip(ours, plain, strict=True):
         np.testing.assert_allclose(one, other, atol=1e-6)
 
