@@ -12,6 +12,8 @@ class InJax:
     def __init__(self) -> None:
         import jax
 
+        if jax.device_count() > 1:
+            raise SystemExit("The baselines use one device, so JAX must see just one.")
         self.is_gpu = jax.default_backend() == "gpu"
         self.device = jax.devices()[0].device_kind
         dtype = "bfloat16" if self.is_gpu else "float32"

@@ -45,7 +45,7 @@ class Worker:
         return self._pool.submit(_rate).result()
 
     def reset_peak(self) -> None:
-        """Forgets the memory that building and checking took."""
+        """Forgets the host memory that building and checking took."""
         self._pool.submit(_reset_peak).result()
 
     def peak_bytes(self) -> int:
@@ -63,7 +63,8 @@ def _build(name: str, *arguments: Any) -> None:
     global _side
     process.configure()  # The baselines gain from its setting of the allocator too.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
+    # Our step would spread over all GPUs, and the baselines use one.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     module, _, kind = name.rpartition(".")
     _side = getattr(importlib.import_module(f"benchmarks.{module}"), kind)(*arguments)
 

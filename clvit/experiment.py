@@ -12,7 +12,7 @@ from clu import parameter_overview
 from ml_collections import ConfigDict
 from tensorboardX import SummaryWriter
 
-from clvit import files, provenance
+from clvit import files, provenance, store
 from clvit import workdir as workdirs
 from clvit.config.checks import check
 from clvit.data import tasks as splits
@@ -31,6 +31,8 @@ from clvit.training.phase import State
 log = logging.getLogger(__name__)
 
 _LogScalar = Callable[[str, float, int], None]
+# Files may move between two starts of a run. Their digests say whether they are the same.
+_PATHS = ("data.source", "data.train_list", "data.test_list", "model.weights")
 
 
 def prepare(config: ConfigDict) -> None:
@@ -47,28 +49,37 @@ def run(config: ConfigDict, workdir: Path, advice: str = "") -> dict[str, Any]:
     check(config)
     precision = networks.resolve_precision(config.precision)
     log.info("Running %s on %s in %s.", config.method, devices.describe(), precision)
-    workdirs.refuse_other_config(workdir, config)
-    if workdirs.is_finished(workdir):
-        return _finished(config, workdir)
+    workdirs.refuse_other_config(workdir, config, but=_PATHS)
+    if outcome := _whole_results(workdir):
+        _check_finished(config, workdir, outcome)
+        return outcome
     plan = make_plan(config)
     with _claimed(workdir), devices.computing(precision, config.micro_batches):
-        workdirs.refuse_other_config(workdir, config)  # A run may have come and gone meanwhile.
-        if devices.is_first_host():
-            workdirs.describe_run(workdir, config, devices.describe(), precision)
+        workdirs.refuse_other_config(workdir, config, but=_PATHS)  # A run may have come and gone.
         return _train(plan, workdir, advice)
 
 
-def _finished(config: ConfigDict, workdir: Path) -> dict[str, Any]:
-    outcome = files.read_json(workdir / "results.json")
+def _whole_results(workdir: Path) -> dict[str, Any] | None:
+    """Returns a finished run's results. If they or its model are damaged, it has to end again."""
+    if not workdirs.is_finished(workdir):
+        return None
+    with contextlib.suppress(store.Damaged, ValueError):
+        kept = store.Store(workdir)
+        kept.arrays(kept.record() or {})
+        return files.read_json(workdir / "results.json")
+    return None
+
+
+def _check_finished(config: ConfigDict, workdir: Path, outcome: dict[str, Any]) -> None:
     try:
-        dataset = splits.open_dataset(config)
-    except UserError:  # Its results stand without the data.
-        log.warning("The data could not be opened, so it was not compared with the run's.")
+        origin = make_plan(config).origin()
+    except UserError:  # Its results stand without them, unless others have been asked for.
+        workdirs.refuse_other_config(workdir, config)
+        log.warning("The data or the weights could not be opened, so they were not compared.")
     else:
-        _refuse_changes(workdir, outcome, {"data_sha256": dataset.sha256()})
+        _refuse_changes(workdir, outcome, origin)
     log.info("%s is finished, so nothing is trained.", workdir)
     _note_other_code(outcome["code_sha256"])
-    return outcome
 
 
 @contextlib.contextmanager
@@ -89,6 +100,9 @@ def _claimed(workdir: Path) -> Iterator[None]:
 def _train(plan: Plan, workdir: Path, advice: str) -> dict[str, Any]:
     setup, config, checkpoints = plan.setup, plan.setup.config, Checkpoints(workdir)
     record, state = _begin(plan, checkpoints, workdir)
+    if devices.is_first_host():
+        precision = networks.resolve_precision(config.precision)
+        workdirs.describe_run(workdir, config, devices.describe(), precision)
     tasks = splits.cut(splits.cached(plan.dataset, config.data.cache_mb), setup.task_sizes)
     with _events(workdir) as log_scalar:
         evaluate = functools.partial(_evaluate, setup, tasks, record, log_scalar)
@@ -117,6 +131,12 @@ def _begin(plan: Plan, checkpoints: Checkpoints, workdir: Path) -> tuple[Record,
         )
     if restored:
         _refuse_changes(workdir, record.origin, origin)
+        if (model := checkpoints.restored_model) and model["change"] != saved.BY_ITS_RUN:
+            raise UserError(
+                f"{workdir} has become another model by {model['change']}, so its run cannot end "
+                "again. Choose a new --workdir."
+            )
+        restored[1].pop("learned", None)  # A stop after the last save leaves it behind.
         log.info("Resuming %s after %d task(s).", workdir, record.task)
         _note_other_code(record.code_sha256)
         record.resumes += 1

@@ -73,7 +73,11 @@ class Store:
 
     def commit(self, notes: _Json, entries: Arrays) -> None:
         """Makes `notes` and `entries` the newest commit, and deletes what only older ones need."""
-        before = self._current = self._current or self.record()
+        if not self._current:  # Nothing is reused unread, and a damaged commit is just replaced.
+            with contextlib.suppress(Damaged):
+                if record := self.record():
+                    self.arrays(record)
+        before = self._current
         number = max(self._numbers(), default=0) + 1
         known = {
             (key, digest): folder
@@ -122,10 +126,13 @@ class Store:
         self._current = record
 
     def _prune(self) -> None:
-        records = filter(None, (self._current, self.record(PREVIOUS)))
+        records = [self._current]
+        for name in (RECORD, PREVIOUS):
+            with contextlib.suppress(Damaged):
+                records.append(self.record(name))
         needed = {
             folder
-            for record in records
+            for record in filter(None, records)
             for keys in record["arrays"].values()
             for folder, _ in keys.values()
         }

@@ -1,7 +1,7 @@
 """A run's or a model's folder: who may write to it, and what it says about how it was made."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -48,14 +48,20 @@ def changes(before: Mapping[str, Any], config: ConfigDict) -> dict[str, str]:
     }
 
 
-def refuse_other_config(workdir: Path, config: ConfigDict) -> None:
-    """Raises if `workdir` holds a model, or a saved run whose results `config` would change."""
+def refuse_other_config(workdir: Path, config: ConfigDict, but: Collection[str] = ()) -> None:
+    """Raises if `workdir` holds a model, or a run that differs in any key `but` those given."""
     if not has_save(workdir):
         return
     if not (workdir / "config.json").exists():
         raise UserError(f"{workdir} holds a model, not a run. Choose a new --workdir.")
-    if changed := changes(files.read_json(workdir / "config.json"), config):
-        lines = [f"{workdir} holds a run with another config:", *changed.values()]
+    try:
+        changed = changes(files.read_json(workdir / "config.json"), config)
+    except ValueError as error:
+        raise UserError(
+            f"{workdir / 'config.json'} is damaged. Restore it, or choose a new --workdir."
+        ) from error
+    if lines := [line for key, line in changed.items() if key not in but]:
+        lines.insert(0, f"{workdir} holds a run with another config:")
         raise UserError("\n".join([*lines, "Choose a new --workdir, or delete that one."]))
 
 

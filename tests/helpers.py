@@ -86,6 +86,7 @@ def start_clvit(*arguments, cwd, devices=4, optimized=False):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
+        process_group=0,
     )
 
 

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from benchmarks.baselines import base
 from benchmarks.baselines.base import Weights, linear, norm, under
+from benchmarks.cases import Inputs
 
 
 class _Kept(NamedTuple):
@@ -22,6 +23,10 @@ class _Kept(NamedTuple):
 class Step(base.Baseline):
     """Masks query rows, as the released reading does, for the whole batch at once."""
 
+    def __init__(self, inputs: Inputs):
+        super().__init__(inputs)
+        self._first, self._seen = int(inputs.context["first"]), int(inputs.context["seen"])
+
     def loss(self) -> Tensor:
         spec, encoder = self.spec, under("encoder", self.weights)
         x = base.embed(encoder, self.batch["image"], spec["patch_size"])
@@ -30,9 +35,8 @@ class Step(base.Baseline):
         for name in (*(f"encoder/block{k}" for k in range(spec["depth"] - 1)), "readout/block"):
             x, self._kept[f"{name}/qkv_kernel"] = self._block(under(name, self.weights), x)
         features = norm(self.weights, "readout/norm", x[:, 0], spec["epsilon"])
-        classes = self.context["seen"] - self.context["first"]
-        logits = linear(self.weights, "slot", features)[:, :classes]
-        labels = self.batch["label"] - self.context["first"]
+        logits = linear(self.weights, "slot", features)[:, : self._seen - self._first]
+        labels = self.batch["label"] - self._first
         return functional.cross_entropy(logits / self.config["train.temperature"], labels)
 
     @torch.no_grad()

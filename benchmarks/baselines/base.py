@@ -80,7 +80,7 @@ class Baseline(abc.ABC):
     def first_step(self) -> FirstStep:
         before = {path: weight.detach().clone() for path, weight in self.trained.items()}
         loss = self._step().item()
-        return FirstStep(
+        outcome = FirstStep(
             loss,
             {
                 path: w.grad.numpy(force=True)
@@ -89,6 +89,10 @@ class Baseline(abc.ABC):
             },
             {path: (w - before[path]).numpy(force=True) for path, w in self.trained.items()},
         )
+        del before
+        if self.device == "cuda":  # The check's copies are not the step's memory.
+            torch.cuda.reset_peak_memory_stats()
+        return outcome
 
     def run(self) -> int:
         self._step()

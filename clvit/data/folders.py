@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 # Each class's files with their digests, by the class's name.
 Classes = dict[str, dict[Path, bytes]]
 
-_TEST_FOLDERS = ("test", "val", "valid", "validation")
+_TEST_FOLDERS = ("test", "testing", "val", "valid", "validation")
 _LAYOUT = (
     "Expected FOLDER/<class>/<image>, "
     "or FOLDER/train/<class>/<image> beside FOLDER/test/<class>/<image>."
@@ -45,8 +45,9 @@ def splits(root: Path) -> tuple[Path, Path | None]:
     tests = [folders[name] for name in _TEST_FOLDERS if name in folders]
     tests.sort(key=lambda folder: not _subfolders(folder))  # ImageNet's test/ has no labels.
     # "train" is a class in CIFAR-100 and DomainNet, so that folder alone does not mean a split.
-    if "train" in folders and (tests or (len(folders) == 1 and _subfolders(folders["train"]))):
-        return folders["train"], tests[0] if tests else None
+    train = folders.get("train") or folders.get("training")
+    if train and (tests or (len(folders) == 1 and _subfolders(train))):
+        return train, tests[0] if tests else None
     return root, None
 
 

@@ -162,6 +162,13 @@ def prefetched(load: Callable[[int], Batch], keys: range, workers: int = 0) -> I
     options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads + 3)
     batches = grain.MapDataset.source(keys).map(load).to_iter_dataset(options)
     if workers:
-        batches = batches.mp_prefetch(grain.MultiprocessingOptions(num_workers=workers))
+        batches = batches.mp_prefetch(
+            grain.MultiprocessingOptions(num_workers=workers), _leave_the_process_group
+        )
     with contextlib.closing(iter(batches)) as iterator:
         yield from iterator
+
+
+def _leave_the_process_group(index: int, count: int) -> None:
+    """Ctrl-C goes to the whole group, and the run needs its workers until it has saved."""
+    os.setpgrp()

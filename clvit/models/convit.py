@@ -132,7 +132,9 @@ class FoldedAttention(nn.Module):
         attention = attention.astype(spec.dtype)
         pooled = jnp.einsum("bthn,bnw->bthw", attention[..., 1:], patches)
         pooled += attention[..., :1] * class_tokens[None, :, None]
-        mixed = jnp.einsum("bthw,whd->bthd", pooled, w_value).reshape(-1, spec.width)
+        # As one einsum this transposes the last axis, which on a CPU costs more than the product.
+        by_head = einops.rearrange(pooled, "b t h w -> h (b t) w") @ w_value.swapaxes(0, 1)
+        mixed = einops.rearrange(by_head, "h rows d -> rows (h d)")
         out = nn.Dense(spec.width, kernel_init=small_normal, dtype=spec.dtype, name="out")
         # Equal to dropping the token's own column and renormalising, without the 0/0 when that
         # column takes all the attention.

@@ -49,22 +49,21 @@ def calibrated(model: Trained) -> tuple[Trained, Scores | None]:
         return model, None
     places = {name: place for place, name in enumerate(model.classes)}
     truth = np.array([places[model.names[label] or ""] for label in labels], int)
-    if len(model.classes) < 2:
-        return plain, None
+    unchanged = dataclasses.replace(plain, temperature=model.temperature)
+    if len(model.classes) < 2 or (model.is_calibrated and not len(labels)):
+        return unchanged, None
     if not len(labels):  # With nothing to go by, each class's mean stands in as one right answer.
         head, kept = plain.state["heads"][model.config["head"]], plain.state["statistics"]
-        live = _live(kept)
-        logits = _logits(head, kept["means"][live], live)
-        return dataclasses.replace(
-            plain, temperature=temperature(logits, np.arange(len(live)))
-        ), None
+        logits = _logits(head, kept["means"][_live(kept)], _live(kept))
+        guess = temperature(logits, np.arange(len(logits)))
+        return dataclasses.replace(plain, temperature=guess), None
     fitted = temperature(logits, truth)
-    if _has_partial_probes(model):  # A few probes should not overturn the temperature so far.
+    if _has_prior(model):  # A few probes should not overturn the temperature so far.
         trust = len(truth) / (len(truth) + _PROBES_WORTH_OF_PRIOR)
         fitted = fitted**trust * model.temperature ** (1 - trust)
     probabilities = special.softmax(logits / fitted, axis=1)
     scores = Scores(model.classes, truth, logits.argmax(axis=1), probabilities.max(axis=1))
-    return dataclasses.replace(plain, temperature=fitted), scores
+    return dataclasses.replace(plain, temperature=fitted, is_calibrated=True), scores
 
 
 def temperature(logits: _Logits, truth: Labels) -> float:
@@ -120,12 +119,12 @@ def _cross_validated(model: Trained) -> tuple[Trained, _Logits, Labels]:
     return dataclasses.replace(model, state=state), logits + credit * inverse_counts, labels
 
 
-def _has_partial_probes(model: Trained) -> bool:
-    """Whether they are just some held-out images, as after the backbone has trained."""
-    if model.config["head"] not in heads.CLOSED_FORM:
+def _has_prior(model: Trained) -> bool:
+    """Whether the temperature so far knows something that the probes do not."""
+    if model.config["head"] not in heads.CLOSED_FORM:  # It was trained at that temperature.
         return True
     probed = np.unique(model.state["probes"]["labels"])
-    return len(probed) < len(_live(model.state["statistics"]))
+    return model.is_calibrated and len(probed) < len(_live(model.state["statistics"]))
 
 
 def _live(kept: Statistics) -> Labels:

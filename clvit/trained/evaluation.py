@@ -4,7 +4,6 @@ import logging
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
 from clvit.data import folders
 from clvit.errors import UserError
@@ -12,6 +11,7 @@ from clvit.trained import ledger
 from clvit.trained.predictor import Predictor
 from clvit.trained.saved import Trained
 from clvit.trained.scores import Scores
+from clvit.training import progress
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def evaluate(predictor: Predictor, folder: Path, model: Trained | None = None) -
         log.warning("The model has learned %d of these images, so its scores are too high.", seen)
 
     stream = predictor.backbone.stream(truth, predictor.backbone.pixels)
-    shown = tqdm(stream, "Scoring", len(truth), leave=False, unit=" images", disable=None)
+    shown = progress.counted(stream, len(truth))
     best = [next(iter(predictor.ranking(embedding, 1).items())) for _, embedding in shown]
     answers, confidence = [places[name] for name, _ in best], [share for _, share in best]
     return Scores(predictor.classes, *map(np.array, ([*truth.values()], answers, confidence)))

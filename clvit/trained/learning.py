@@ -8,7 +8,6 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
-from tqdm import tqdm
 
 from clvit import files, heads
 from clvit.config.loading import OPERATIONAL, as_json, flatten
@@ -25,7 +24,7 @@ from clvit.trained import calibration, growth, ledger
 from clvit.trained.predictor import backbone_of
 from clvit.trained.saved import Trained
 from clvit.trained.scores import Scores
-from clvit.training import devices
+from clvit.training import devices, progress
 from clvit.training.checkpoints import Checkpoints, Record
 from clvit.training.loop import Loop
 from clvit.training.phase import Phase, State
@@ -102,6 +101,7 @@ def _with_room(
         names=[*(before.names if before else ()), *added],
         task_sizes=[*sizes],
         temperature=before.temperature if before else config.train.temperature,
+        is_calibrated=before.is_calibrated if before else False,
         former_names=before.former_names if before else {},
         state=state,
     )
@@ -153,15 +153,25 @@ def _trained(model: Trained, learner: Learner, examples: Examples, scratch: Path
     for other in scratch.iterdir() if scratch.exists() else ():
         if other != folder:
             files.remove_tree(other)
-    with files.writing_to(folder):
-        checkpoints = Checkpoints(folder)
-    if restored := checkpoints.restore():
-        log.info("Going on from where the last attempt stopped.")
+    checkpoints, restored = _last_attempt(folder)
     record, state = restored or (Record(task=task.index), state)
     all_stages = [*([] for _ in range(task.index)), learner.stages(task)]
     loop = Loop(all_stages, learner.setup.engine(), checkpoints, config.checkpoint_seconds, record)
     with devices.computing(networks.resolve_precision(config.precision), config.micro_batches):
         return {name: entry for name, entry in loop.run(state).items() if name != "gallery"}
+
+
+def _last_attempt(folder: Path) -> tuple[Checkpoints, tuple[Record, State] | None]:
+    try:
+        restored = (checkpoints := Checkpoints(folder)).restore()
+    except UserError:
+        log.warning("The last attempt's saves are damaged, so this one starts afresh.")
+        files.remove_tree(folder)
+        checkpoints, restored = Checkpoints(folder), None
+    if restored:
+        log.info("Going on from where the last attempt stopped.")
+    with files.writing_to(folder):
+        return checkpoints, restored
 
 
 def _identity(model: Trained, examples: Examples) -> str:
@@ -201,5 +211,4 @@ def _embeddings(model: Trained, examples: Examples) -> np.ndarray:
     stream = backbone.stream(
         range(len(examples)), lambda i: backbone.transform.plain(examples.read(i))
     )
-    shown = tqdm(stream, "Reading", len(examples), leave=False, unit=" images", disable=None)
-    return np.stack([embedding for _, embedding in shown])
+    return np.stack([embedding for _, embedding in progress.counted(stream, len(examples))])

@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 
 from clvit.data import folders
 from clvit.errors import UserError
+from clvit.models import networks
 from clvit.trained import evaluation, learning, ledger
 from clvit.trained.predictor import predictor_of
 from clvit.trained.saved import Trained
@@ -69,6 +70,8 @@ def teach(
     """Returns the model after learning what is new in `folder`. That may be `before` itself."""
     train, test = folders.splits(folder)
     listing = folders.list_classes(train)
+    if not before:
+        _refuse_a_level_too_high(train, listing.classes)
     news = ledger.news(before, listing.classes)
     _report(news)
     counts = {name: len(files) for name, files in news.classes.items()}
@@ -84,12 +87,13 @@ def teach(
 
     total = sum(map(len, news.classes.values()))
     log.info(
-        "Learning %s images by %s on %s, under the %s head, on %s.",
+        "Learning %s images by %s on %s, under the %s head, on %s in %s.",
         f"{total:,}",
         config.method,
         config.model.weights or "a ConViT",
         config.head,
         devices.describe(),
+        networks.resolve_precision(config.precision),
     )
     model, scores = learning.learn(before, config, news.classes, scratch)
     model = dataclasses.replace(
@@ -108,6 +112,16 @@ def teach(
     return model, _scored(
         lesson, scores, f"held-out images of {covered} of the {len(model.classes)} classes"
     )
+
+
+def _refuse_a_level_too_high(folder: Path, classes: folders.Classes) -> None:
+    places = [path.relative_to(folder).parts for own in classes.values() for path in own]
+    if len(classes) == 1 and min(map(len, places)) > 2 and len({one[1] for one in places}) > 1:
+        inner = folder / places[0][0]
+        raise UserError(
+            f"{folder} has one class, and that holds only folders. If those are the classes, give "
+            f"{inner}. Otherwise put an image directly in it."
+        )
 
 
 def _scored(lesson: Lesson, scores: Scores, images: str) -> Lesson:

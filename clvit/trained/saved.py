@@ -16,6 +16,8 @@ from clvit.errors import UserError
 from clvit.models import networks
 from clvit.models.classifier import Classifier
 
+BY_ITS_RUN = "running its config"
+
 
 @dataclasses.dataclass(frozen=True)
 class Trained:
@@ -28,6 +30,7 @@ class Trained:
             trained head a merged class keeps several columns.
         task_sizes: How many columns each addition brought.
         temperature: Divides the logits.
+        is_calibrated: Whether that was fitted to held-out images.
         former_names: The column of each name that a class had before it was renamed or merged.
         change: What made this version, as words that follow "after".
         state: The parameters, and what the learner and the head keep.
@@ -38,6 +41,7 @@ class Trained:
     names: list[str | None]
     task_sizes: list[int]
     temperature: float = 1.0
+    is_calibrated: bool = False
     former_names: dict[str, int] = dataclasses.field(default_factory=dict)
     change: str = ""
     state: store.Arrays = dataclasses.field(default_factory=dict)
@@ -90,7 +94,7 @@ def about_run(
     temperature = 1.0 if config.head in heads.CLOSED_FORM else config.train.temperature
     network = networks.describe(model)
     trained = Trained(as_json(config), network, [*names], [*task_sizes], temperature)
-    return dataclasses.replace(trained, change="running its config").about()
+    return dataclasses.replace(trained, change=BY_ITS_RUN).about()
 
 
 def load(folder: Path, only: Collection[str] | None = None) -> Trained:
@@ -105,9 +109,10 @@ def load(folder: Path, only: Collection[str] | None = None) -> Trained:
             )
         return Trained(**record["model"], state=kept.arrays(record, only))
     except store.Damaged as damage:
-        raise UserError(
-            f"{damage}\n`clvit classes {folder} undo` goes back to the version before."
-        ) from damage
+        advice = f"`clvit classes {folder} undo` goes back to the version before."
+        if workdir.is_finished(folder):
+            advice += " If its run made the only version, repeat that run's command."
+        raise UserError(f"{damage}\n{advice}") from damage
 
 
 def save(model: Trained, folder: Path) -> None:

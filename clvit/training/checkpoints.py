@@ -47,9 +47,14 @@ class Record:
 
 
 class Checkpoints:
-    """The saved state of one workdir. Of several hosts, all read it and the first writes it."""
+    """The saved state of one workdir. Of several hosts, all read it and the first writes it.
+
+    Attributes:
+        restored_model: The "model" note of the save that `restore` returned, if it had one.
+    """
 
     def __init__(self, workdir: Path):
+        self.restored_model: dict[str, Any] | None = None
         self._store = store.Store(workdir)
         self._writer = ThreadPoolExecutor(1)
         self._under_way: Future[None] | None = None
@@ -87,4 +92,5 @@ class Checkpoints:
 
     def _restore(self, name: str) -> tuple[Record, State] | None:
         stored = self._store.record(name)
+        self.restored_model = (stored or {}).get("model")
         return (Record(**stored["run"]), self._store.arrays(stored)) if stored else None

@@ -138,5 +138,6 @@ class Training:
     def _diverged(self) -> UserError:
         return UserError(
             f"Training stopped being finite by step {self.step} of phase {self.phase.name!r}. "
-            "No checkpoint was replaced.\nLower that phase's learning rate, in a new workdir."
+            "No checkpoint was replaced.\nLower that phase's learning rate; a run then "
+            "needs a new workdir."
         )

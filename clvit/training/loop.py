@@ -63,6 +63,7 @@ class Loop:
                     self.evaluate(task, state)
                 record.task, record.stage = task + 1, 0
                 self._save(state, self._signals.received())
+                progress.task(len(self.stages) - record.task)
         return state
 
     def _train(self, phase: Phase, state: State, progress: Progress) -> State:

@@ -4,7 +4,8 @@ import collections
 import logging
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 from tqdm import tqdm
 
@@ -14,6 +15,7 @@ log = logging.getLogger(__name__)
 
 _FIRST_LINE_SECONDS = 5
 _LINE_SECONDS = 30
+_Item = TypeVar("_Item")
 
 
 def duration(seconds: float) -> str:
@@ -22,6 +24,19 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * length:
             return f"{seconds / length:.1f} {unit}"
     return f"{seconds:.0f} seconds"
+
+
+def counted(images: Iterable[_Item], total: int) -> Iterator[_Item]:
+    """Passes a stream of images on, and shows how long it has left."""
+    bar = tqdm(images, "Reading", total, leave=False, unit=" images", disable=None)
+    for done, image in enumerate(bar):
+        now = time.monotonic()
+        if not done:  # It was compiled, which says nothing about the pace.
+            start, next_line = now, now + _FIRST_LINE_SECONDS
+        elif bar.disable and now >= next_line:
+            left, next_line = (now - start) / done * (total - done), now + _LINE_SECONDS
+            log.info("Image %d/%d, about %s left.", done + 1, total, duration(left))
+        yield image
 
 
 def rough_cost(phase: Phase) -> float:
@@ -81,6 +96,13 @@ class Progress:
             if self._bar.disable or self._advice:
                 log.info("%s", f"{text}. {self._advice}".rstrip())
             self._advice = ""
+
+    def task(self, tasks_left: int) -> None:
+        """Counts a task. A run without phases has no steps, so its pace is that of its tasks."""
+        now = time.monotonic()
+        if not self._costs and tasks_left:
+            log.info("About %s left.", duration(tasks_left * (now - self._last_step)))
+            self._last_step = now
 
     def seconds_left(self, current: str) -> float:
         """Returns the estimate, given a phase that has been timed."""

@@ -4,17 +4,21 @@ import collections
 import itertools
 import os
 import random
+import shutil
 import signal
 import time
 
 import pytest
 
 from clvit import experiment, files, provenance, workdir
+from clvit.commands import main
 from clvit.errors import Stopped, UserError
+from clvit.trained import saved
 from clvit.training.checkpoints import Checkpoints
 from clvit.training.engine import Training
 from clvit.training.evaluation import Evaluator
 from tests.helpers import (
+    ROOT,
     TINY,
     TINY_VIT,
     run_clvit,
@@ -61,13 +65,14 @@ def test_kills_at_random_moments_change_nothing(tmp_path, method):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_ends_the_process_with_its_status(tmp_path, number):
+@pytest.mark.parametrize(("number", "workers"), [(signal.SIGTERM, 0), (signal.SIGINT, 1)])
+def test_a_signal_ends_the_process_with_its_status(tmp_path, number, workers):
     command = f"--config={TINY_VIT}", "--workdir=run", "--config.train.epochs=100000"
+    command += (f"--config.data.workers={workers}",)
     with start_clvit(*command, cwd=tmp_path, devices=1) as process:
         next(line for line in process.stderr if "left" in line)
         assert "Another process" in run_clvit(*command, cwd=tmp_path, status=2)[1]
-        process.send_signal(number)
+        os.killpg(process.pid, number)
         assert "Traceback" not in process.stderr.read()
     assert (
         process.returncode == 128 + number and Checkpoints(tmp_path / "run").restore()[0].step > 1
@@ -104,12 +109,38 @@ def test_a_signal_saves_and_the_run_goes_on_exactly(
 
 
 @pytest.mark.parametrize("is_finished", [True, False])
-def test_changed_pixels_are_refused(tmp_path, is_finished):
+def test_moved_images_are_accepted_and_changed_ones_refused(tmp_path, is_finished):
     images = write_images(tmp_path / "images", {"a": 5, "b": 5})
     overrides = f"data.source={images}", "data.class_order=", "data.num_tasks=2", "head=class_mean"
     experiment.run(tiny_config(*overrides, spec=TINY_VIT), tmp_path / "run")
     if not is_finished:
         (tmp_path / "run/results.json").unlink()
+    moved = shutil.copytree(images, tmp_path / "moved")
+    elsewhere = tiny_config(*overrides, f"data.source={moved}", spec=TINY_VIT)
+    experiment.run(elsewhere, shutil.copytree(tmp_path / "run", tmp_path / "copy"))
     (images / "a/0.png").write_bytes((images / "b/0.png").read_bytes())
     with pytest.raises(UserError, match="data_sha256 differs"):
         experiment.run(tiny_config(*overrides, spec=TINY_VIT), tmp_path / "run")
+
+
+@pytest.mark.parametrize("name", ["record.json", "results.json"])
+def test_a_damaged_finished_run_ends_again(runner, tmp_path, name):
+    folder = shutil.copytree(runner(TINY_VIT)[1], tmp_path / "run")
+    (folder / name).write_text("{")
+    experiment.run(tiny_config(spec=TINY_VIT), folder)
+    assert outcome(folder) == outcome(runner(TINY_VIT)[1])
+    assert len(saved.load(folder).state["learned"]["labels"]) == 72
+
+
+def test_ending_again_never_undoes_a_later_change(runner, tmp_path):
+    folder = shutil.copytree(runner(TINY_VIT)[1], tmp_path / "run")
+    assert main(["classes", str(folder), "rename", "3", "three"]) == 0
+    (folder / "results.json").unlink()
+    with pytest.raises(UserError, match="another model by renaming 3"):
+        experiment.run(tiny_config(spec=TINY_VIT), folder)
+
+
+def test_a_finished_run_refuses_other_weights(runner):
+    other = tiny_config(f"model.weights={ROOT}/tests/golden/vit/vit", spec=TINY_VIT)
+    with pytest.raises(UserError, match="weights_sha256 differs"):
+        experiment.run(other, runner(TINY_VIT)[1])

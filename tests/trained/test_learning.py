@@ -186,3 +186,18 @@ def test_real_flowers_with_the_defaults(tmp_path):
     test = [image for folder in classes for image in sorted(folder.iterdir())[25:]]
     answers = zip(model.predict(test), test, strict=True)
     assert np.mean([one.label == image.parent.name for one, image in answers]) >= 0.9
+
+
+def test_the_temperature_outlasts_additions_that_say_nothing_about_it(tmp_path):
+    model = small_model("method=arcl", "train.epochs=1")
+    temperatures = []
+    for counts in ({"0": 10}, {"1": 10}, {"4": 4, "6": 4}):
+        model.learn(write_digits(tmp_path / "digits", counts))
+        temperatures.append(model._trained.temperature)
+    assert temperatures[0] == 30 != temperatures[1] == temperatures[2]
+
+
+def test_a_folder_one_level_too_high(tmp_path):
+    write_digits(tmp_path / "all" / "digits", dict.fromkeys("01", 2))
+    with pytest.raises(UserError, match=r"give .*all/digits\."):
+        small_model().learn(tmp_path / "all")

@@ -128,3 +128,10 @@ def test_a_newer_format_is_refused(tmp_path):
     files.write_json(tmp_path / "record.json", {"format": 99})
     with pytest.raises(UserError, match="newer clvit"):
         Checkpoints(tmp_path).restore()
+
+
+def test_saving_over_damage_reuses_none_of_it(tmp_path):
+    save(Checkpoints(tmp_path), 1, params=params(1))
+    empty_every_file(tmp_path / "checkpoints")
+    save(Checkpoints(tmp_path), 1, params=params(1))
+    np.testing.assert_equal(Checkpoints(tmp_path).restore()[1], {"params": params(1)})

@@ -1,5 +1,6 @@
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -97,3 +98,11 @@ def test_smoothing_leaves_unseen_classes_out():
     targets = optax.smooth_labels(jnp.eye(3)[labels], 0.1)
     expected = optax.softmax_cross_entropy(logits[:, :3], targets)
     np.testing.assert_allclose(CrossEntropy(0.1)(logits, labels), expected, rtol=1e-6)
+
+
+def test_each_phase_starts_its_optimiser_afresh():
+    engine, phase = Engine(0, PLAIN, 0, 1), phase_of(10, optimizer=optax.adam)
+    first = finish(phase, engine)
+    second = engine.start(phase, 1, {"params": first.params()})
+    assert all(np.any(leaf) for leaf in jax.tree.leaves(first.carry.optimizer_state))
+    assert not any(np.any(leaf) for leaf in jax.tree.leaves(second.carry.optimizer_state))

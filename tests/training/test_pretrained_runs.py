@@ -122,3 +122,11 @@ def test_resuming_a_masked_phase_is_exact(run, tmp_path, monkeypatch):
         experiment.run(tiny_config("checkpoint_seconds=0", spec=TINY_VIT), tmp_path)
     assert experiment.run(tiny_config(spec=TINY_VIT), tmp_path)["resumes"] == 1
     np.testing.assert_equal(final(tmp_path), final(run()[1]))
+
+
+@pytest.mark.parametrize("count", [17, 3])
+def test_the_last_batch_is_scored(tmp_path, caplog, count):
+    options = "method=frozen", "head=class_mean", "data.class_order=0,1,2", "batch_size=8"
+    config = tiny_config(*options, f"data.test_per_class={count}", spec=TINY_VIT)
+    assert np.sum(experiment.run(config, tmp_path)["task_confusion"], 1).tolist() == [count] * 3
+    assert "seconds left." in caplog.text  # Even with nothing to train.

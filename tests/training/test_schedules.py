@@ -1,6 +1,10 @@
+import itertools
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
+from clvit.training import progress
 from clvit.training.optimizers import Schedule
 from tests.helpers import golden
 
@@ -19,3 +23,9 @@ def test_cosine_moves_within_an_epoch():
 def test_arcls_rate_drops_for_the_last_fifth():
     schedule = Schedule("step", 1.0, epochs=50)
     assert [schedule(epoch) for epoch in (0, 39.9, 40, 49.9)] == [1, 1, 0.1, 0.1]
+
+
+def test_a_stream_says_how_long_it_has_left(monkeypatch, caplog):
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=itertools.count().__next__))
+    assert list(progress.counted(range(20), 20)) == list(range(20))
+    assert caplog.messages == ["Image 6/20, about 15 seconds left."]
