@@ -2,7 +2,7 @@
 
     python main.py learn MODEL_DIR FOLDER --config=arcl
 
-On a CPU it takes about ten times as long as the default.
+On a CPU it is far slower than the default, which trains nothing.
 """
 
 from ml_collections import ConfigDict
