@@ -33,8 +33,8 @@ class Model:
     """An image classifier that can always learn more classes.
 
     Args:
-        config: The recipe: a shipped config's name, a file or a `ConfigDict`. The default is a
-            frozen pretrained backbone.
+        config: The recipe: a shipped config's name, a file or a `ConfigDict`. By default each
+            addition is learned by "recommended" where training pays, and else by "frozen".
     """
 
     def __init__(self, config: str | ConfigDict | None = None):
@@ -50,9 +50,9 @@ class Model:
     def learn(self, folder: _Path) -> Lesson:
         """Learns the new images in a folder of class folders. If that fails, nothing changes."""
         before = self._whole() if self._predictor else None
-        config = recipes.choose(before, self._config, {})
+        recipe = recipes.choose(before, self._config, {})
         with tempfile.TemporaryDirectory() as scratch:
-            trained, lesson = lessons.teach(before, config, files.as_path(folder), Path(scratch))
+            trained, lesson = lessons.teach(before, recipe, files.as_path(folder), Path(scratch))
         self._trained, self._predictor = trained, predictor_of(trained)
         return lesson
 

@@ -39,12 +39,12 @@ class Plan:
         """Returns each task's stages: the learner's, the test-time heads', and the drift's."""
         config, evaluator = self.setup.config, self.setup.evaluator
         drift = Drift(evaluator, tasks[0].test)
-        return [
-            sharing_passes(
-                [*self.learner.stages(task), *heads.stages(config, evaluator, task), drift]
-            )
-            for task in tasks
-        ]
+
+        def of(task: Task) -> list[Stage]:
+            learning = heads.around(self.learner.stages(task), config, evaluator, task)
+            return sharing_passes([*learning, *heads.stages(config, evaluator, task), drift])
+
+        return [*map(of, tasks)]
 
     def origin(self) -> dict[str, Any]:
         """Returns what the run starts from and the config does not settle."""

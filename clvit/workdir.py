@@ -9,6 +9,7 @@ import filelock
 from ml_collections import ConfigDict
 
 from clvit import files, provenance
+from clvit.config import default_config
 from clvit.config.loading import OPERATIONAL, as_json, flatten
 from clvit.errors import UserError
 
@@ -40,7 +41,8 @@ def is_finished(workdir: Path) -> bool:
 
 def changes(before: Mapping[str, Any], config: ConfigDict) -> dict[str, str]:
     """Describes, by key, how `config` differs from a recorded one in what shapes the results."""
-    old, new = flatten(before), flatten(as_json(config))
+    # A key that is newer than the record had its default.
+    old, new = flatten(as_json(default_config())) | flatten(before), flatten(as_json(config))
     return {
         key: f"  {key}: {old[key]} -> {new[key]}"
         for key in new

@@ -1,14 +1,16 @@
-"""ARCL on your own images: it trains DINOv2's attention under masks, and stores no images.
+"""ARCL on your own images: the recommended recipe, under ARCL's masks. It stores no images.
 
     python main.py learn MODEL_DIR FOLDER --config=arcl
 
-On a CPU it is far slower than the default, which trains nothing.
+On a CPU it is far slower than `frozen`, which trains nothing.
 """
 
 from ml_collections import ConfigDict
 
-from clvit.config import photos_config
+from clvit.config import recommended_config
 
 
 def get_config() -> ConfigDict:
-    return photos_config("arcl")
+    config = recommended_config()
+    config.method = "arcl"
+    return config

@@ -1,14 +1,16 @@
-"""The default for your own images: a frozen DINOv2 under the discriminant head.
+"""A frozen DINOv2 under the discriminant head, for your own images.
 
-    python main.py learn MODEL_DIR FOLDER
+    python main.py learn MODEL_DIR FOLDER --config=frozen
 
 It trains nothing and stores no images, and the order of the classes makes no difference.
 """
 
 from ml_collections import ConfigDict
 
-from clvit.config import photos_config
+from clvit.config import recommended_config
 
 
 def get_config() -> ConfigDict:
-    return photos_config("frozen")
+    config = recommended_config()
+    config.method = "frozen"
+    return config

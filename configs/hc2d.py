@@ -2,7 +2,7 @@
 
     python main.py learn MODEL_DIR FOLDER --config=hc2d
 
-On a CPU it is far slower than the default, which trains nothing.
+On a CPU it is far slower than `frozen`, which trains nothing.
 """
 
 from ml_collections import ConfigDict

@@ -14,7 +14,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FOLDER",
         help="holds a folder of images for each class",
     )
-    options.add_config(parser, "the recipe: frozen (the default), arcl, hc2d or a config file")
+    options.add_config(
+        parser,
+        "frozen, recommended, arcl, hc2d or a config file (default: one of the first two, "
+        "by the device and the number of images)",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -34,8 +38,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError(f"{target} would pass for a class of {classes}. Keep it outside.")
     with workdir.claim(target):
         before = saved.load(target) if workdir.has_save(target) else None
-        config = recipes.choose(before, arguments.config, arguments.overrides)
-        model, lesson = lessons.teach(before, config, arguments.folder, scratch)
+        recipe = recipes.choose(before, arguments.config, arguments.overrides)
+        model, lesson = lessons.teach(before, recipe, arguments.folder, scratch)
         if model is not before:
             saved.save(model, target)
         files.remove_tree(scratch)

@@ -58,6 +58,7 @@ _RULES = {
     "head": _one_of(HEADS),
     "other_heads": _each((str,), _one_of(HEADS), f"a list of {', '.join(HEADS)}"),
     "heads.shrinkage": _SHARE,
+    "average.floor": _Rule(lambda value: 0 <= value <= 1, "from 0 to 1"),
     "precision": _one_of(["auto", "bfloat16", "float32"]),
     "batch_size": _POSITIVE,
     "micro_batches": _POSITIVE,
@@ -81,6 +82,7 @@ _RULES = {
     "train.parameters": _one_of(BACKBONE_PARAMETERS),
     "train.optimizer": _one_of(["adamw", "adam"]),
     "train.head_rate_factor": _POSITIVE,
+    "train.head_start": _one_of(["random", "discriminant"]),
     "train.temperature": _POSITIVE,
     "train.label_smoothing": _RATE,
     "train.repeats": _POSITIVE,
@@ -124,8 +126,22 @@ def check(config: ConfigDict) -> None:
         and config.train.warmup_epochs >= config.train.epochs
     ):
         log.warning("train.warmup_epochs is not below train.epochs, so the rate never peaks.")
+    _check_additions(config)
     if not config.model.weights:
         _check_convit(config)
+
+
+def _check_additions(config: ConfigDict) -> None:
+    if config.train.head_start == "discriminant" and config.head != "discriminant":
+        raise UserError(
+            "train.head_start=discriminant needs head=discriminant. Set it to random, or score "
+            f"{config.head} by other_heads."
+        )
+    if config.learner or config.method in ("arcl", "seq_ft", "frozen", "joint"):
+        return
+    for key, plain in (("average.floor", 1), ("train.head_start", "random")):
+        if flatten(config)[key] != plain:
+            raise UserError(f"{key} is for arcl and seq_ft. Set it to {plain} for {config.method}.")
 
 
 def _check_convit(config: ConfigDict) -> None:

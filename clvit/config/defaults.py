@@ -65,6 +65,7 @@ def default_config() -> ConfigDict:
                 "optimizer": "adamw",
                 "learning_rate": 2.5e-4,
                 "head_rate_factor": 1.0,
+                "head_start": "random",
                 "schedule": "dytox",
                 "warmup_epochs": 5.0,
                 "weight_decay": 1e-6,
@@ -72,7 +73,13 @@ def default_config() -> ConfigDict:
                 "temperature": 1.0,
                 "repeats": 3,
             },
-            "heads": {"refine_epochs": 20, "shrinkage": 0.1},
+            "heads": {
+                "refine_epochs": 20,
+                "shrinkage": 0.1,
+                "fit_shrinkage": False,
+                "carry": False,
+            },
+            "average": {"floor": 1.0},
             "frozen": {"views": 0},
             "arcl": {
                 "reading": "released",

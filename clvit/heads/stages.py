@@ -1,9 +1,10 @@
 """Keeps the statistics that a run's heads need, and fits those heads after each task.
 
 The state gains "statistics", each class's "covariances" if a head is refined, and the fitted
-"heads".
+"heads". While a task trains, "features_before" holds what the statistics are carried from.
 """
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,11 +13,26 @@ from ml_collections import ConfigDict
 from clvit import heads
 from clvit.data.streams import seed_for
 from clvit.data.tasks import Task
-from clvit.heads import refinement, statistics
-from clvit.heads.statistics import Features, Labels, Linear
+from clvit.heads import carrying, refinement, statistics
+from clvit.heads.statistics import Features, Labels, Linear, Square, Statistics
 from clvit.training.evaluation import Evaluator
-from clvit.training.phase import Stage, State
+from clvit.training.phase import Phase, Stage, State
 from clvit.training.surveys import Survey
+
+
+def around(
+    learning: list[Stage], config: ConfigDict, evaluator: Evaluator, task: Task
+) -> list[Stage]:
+    """Returns the learner's stages of `task`, between those that compare features across them."""
+    if not any(isinstance(stage, Phase) for stage in learning):
+        return learning
+    survey = functools.partial(Survey, evaluator, task.train, evaluator.head_inputs)
+    stages = learning
+    if config.heads.carry and task.index and not evaluator.is_frozen:
+        stages = [survey(_note_features), *stages, survey(_carry)]
+    if config.train.head_start == "discriminant":
+        stages = [survey(functools.partial(_start_columns, config, task)), *stages]
+    return stages
 
 
 def stages(config: ConfigDict, evaluator: Evaluator, task: Task) -> list[Stage]:
@@ -58,9 +74,50 @@ def fit(name: str, state: State, config: ConfigDict, task: int) -> Linear:
     if name == "class_mean":
         head = statistics.nearest_mean(kept)
     else:
-        head = statistics.discriminant(kept, statistics.precision(kept, config.heads.shrinkage))
+        head = statistics.discriminant(kept, precision(kept, config))
     unseen = (0, len(trained["bias"]) - len(head["bias"]))
     return {
         "kernel": np.pad(head["kernel"], ((0, 0), unseen)).astype(np.float32),
         "bias": np.pad(head["bias"], unseen).astype(np.float32),
     }
+
+
+def precision(kept: Statistics, config: ConfigDict) -> Square:
+    """Returns the discriminant's inverse covariance, shrunk as `config` says."""
+    return statistics.precision(
+        kept, None if config.heads.fit_shrinkage else config.heads.shrinkage
+    )
+
+
+def with_columns(state: State, classes: range, columns: Linear) -> State:
+    """Writes the first `columns` into the trained head, as those of `classes`."""
+    params = state["params"]
+    linear = {name: leaf.copy() for name, leaf in params["head"]["linear"].items()}
+    for name, leaf in linear.items():
+        leaf[..., classes.start : classes.stop] = columns[name][..., : len(classes)]
+    return state | {"params": params | {"head": params["head"] | {"linear": linear}}}
+
+
+def _start_columns(config: ConfigDict, task: Task, state: State, features: Features) -> State:
+    """A head that is right from the first step does not make the backbone adapt to its noise."""
+    kept = with_images(state, features, task.train.labels, ["discriminant"])["statistics"]
+    head = statistics.discriminant(kept, precision(kept, config))
+    own = {name: leaf[..., task.classes.start :] for name, leaf in head.items()}
+    return with_columns(state, task.classes, own)
+
+
+def _note_features(state: State, features: Features) -> State:
+    return state | {"features_before": {"rows": features}}
+
+
+def _carry(state: State, features: Features) -> State:
+    state = dict(state)
+    move = carrying.fit_map(state.pop("features_before")["rows"], features)
+    if "statistics" in state:
+        state["statistics"] = carrying.carried(state["statistics"], move)
+    if factors := state.get("covariances"):
+        state["covariances"] = {
+            key: carrying.carried_factor(factor, move).astype("f4")
+            for key, factor in factors.items()
+        }
+    return state

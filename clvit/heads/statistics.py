@@ -14,7 +14,8 @@ Square = Float[np.ndarray, "width width"]
 Linear = dict[str, np.ndarray]  # "kernel" [width, classes] and "bias" [classes].
 Statistics = dict[str, np.ndarray]
 
-_JITTER = 1e-4
+JITTER = 1e-4
+_SHRINKAGES = np.geomspace(1e-3, 1, 121)
 
 
 def empty(width: int, has_scatter: bool) -> Statistics:
@@ -59,7 +60,7 @@ def covariance_factor(
 
     `before` is the count, the mean and the factor of the class's earlier images.
     """
-    jitter, kept = _JITTER * np.eye(features.shape[1]), empty(features.shape[1], has_scatter=True)
+    jitter, kept = JITTER * np.eye(features.shape[1]), empty(features.shape[1], has_scatter=True)
     if before:
         count, mean, factor = before
         scatter = (count - 1) * (factor.astype(float) @ factor.T - jitter)
@@ -75,12 +76,28 @@ def nearest_mean(kept: Statistics) -> Linear:
     return {"kernel": kept["means"].T / np.where(lengths, lengths, 1), "bias": 0 * lengths}
 
 
-def precision(kept: Statistics, shrinkage: float) -> Square:
-    """Inverts the pooled covariance, shrunk towards a multiple of I."""
+def likeliest_shrinkage(covariance: Square, degrees: int) -> float:
+    """Returns the shrinkage under which each image is likeliest, had it been left out.
+
+    As in generalised cross-validation, every image is given the mean leverage. That needs only the
+    covariance's eigenvalues, and so no image or feature.
+    """
+    variances = np.linalg.eigvalsh(covariance).clip(0)
+    kept = 1 - _SHRINKAGES
+    shrunk = np.outer(kept, variances) + _SHRINKAGES[:, None] * variances.mean()
+    distance = (variances / shrunk).sum(axis=1)
+    left_out = distance / (1 - kept * distance / degrees)
+    return float(_SHRINKAGES[np.argmin(np.log(shrunk).sum(axis=1) + left_out)])
+
+
+def precision(kept: Statistics, shrinkage: float | None) -> Square:
+    """Inverts the pooled covariance, shrunk towards a multiple of I. None chooses by how much."""
     width = len(kept["scatter"])
     if not kept["degrees"] or not np.trace(kept["scatter"]):  # One image a class has no spread.
         return np.eye(width)
     covariance = kept["scatter"] / kept["degrees"]
+    if shrinkage is None:
+        shrinkage = likeliest_shrinkage(covariance, int(kept["degrees"]))
     sphere = np.trace(covariance) / width * np.eye(width)
     return np.linalg.inv((1 - shrinkage) * covariance + shrinkage * sphere)
 

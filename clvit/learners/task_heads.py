@@ -9,6 +9,8 @@ from jaxtyping import Array, Int, PyTree
 from clvit import heads
 from clvit.data.streams import Batch, Pool, seed_for
 from clvit.data.tasks import Task
+from clvit.heads.stages import with_columns
+from clvit.learners import averaging
 from clvit.learners.base import Setup
 from clvit.learners.finetune import Finetune
 from clvit.models.classifier import Logits, fresh_linear
@@ -20,7 +22,8 @@ class SeqFT(Finetune):
     """Trains the backbone and a fresh head on each task, with no defence against forgetting.
 
     That head trains in a "slot" beside the model's, and is then copied into its classes' columns.
-    The earlier tasks' columns never meet the optimiser.
+    The earlier tasks' columns never meet the optimiser. If `average.floor` is below 1, the model
+    that is served has the tasks' averaged weights.
     """
 
     def __init__(self, setup: Setup):
@@ -29,13 +32,13 @@ class SeqFT(Finetune):
         self.trains_top = ("readout/*", "slot/*")
 
     def prepare(self, task: Task) -> list[Stage]:
-        return [functools.partial(self._open_slot, task)] if self.trains_on(task) else []
+        return [functools.partial(self._begin, task)] if self.trains_on(task) else []
 
     def learn(self, task: Task) -> list[Stage]:
         return [self.train_phase(task)] if self.trains_on(task) else []
 
     def retain(self, task: Task) -> list[Stage]:
-        return [functools.partial(_close_slot, task)] if self.trains_on(task) else []
+        return [functools.partial(self._end, task)] if self.trains_on(task) else []
 
     def trains_on(self, task: Task) -> bool:
         """Whether the task has anything to train."""
@@ -58,10 +61,25 @@ class SeqFT(Finetune):
     def targets(self, context: PyTree, batch: Batch) -> Int[Array, " batch"]:
         return batch["label"] - context["first"]
 
+    def _begin(self, task: Task, state: State) -> State:
+        state = self._open_slot(task, state)
+        if self.setup.config.average.floor < 1:
+            return averaging.set_aside(self.backbone, state)
+        return averaging.give_up(state)
+
+    def _end(self, task: Task, state: State) -> State:
+        state, floor = _close_slot(task, state), self.setup.config.average.floor
+        if floor < 1:
+            return averaging.take_in(self.backbone, task.index + 1, floor, state)
+        return state
+
     def _open_slot(self, task: Task, state: State) -> State:
         columns = 1 << (len(task.classes) - 1).bit_length()  # Few sizes mean few compilations.
         rng = np.random.default_rng(seed_for(self.setup.config.seed, task.index, "slot"))
         slot = fresh_linear(rng, self.setup.model.head.width, columns)
+        if self.setup.config.train.head_start != "random":
+            for name, leaf in state["params"]["head"]["linear"].items():
+                slot[name][..., : len(task.classes)] = leaf[..., task.classes]
         return state | {"params": state["params"] | {"slot": slot}}
 
 
@@ -83,16 +101,17 @@ class Frozen(SeqFT):
     def loss(self, params: PyTree, context: PyTree, batch: Batch) -> tuple[Scalar, Terms]:
         return self.mean_loss(self.outputs(params, context, batch["features"]), context, batch), {}
 
+    def _begin(self, task: Task, state: State) -> State:
+        return self._open_slot(task, state)
+
+    def _end(self, task: Task, state: State) -> State:
+        return _close_slot(task, state)
+
     def _features(self, params: PyTree, context: PyTree, batch: Batch) -> Batch:
         return {"features": self.setup.model.using(params).features(batch["image"])}
 
 
 def _close_slot(task: Task, state: State) -> State:
     params = dict(state["params"])
-    slot, linear = (
-        params.pop("slot"),
-        {name: leaf.copy() for name, leaf in params["head"]["linear"].items()},
-    )
-    for name, leaf in linear.items():
-        leaf[..., task.classes.start : task.classes.stop] = slot[name][..., : len(task.classes)]
-    return state | {"params": params | {"head": params["head"] | {"linear": linear}}}
+    slot = params.pop("slot")
+    return with_columns(state | {"params": params}, task.classes, slot)

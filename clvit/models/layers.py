@@ -1,5 +1,6 @@
 """Pieces that every backbone uses."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -10,6 +11,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int, UInt32
 
+from clvit.models.products import product
+
 Images = Float[Array, "batch side side 3"]
 Tokens = Float[Array, "batch tokens width"]
 Features = Float[Array, "batch features"]
@@ -19,6 +22,7 @@ ClassAttention = Float[Array, "batch class_tokens heads patches"]
 Seeds = UInt32[Array, " batch"] | None
 
 small_normal = nn.initializers.normal(0.02)
+dense = functools.partial(nn.Dense, kernel_init=small_normal, dot_general=product)
 
 
 def fan_in_uniform(fan_in: int) -> nn.initializers.Initializer:
@@ -87,7 +91,7 @@ class Mlp(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "rows width"]) -> Float[Array, "rows width"]:
-        hidden = nn.Dense(self.hidden, kernel_init=small_normal, dtype=self.dtype, name="up")(x)
-        down = nn.Dense(x.shape[-1], kernel_init=small_normal, dtype=self.dtype, name="down")
+        hidden = dense(self.hidden, dtype=self.dtype, name="up")(x)
+        down = dense(x.shape[-1], dtype=self.dtype, name="down")
         # The backward pass computes the activation again, which is cheaper than keeping its parts.
         return down(jax.checkpoint(self.activation)(hidden))

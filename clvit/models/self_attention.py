@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from clvit.models.layers import Tokens, softmax
+from clvit.models.products import product
 
 Kernel = Float[Array, "width three_width"]
 Bias = Float[Array, " three_width"]
@@ -41,7 +42,7 @@ def project(
     """Returns the queries of the first `queries` tokens, or of all, and all keys and values."""
 
     def dense(x: Array, columns: slice) -> Array:
-        rows = x.reshape(-1, x.shape[-1]) @ kernel[:, columns] + bias[None, columns]
+        rows = product(x.reshape(-1, x.shape[-1]), kernel[:, columns]) + bias[None, columns]
         return rows.reshape(*x.shape[:-1], -1)
 
     width = x.shape[-1]

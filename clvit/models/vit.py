@@ -79,7 +79,7 @@ class Block(nn.Module):
 
         if queries:
             x = x.reshape(normed.shape)[:, 0]
-        out = nn.Dense(spec.width, kernel_init=small_normal, dtype=spec.dtype, name="out")
+        out = layers.dense(spec.width, dtype=spec.dtype, name="out")
         x += self._scaled("scale1", out(mixed.reshape(x.shape)))
         mlp = layers.Mlp(spec.hidden, spec.dtype, ACTIVATIONS[spec.activation], name="mlp")
         return x + self._scaled("scale2", mlp(norm(name="norm2")(x))), over_patches

@@ -102,7 +102,7 @@ def _cross_validated(model: Trained) -> tuple[Trained, _Logits, Labels]:
         if config.head == "class_mean":
             logits[fold] = _logits(statistics.nearest_mean(rest), features[fold], live)
             continue
-        inverse = statistics.precision(rest, config.heads.shrinkage)
+        inverse = stages.precision(rest, config)
         logits[fold] = _logits(statistics.discriminant(rest, inverse), features[fold], live)
         gaps = features[fold] - rest["means"][labels[fold]]
         spreads[fold] = ((gaps @ inverse) * gaps).sum(axis=1) / (

@@ -28,6 +28,7 @@ from clvit.training import devices, progress
 from clvit.training.checkpoints import Checkpoints, Record
 from clvit.training.loop import Loop
 from clvit.training.phase import Phase, State
+from clvit.training.surveys import sharing_passes
 
 log = logging.getLogger(__name__)
 
@@ -155,7 +156,8 @@ def _trained(model: Trained, learner: Learner, examples: Examples, scratch: Path
             files.remove_tree(other)
     checkpoints, restored = _last_attempt(folder)
     record, state = restored or (Record(task=task.index), state)
-    all_stages = [*([] for _ in range(task.index)), learner.stages(task)]
+    own = stages.around(learner.stages(task), config, learner.setup.evaluator, task)
+    all_stages = [*([] for _ in range(task.index)), sharing_passes(own)]
     loop = Loop(all_stages, learner.setup.engine(), checkpoints, config.checkpoint_seconds, record)
     with devices.computing(networks.resolve_precision(config.precision), config.micro_batches):
         return {name: entry for name, entry in loop.run(state).items() if name != "gallery"}

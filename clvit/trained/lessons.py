@@ -4,12 +4,10 @@ import dataclasses
 import logging
 from pathlib import Path
 
-from ml_collections import ConfigDict
-
 from clvit.data import folders
 from clvit.errors import UserError
 from clvit.models import networks
-from clvit.trained import evaluation, learning, ledger
+from clvit.trained import evaluation, learning, ledger, recipes
 from clvit.trained.predictor import predictor_of
 from clvit.trained.saved import Trained
 from clvit.trained.scores import Scores
@@ -65,7 +63,7 @@ class Lesson:
 
 
 def teach(
-    before: Trained | None, config: ConfigDict, folder: Path, scratch: Path
+    before: Trained | None, recipe: recipes.Recipe, folder: Path, scratch: Path
 ) -> tuple[Trained, Lesson]:
     """Returns the model after learning what is new in `folder`. That may be `before` itself."""
     train, test = folders.splits(folder)
@@ -85,6 +83,7 @@ def teach(
             return before, lesson
         raise UserError(f"Every image in {folder} stands in two classes. Keep each in one.")
 
+    config = recipes.for_addition(recipe, [*counts.values()])
     total = sum(map(len, news.classes.values()))
     log.info(
         "Learning %s images by %s on %s, under the %s head, on %s in %s.",
@@ -96,9 +95,8 @@ def teach(
         networks.resolve_precision(config.precision),
     )
     model, scores = learning.learn(before, config, news.classes, scratch)
-    model = dataclasses.replace(
-        model, change=f"learning {total:,} images from {folder.resolve().name}"
-    )
+    change = f"learning {total:,} images from {folder.resolve().name}"
+    model = dataclasses.replace(model, change=change, is_automatic=recipe.is_automatic)
     if test:
         try:
             return model, _scored(

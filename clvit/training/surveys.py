@@ -66,6 +66,10 @@ class _Both:
 
 
 def _together(first: Survey, second: Survey) -> Survey:
+    if first.measure == second.measure:
+        return dataclasses.replace(
+            first, keep=lambda state, rows: second.keep(first.keep(state, rows), rows)
+        )
     return dataclasses.replace(
         first,
         measure=_Both(first.measure, second.measure),

@@ -1,0 +1,46 @@
+"""Carried statistics: what is known of old classes follows the features as the backbone changes.
+
+The old images are gone, so the change is measured on the new task's, before and after it.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from clvit.heads.statistics import JITTER, Features, Square, Statistics
+
+# In units of the features' mean variance.
+_RIDGE = 0.3
+
+
+class AffineMap(NamedTuple):
+    """Takes a row of features f to f @ matrix + shift."""
+
+    matrix: Square
+    shift: Float[np.ndarray, " width"]
+
+
+def fit_map(before: Features, after: Features, ridge: float = _RIDGE) -> AffineMap:
+    """Regresses `after` on `before`. Directions that the images do not span stay as they are."""
+    before, moves = before.astype(float), after.astype(float) - before
+    centre, identity = before.mean(axis=0), np.eye(before.shape[1])
+    centred = before - centre
+    gram = centred.T @ centred
+    penalty = ridge * np.trace(gram) / len(gram) or 1.0
+    slope = np.linalg.solve(gram + penalty * identity, centred.T @ moves)
+    return AffineMap(identity + slope, moves.mean(axis=0) - centre @ slope)
+
+
+def carried(kept: Statistics, move: AffineMap) -> Statistics:
+    """Returns the statistics that the images' features would have after `move`."""
+    means = (kept["means"] @ move.matrix + move.shift) * (kept["counts"] > 0)[:, None]
+    pooled = {"scatter": move.matrix.T @ kept["scatter"] @ move.matrix} if "scatter" in kept else {}
+    return kept | {"means": means} | pooled
+
+
+def carried_factor(factor: Square, move: AffineMap) -> Square:
+    """Does the same for one class's `statistics.covariance_factor`."""
+    jitter = JITTER * np.eye(len(factor))
+    covariance = factor.astype(float) @ factor.T - jitter
+    return np.linalg.cholesky(move.matrix.T @ covariance @ move.matrix + jitter)

@@ -1,0 +1,41 @@
+"""Averaged weights: training goes on from its own last weights, and their average is served.
+
+Between tasks the state's "params" holds the average, and "unaveraged" the trained parameters as
+training left them. Inside a task "params" holds those, and the average waits in "averaged".
+"""
+
+import jax
+import numpy as np
+from flax import traverse_util
+from jaxtyping import PyTree
+
+from clvit.training.phase import State
+from clvit.training.step import join_params, split_params
+
+
+def moved_average(average: PyTree, newest: PyTree, count: int, floor: float) -> PyTree:
+    """Takes in the `count`-th weights. It is their plain mean until 1/count falls below `floor`."""
+    share = np.float32(max(floor, 1 / count))
+    return jax.tree.map(lambda old, new: old + share * (new - old), average, newest)
+
+
+def set_aside(trains: tuple[str, ...], state: State) -> State:
+    """Swaps the average of the parameters that match `trains` for those that training left."""
+    state = dict(state)
+    average, rest = split_params(state["params"], trains)
+    left = traverse_util.flatten_dict(state.pop("unaveraged", {}), sep="/")
+    newest = {path: left.get(path, leaf) for path, leaf in average.items()}
+    return state | {"params": join_params(newest, rest), "averaged": join_params(average, {})}
+
+
+def take_in(trains: tuple[str, ...], count: int, floor: float, state: State) -> State:
+    """Undoes `set_aside`, with the average moved towards what has been trained since."""
+    state = dict(state)
+    newest, rest = split_params(state["params"], trains)
+    average = moved_average(split_params(state.pop("averaged"), trains)[0], newest, count, floor)
+    return state | {"params": join_params(average, rest), "unaveraged": join_params(newest, {})}
+
+
+def give_up(state: State) -> State:
+    """Lets training go on from the average, for a model that is no longer to keep one."""
+    return {name: entry for name, entry in state.items() if name != "unaveraged"}
