@@ -39,7 +39,8 @@ def test_a_model_alternates_until_the_user_chooses(tmp_path, monkeypatch, held_o
         assert not main(["learn", str(folder), str(images), *flags])
         return saved.load(folder)
 
-    few = learn("01", 20, *FLAGS, "--config.train.learning_rate=1e-3")
+    # The tints are so easy to tell apart that the loss would otherwise be 0.
+    few = learn("01", 20, *FLAGS, "--config.train.temperature=1e4")
     many = learn("46", 50)
     told = learn("23", 50, "--config.method=frozen")
     later = learn("57", 50)
