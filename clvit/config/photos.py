@@ -10,7 +10,7 @@ def photos_config(method: str) -> ConfigDict:
     config = arcl_config()
     config.update(seed=0, method=method, head="discriminant", batch_size=16, checkpoint_seconds=120)
     config.micro_batches = 4  # A whole batch at once takes 6 GB.
-    config.heads.shrinkage = 0.5
+    config.heads.fit_shrinkage = True
     config.model.weights = "facebook/dinov2-small"
     config.augment.update(flip=True, policy="none", eval_crop=1, eval_stretch=False)
     config.train.update(epochs=3, learning_rate=1e-5, head_rate_factor=1000)

@@ -84,9 +84,7 @@ def fit(name: str, state: State, config: ConfigDict, task: int) -> Linear:
 
 def precision(kept: Statistics, config: ConfigDict) -> Square:
     """Returns the discriminant's inverse covariance, shrunk as `config` says."""
-    return statistics.precision(
-        kept, None if config.heads.fit_shrinkage else config.heads.shrinkage
-    )
+    return statistics.precision(kept, config.heads.shrinkage, config.heads.fit_shrinkage)
 
 
 def with_columns(state: State, classes: range, columns: Linear) -> State:

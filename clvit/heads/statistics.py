@@ -90,14 +90,17 @@ def likeliest_shrinkage(covariance: Square, degrees: int) -> float:
     return float(_SHRINKAGES[np.argmin(np.log(shrunk).sum(axis=1) + left_out)])
 
 
-def precision(kept: Statistics, shrinkage: float | None) -> Square:
-    """Inverts the pooled covariance, shrunk towards a multiple of I. None chooses by how much."""
+def precision(kept: Statistics, shrinkage: float, fit: bool = False) -> Square:
+    """Inverts the pooled covariance, shrunk towards a multiple of I.
+
+    With `fit`, it is shrunk further if there are too few images to bear so little.
+    """
     width = len(kept["scatter"])
     if not kept["degrees"] or not np.trace(kept["scatter"]):  # One image a class has no spread.
         return np.eye(width)
     covariance = kept["scatter"] / kept["degrees"]
-    if shrinkage is None:
-        shrinkage = likeliest_shrinkage(covariance, int(kept["degrees"]))
+    if fit:
+        shrinkage = max(shrinkage, likeliest_shrinkage(covariance, int(kept["degrees"])))
     sphere = np.trace(covariance) / width * np.eye(width)
     return np.linalg.inv((1 - shrinkage) * covariance + shrinkage * sphere)
 

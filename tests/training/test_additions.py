@@ -126,7 +126,7 @@ def test_the_slot_starts_as_the_discriminant_of_the_untrained_features(runner):
     images = plan.dataset.train.of_classes(range(2))
     features = plan.setup.evaluator.collect(plan.setup.evaluator.head_inputs, (params,), images)
     kept = statistics_of(features, images.labels)
-    for name, right in statistics.discriminant(kept, statistics.precision(kept, None)).items():
+    for name, right in statistics.discriminant(kept, statistics.precision(kept, 0.1, True)).items():
         np.testing.assert_allclose(params["slot"][name], right, rtol=1e-4)
 
 
