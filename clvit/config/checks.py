@@ -97,7 +97,7 @@ _RULES = {
     "arcl.order": _one_of(["", "released", "paper"]),
     "arcl.threshold": _one_of(["", "released", "paper", "fixed"]),
     "arcl.maps": _one_of(["layerwise", "naive", "raw"]),
-    "arcl.regions": _one_of(["attention", "non_attention", "random"]),
+    "arcl.regions": _one_of(["attention", "non_attention", "random", "constant"]),
     "arcl.clip": _POSITIVE,
     "*.epochs": _POSITIVE,
     "*.learning_rate": _POSITIVE,

@@ -107,6 +107,7 @@ def default_config() -> ConfigDict:
                 "anchor": "per_head",
                 "tokens": "shared",
                 "views": 0,
+                "diagnose": False,
                 "separate": {"epochs": 20, "learning_rate": 5e-5, "schedule": "cosine"},
                 "consolidate": {"epochs": 20, "learning_rate": 5e-5, "schedule": "cosine"},
             },

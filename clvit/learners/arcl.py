@@ -55,9 +55,7 @@ class ARCL(SeqFT):
             return phase
         return dataclasses.replace(
             phase,
-            context=lambda state: (
-                self.context(task) | {"masks": arcl_jax.MaskMean(**state["masks"]).mask}
-            ),
+            context=lambda state: self.context(task) | {"masks": self._masks(state)},
             loss=self._probed_loss,
             differentiate=self._paired_gradients,
             optimizer=self._masked_optimizer,
@@ -67,6 +65,12 @@ class ARCL(SeqFT):
         seed = seed_for(self.setup.config.seed, task.index, "masks")
         masks = Survey(self.setup.evaluator, task.train, self._image_masks, _add_masks, seed)
         return [*super().retain(task), masks]
+
+    def _masks(self, state: State) -> Float[Array, "layers *heads tokens"]:
+        masks = arcl_jax.MaskMean(**state["masks"]).mask
+        if self.options.regions == "constant":  # A control: as small a step, with no regions.
+            return jnp.broadcast_to(masks.mean(axis=-1, keepdims=True), masks.shape)
+        return masks
 
     def _probed_loss(self, params: PyTree, context: PyTree, batch: Batch) -> tuple[Scalar, Terms]:
         axis = self.options.axis or _AXES[self.options.reading]
@@ -108,7 +112,7 @@ class ARCL(SeqFT):
                 order=options.order or None,
                 kind=options.maps,
                 rule=options.threshold or None,
-                regions=options.regions,
+                regions="attention" if options.regions == "constant" else options.regions,
                 per_head=options.per_head,
                 key=jax.random.key(seed),  # An image's own, so the device count changes nothing.
             )[0]

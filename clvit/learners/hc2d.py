@@ -1,14 +1,17 @@
 """HC2D: a snapshot, pattern separation and cortical consolidation, around a base learner."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 import hc2d_jax
 from clvit.data.streams import Batch
 from clvit.data.tasks import Task
+from clvit.learners import hc2d_diagnosis
 from clvit.learners.base import Learner
 from clvit.learners.finetune import Finetune
 from clvit.models.layers import ClassAttention, Seeds
@@ -17,6 +20,7 @@ from clvit.training.optimizers import Schedule
 from clvit.training.phase import FrozenPass, Loss, Phase, Scalar, Stage, State, Terms
 
 _TEACHERS = ("snapshot", "hippocampal")
+_DIAGNOSED_IMAGES = 256
 
 
 class _Network(NamedTuple):
@@ -54,7 +58,19 @@ class HC2D(Learner):
         consolidate = self._phase("consolidate", task, self._consolidation_loss, result="params")
         first = self.base.learn(task) if self.options.placement == "after" else []
         picture = functools.partial(self._picture, task)
-        return [_take_snapshot, *first, separate, consolidate, picture, _drop_teachers]
+        if not self.options.diagnose:
+            return [_take_snapshot, *first, separate, consolidate, picture, _drop_teachers]
+        options = self.options
+        return [
+            _take_snapshot,
+            *first,
+            _with_norms(separate, introspection=options.lambda_ind),
+            functools.partial(self._diagnose, task, "start"),
+            _with_norms(consolidate, positive=options.lambda_pos, asymmetric=options.lambda_neg),
+            functools.partial(self._diagnose, task, "consolidated"),
+            picture,
+            _drop_teachers,
+        ]
 
     def retain(self, task: Task) -> list[Stage]:
         return self.base.retain(task)
@@ -163,6 +179,32 @@ class HC2D(Learner):
         }
         return gallery.with_pictures(state, "phases", evaluator.transform, examples, maps)
 
+    def _diagnose(self, task: Task, name: str, state: State) -> State:
+        """Measures the model, as `name`, and its teachers on held-out images."""
+        examples = gallery.spread(task.test, _DIAGNOSED_IMAGES)
+        arguments = state["params"], self._context(task, state)
+        rows = self.setup.evaluator.collect(self._attention_figures, arguments, examples)
+        figures = dict(state.get("diagnosis", {}))
+        for key, values in rows.items():
+            if name == "start" or key.startswith("model"):  # The teachers do not change.
+                key = key.replace("model", name)
+                figures[key] = np.append(figures.get(key, []), values.mean())
+        return state | {"diagnosis": figures}
+
+    def _attention_figures(self, params: PyTree, context: PyTree, batch: Batch) -> PyTree:
+        networks = {
+            "snapshot": _snapshot(context),
+            "hippocampal": _current(context["hippocampal"], context),
+            "model": _current(params, context),
+        }
+        return hc2d_diagnosis.attention_figures(
+            {name: self._run(network, batch["image"])[1] for name, network in networks.items()},
+            self._tokens_of(networks["snapshot"]),
+            self._tokens_of(networks["model"]),
+            self.options.core_mass,
+            self.options.anchor_mass,
+        )
+
     def _mean_attention(
         self, network: _Network, tokens: Float[Array, " tokens"], batch: Batch
     ) -> Float[Array, "batch patches"]:
@@ -176,6 +218,11 @@ def _current(params: PyTree, context: PyTree, seeds: Seeds = None) -> _Network:
 
 def _snapshot(context: PyTree) -> _Network:
     return _Network(context["snapshot"], context["base"], context["base"]["task"] - 1)
+
+
+def _with_norms(phase: Phase, **weights: float) -> Phase:
+    differentiate = hc2d_diagnosis.WithTermNorms((("classification", 1.0), *weights.items()))
+    return dataclasses.replace(phase, differentiate=differentiate)
 
 
 def _take_snapshot(state: State) -> State:

@@ -15,7 +15,15 @@ _SIZES = {
     "domainnet": (200, 47_532, 20_450),
 }
 # What a paper averages over, or leaves unpublished.
-_FREE = ("seed", "precision", "other_heads", "data.source", "hc2d.separate.", "hc2d.consolidate.")
+_FREE = (
+    "seed",
+    "precision",
+    "other_heads",
+    "data.source",
+    "hc2d.diagnose",
+    "hc2d.separate.",
+    "hc2d.consolidate.",
+)
 # Only whether these are set counts: an authors' list is in use, or a loss is on.
 _SWITCHES = ("data.train_list", "data.test_list", "hc2d.lambda_")
 

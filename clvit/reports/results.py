@@ -42,6 +42,8 @@ def collect(
         "other_heads": by_head,
         "task_confusion": record.confusion,
         "attention_drift": state["drift"]["percent"].tolist(),
+        "diagnosis": {name: row.tolist() for name, row in state.get("diagnosis", {}).items()},
+        "phase_means": _phase_means(record.losses),
         **record.origin,
         "first_step": record.first_step or {"loss": None, "grad_norm": None},
         "parameters": int(parameter_overview.count_parameters(state["params"])),
@@ -53,6 +55,20 @@ def collect(
         "precision": resolve_precision(config.precision),
         "code_sha256": provenance.code_sha256(),
         "config": as_json(config),
+    }
+
+
+def _phase_means(losses: Sequence[dict[str, Any]]) -> dict[str, dict[str, float]]:
+    """Averages each logged term over the steps of a phase, in all tasks."""
+    sums: dict[str, dict[str, np.ndarray]] = {}
+    for before, entry in zip([{"step": 0}, *losses], losses, strict=False):
+        steps = entry["step"] - before["step"] if entry["step"] > before["step"] else entry["step"]
+        own = sums.setdefault(entry["phase"], {})
+        for name in sorted(entry.keys() - {"task", "phase", "step"}):
+            own[name] = own.get(name, 0) + steps * np.array([entry[name], 1])
+    return {
+        phase: {name: float(total / steps) for name, (total, steps) in own.items()}
+        for phase, own in sums.items()
     }
 
 

@@ -160,7 +160,9 @@ def _settings_of(run: Run) -> dict[str, Any]:
     return {
         key: value
         for key, value in run.config.items()
-        if not key.startswith(("data.", "model.", "seed", "other_heads", *OPERATIONAL))
+        if not key.startswith(
+            ("data.", "model.", "seed", "other_heads", "hc2d.diagnose", *OPERATIONAL)
+        )
     } | {"precision": run.results["precision"]}
 
 

@@ -90,9 +90,7 @@ def _with_room(
     learner = (config.learner or METHODS[config.method])(Setup(config, network, sizes))
     network = learner.setup.model
     if before:
-        state = {
-            name: entry for name, entry in before.state.items() if name not in ("drift", "gallery")
-        }
+        state = _without_reports(before.state)
         state["params"] = growth.grown(state["params"], network, config.seed)
     else:
         state = {"params": classifier.initial_params(network, config.seed, weights)}
@@ -160,7 +158,12 @@ def _trained(model: Trained, learner: Learner, examples: Examples, scratch: Path
     all_stages = [*([] for _ in range(task.index)), sharing_passes(own)]
     loop = Loop(all_stages, learner.setup.engine(), checkpoints, config.checkpoint_seconds, record)
     with devices.computing(networks.resolve_precision(config.precision), config.micro_batches):
-        return {name: entry for name, entry in loop.run(state).items() if name != "gallery"}
+        return _without_reports(loop.run(state))
+
+
+def _without_reports(state: State) -> State:
+    """Drops what is kept only for a run's report."""
+    return {k: entry for k, entry in state.items() if k not in ("diagnosis", "drift", "gallery")}
 
 
 def _last_attempt(folder: Path) -> tuple[Checkpoints, tuple[Record, State] | None]:
