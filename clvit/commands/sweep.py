@@ -13,14 +13,14 @@ from clvit.commands import options
 from clvit.errors import UserError, did_you_mean
 from clvit.sweeps import jobs
 from clvit.sweeps.jobs import Job, Row
-from clvit.sweeps.papers import SWEEPS
+from clvit.sweeps.named import SWEEPS
 
 log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares `sweep`."""
-    named = (f"  {name:<14}{sweep.title}" for name, sweep in SWEEPS.items() if ":" not in name)
+    named = (f"  {name:<19}{sweep.title}" for name, sweep in SWEEPS.items() if ":" not in name)
     parser.epilog = "\n".join(["named sweeps, each also at CPU scale as NAME:cpu:", *named])
     parser.add_argument("name", nargs="?", metavar="NAME", help="a named sweep")
     options.add_config(parser, "or else the config to vary")

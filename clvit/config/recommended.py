@@ -16,6 +16,6 @@ def recommended_config(cpu: bool = False) -> ConfigDict:
     config.update(method="seq_ft", head="discriminant")
     config.heads.update(carry=True, fit_shrinkage=True)
     config.average.floor = 0.25
-    config.train.update(head_start="discriminant", temperature=4, head_rate_factor=20)
+    config.train.update(head_start="discriminant", temperature=16, head_rate_factor=20)
     config.train.update(learning_rate=5e-5 if cpu else 1e-5, schedule="cosine", weight_decay=0)
     return config

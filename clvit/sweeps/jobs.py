@@ -31,6 +31,15 @@ class Row:
 
 
 @dataclasses.dataclass(frozen=True)
+class Sweep:
+    """Rows, the seeds that they take by default, and what they are for."""
+
+    title: str
+    rows: list[Row]
+    seeds: tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
 class Job:
     """One run of a sweep."""
 

@@ -4,19 +4,9 @@ A name that ends in ":cpu" is the same comparison on CIFAR-100 at CPU scale. Not
 for those.
 """
 
-import dataclasses
 from collections.abc import Mapping
 
-from clvit.sweeps.jobs import Row
-
-
-@dataclasses.dataclass(frozen=True)
-class Sweep:
-    """Rows, the seeds that the paper's runs take, and what they are for."""
-
-    title: str
-    rows: list[Row]
-    seeds: tuple[int, ...]
+from clvit.sweeps.jobs import Row, Sweep
 
 
 # HC2D publishes (average, last) accuracy, and ARCL (last accuracy, forgetting).

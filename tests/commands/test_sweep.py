@@ -6,7 +6,7 @@ import pytest
 from clvit import files
 from clvit.config import checks, loading
 from clvit.sweeps import jobs
-from clvit.sweeps.papers import SWEEPS
+from clvit.sweeps.named import SWEEPS
 from tests.helpers import TINY, run_clvit
 
 
