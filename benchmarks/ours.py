@@ -17,7 +17,8 @@ from clvit.config import loading
 from clvit.data.examples import Examples
 from clvit.data.streams import Pool
 from clvit.data.tasks import Task
-from clvit.learners import METHODS, Setup
+from clvit.learners import Setup
+from clvit.learners.methods import METHODS
 from clvit.models import classifier, layers, networks
 from clvit.models.classifier import Classifier
 from clvit.training import devices

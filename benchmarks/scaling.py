@@ -44,12 +44,13 @@ def clvit(*arguments: Any) -> str:
 
 def fit_heads(head: str, classes: int, workdir: Path) -> str:
     """Adds random features to a head a task at a time, and saves after each as a run does."""
-    from clvit.config import arcl_config
+    from clvit.config import load_config
     from clvit.heads import stages
     from clvit.models.classifier import fresh_linear
     from clvit.training.checkpoints import Checkpoints, Record
 
-    config, rng, checkpoints = arcl_config(), np.random.default_rng(0), Checkpoints(workdir)
+    config, rng = load_config("arcl_cifar"), np.random.default_rng(0)
+    checkpoints = Checkpoints(workdir)
     config.heads.refine_epochs = 1
     state: dict[str, Any] = {"params": {"head": {"linear": fresh_linear(rng, _WIDTH, classes)}}}
     for task, labels in enumerate(np.arange(classes).reshape(-1, _CLASSES_A_TASK)):

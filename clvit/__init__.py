@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 from clvit.errors import UserError
 
 if TYPE_CHECKING:
-    from clvit.api import Lesson, Model, Prediction, load
+    from clvit.api import Evaluation, Lesson, Model, Prediction, load, run
 
-__all__ = ["Lesson", "Model", "Prediction", "UserError", "load"]
+__all__ = ["Evaluation", "Lesson", "Model", "Prediction", "UserError", "load", "run"]
 __version__ = "0.1.0"
 
 

@@ -1,18 +1,22 @@
-"""What the commands do to a model, from Python."""
+"""The commands' work, from Python."""
 
 import dataclasses
 import os
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
+import jax
 import numpy as np
 from ml_collections import ConfigDict
 from PIL import Image
 
 from clvit import files, workdir
+from clvit.config import load_config
 from clvit.errors import UserError
-from clvit.trained import exports, lessons, recipes, saved
+from clvit.trained import editing, evaluation, exports, lessons, recipes, saved, serving
+from clvit.trained.evaluation import Evaluation
 from clvit.trained.lessons import Lesson
 from clvit.trained.predictor import Predictor, predictor_of
 
@@ -33,8 +37,8 @@ class Model:
     """An image classifier that can always learn more classes.
 
     Args:
-        config: The recipe: a shipped config's name, a file or a `ConfigDict`. By default each
-            addition is learned by "recommended" where training pays, and else by "frozen".
+        config: The recipe: a shipped config's name, a file or a `ConfigDict`. The default, "auto",
+            learns each addition by "recommended" where training pays, and else by "frozen".
     """
 
     def __init__(self, config: str | ConfigDict | None = None):
@@ -53,7 +57,7 @@ class Model:
         recipe = recipes.choose(before, self._config, {})
         with tempfile.TemporaryDirectory() as scratch:
             trained, lesson = lessons.teach(before, recipe, files.as_path(folder), Path(scratch))
-        self._trained, self._predictor = trained, predictor_of(trained)
+        self._become(trained)
         return lesson
 
     def predict(self, images: _Image | Iterable[_Image], top_k: int = 1) -> list[Prediction]:
@@ -73,6 +77,23 @@ class Model:
         rankings = (predictor.ranking(embedding, top_k) for _, embedding in stream)
         return [Prediction(*next(iter(top.items())), top) for top in rankings]
 
+    def evaluate(self, folder: _Path) -> Evaluation:
+        """Scores it on a folder of class folders, or on its test/ if it has one."""
+        scored = evaluation.folder_to_score(files.as_path(folder))
+        return evaluation.summary(evaluation.evaluate(self._ready(), scored, self._trained))
+
+    def rename(self, old: str, new: str) -> None:
+        """Renames a class. A folder that has the old name goes on feeding it."""
+        self._become(editing.rename(self._whole(), old, new))
+
+    def merge(self, *names: str, into: str) -> None:
+        """Makes one class of several, with no need of their images."""
+        self._become(editing.merge(self._whole(), names, into))
+
+    def remove(self, *names: str) -> None:
+        """Drops classes. A backbone that trained on them has not unlearned them."""
+        self._become(editing.remove(self._whole(), names))
+
     def save(self, folder: _Path) -> None:
         """Writes a MODEL_DIR. A model that is there already stays as the version to undo to."""
         trained, path = self._whole(), files.as_path(folder)
@@ -82,6 +103,9 @@ class Model:
     def export(self, folder: _Path) -> None:
         """Writes what `clvit export` does."""
         exports.write(self._ready(), files.as_path(folder))
+
+    def _become(self, trained: saved.Trained) -> None:
+        self._trained, self._predictor = trained, predictor_of(trained)
 
     def _ready(self) -> Predictor:
         if not self._predictor:
@@ -97,13 +121,25 @@ class Model:
 
 def load(path: _Path, config: str | ConfigDict | None = None) -> Model:
     """Reads a MODEL_DIR, a finished workdir or an export. `config` replaces its recipe."""
-    model, found = Model(config), files.as_path(path)
-    if exports.is_export(found):
-        model._predictor = exports.read(found)
-    else:
-        model._trained = saved.load(found)
-        model._predictor = predictor_of(model._trained)
+    model = Model(config)
+    model._predictor, model._trained = serving.open_model(files.as_path(path), only=None)
     return model
+
+
+def run(config: str | ConfigDict, workdir: _Path) -> dict[str, Any]:
+    """Takes a config through its tasks, or resumes it, and returns what `results.json` holds.
+
+    `config` is a shipped config's name, a file or a `ConfigDict`. On several hosts, call
+    `jax.distributed.initialize` first.
+    """
+    from clvit import experiment  # A program that only predicts need not wait for these.
+    from clvit.reports.page import run_page
+
+    folder = files.as_path(workdir)
+    results = experiment.run(load_config(config) if isinstance(config, str) else config, folder)
+    if jax.process_index() == 0:
+        run_page(folder)
+    return results
 
 
 def _each(images: _Image | Iterable[_Image]) -> Iterable[_Image]:

@@ -12,7 +12,7 @@ from clu import parameter_overview
 from ml_collections import ConfigDict
 from tensorboardX import SummaryWriter
 
-from clvit import files, provenance, store
+from clvit import files, provenance, results, store
 from clvit import workdir as workdirs
 from clvit.config.checks import check
 from clvit.data import tasks as splits
@@ -21,7 +21,6 @@ from clvit.errors import UserError
 from clvit.learners import Setup
 from clvit.models import classifier, networks
 from clvit.plan import Plan, make_plan
-from clvit.reports import results
 from clvit.trained import ledger, saved
 from clvit.training import devices, gallery
 from clvit.training.checkpoints import Checkpoints, Record

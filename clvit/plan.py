@@ -12,8 +12,9 @@ from ml_collections import ConfigDict
 from clvit.data import tasks as splits
 from clvit.data.examples import Dataset
 from clvit.data.tasks import Task
-from clvit.heads import stages as heads
-from clvit.learners import METHODS, Learner, Setup
+from clvit.heads import stages as head_stages
+from clvit.learners.base import Learner, Setup
+from clvit.learners.methods import make_learner
 from clvit.models import classifier, networks, pretrained
 from clvit.models.pretrained import Pretrained
 from clvit.training.drift import Drift
@@ -41,8 +42,8 @@ class Plan:
         drift = Drift(evaluator, tasks[0].test)
 
         def of(task: Task) -> list[Stage]:
-            learning = heads.around(self.learner.stages(task), config, evaluator, task)
-            return sharing_passes([*learning, *heads.stages(config, evaluator, task), drift])
+            learning = head_stages.around(self.learner.stages(task), config, evaluator, task)
+            return sharing_passes([*learning, *head_stages.stages(config, evaluator, task), drift])
 
         return [*map(of, tasks)]
 
@@ -69,7 +70,7 @@ def make_plan(config: ConfigDict) -> Plan:
     model = networks.for_training(
         classifier.build(config.model, num_classes, dtype, backbone), config
     )
-    learner = (config.learner or METHODS[config.method])(Setup(config, model, tuple(sizes)))
+    learner = make_learner(Setup(config, model, tuple(sizes)))
     plan = Plan(dataset, learner, backbone)
     stages = plan.stages(splits.cut(dataset, plan.setup.task_sizes))  # Either may refuse.
     counts = f"{len(dataset.train):,} training and {len(dataset.test):,} {data.split} images"

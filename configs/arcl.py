@@ -7,10 +7,10 @@ On a CPU it is far slower than `frozen`, which trains nothing.
 
 from ml_collections import ConfigDict
 
-from clvit.config import recommended_config
+from clvit.config import load_config
 
 
 def get_config() -> ConfigDict:
-    config = recommended_config()
+    config = load_config("recommended")
     config.method = "arcl"
     return config

@@ -3,19 +3,42 @@
     python main.py --config=configs/arcl_cifar.py        # ViT-B/16 at 224, for accelerators
     python main.py --config=configs/arcl_cifar.py:cpu    # DINOv2-S at 84, on a subset
 
-docs/results.md has the measured times and scores.
+The recipe is that of the released code. docs/results.md has the measured times and scores.
 """
 
 from ml_collections import ConfigDict
 
-from clvit.config import arcl_config
+from clvit.config import default_config
 
 VARIANTS = ("cpu",)
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    config = arcl_config(cpu=variant == "cpu")
-    config.augment.update(eval_crop=1, eval_stretch=False)
-    if not variant:
-        config.augment.policy = "autoaugment_cifar"
+    config = default_config()
+    config.update(seed=2025, method="arcl", head="refined", batch_size=100)
+    # The authors' checkpoint is timm/vit_base_patch16_224.augreg_in21k; see docs/arcl.md.
+    config.model.update(weights="google/vit-base-patch16-224-in21k", image_size=224)
+    config.model.update(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))  # If none is stated.
+    config.augment.update(crop="resized", flip=False, policy="autoaugment_cifar")
+    config.train.update(
+        parameters="qkv",
+        epochs=50,
+        optimizer="adam",
+        learning_rate=1e-4,
+        head_rate_factor=100,
+        schedule="step",
+        warmup_epochs=0,
+        weight_decay=5e-5,
+        temperature=30,
+        label_smoothing=0,
+        repeats=1,
+    )
+    if variant == "cpu":
+        config.update(batch_size=50, checkpoint_seconds=120)
+        config.data.update(train_per_class=100, test_per_class=30)
+        config.model.update(weights="facebook/dinov2-small", image_size=84)
+        config.augment.update(crop="padded", padding=8, flip=True, policy="none")
+        config.train.epochs = 3
+        config.frozen.views = config.hc2d.views = config.balance.views = 1
+        config.hc2d.separate.epochs = config.hc2d.consolidate.epochs = config.balance.epochs = 3
     return config

@@ -10,12 +10,12 @@ config has not been run at scale.
 
 from ml_collections import ConfigDict
 
-from clvit.config import arcl_config
+from clvit.config import load_config
 
 VARIANTS = ("cpu",)
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    config = arcl_config(cpu=variant == "cpu")
+    config = load_config(f"arcl_imagenet_r:{variant}")
     config.data.update(source="./domainnet", domains=True, largest_classes=200)
     return config

@@ -10,12 +10,15 @@ at scale.
 
 from ml_collections import ConfigDict
 
-from clvit.config import arcl_config
+from clvit.config import load_config
 
 VARIANTS = ("cpu",)
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    config = arcl_config(cpu=variant == "cpu")
+    config = load_config(f"arcl_cifar:{variant}")
     config.data.source = "./imagenet-r"
+    config.augment.update(eval_crop=0.875, eval_stretch=True)
+    if not variant:
+        config.augment.policy = "autoaugment_imagenet"
     return config

@@ -7,10 +7,11 @@ It trains nothing and stores no images, and the order of the classes makes no di
 
 from ml_collections import ConfigDict
 
-from clvit.config import recommended_config
+from clvit.config import load_config
 
 
 def get_config() -> ConfigDict:
-    config = recommended_config()
+    config = load_config("recommended")
     config.method = "frozen"
+    config.frozen.views = 1  # If a head is trained, each image is encoded once.
     return config

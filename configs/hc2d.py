@@ -7,10 +7,18 @@ On a CPU it is far slower than `frozen`, which trains nothing.
 
 from ml_collections import ConfigDict
 
-from clvit.config import photos_config
+from clvit.config import load_config
 
 
 def get_config() -> ConfigDict:
-    config = photos_config("hc2d")
-    config.head = "concatenated"  # Replay keeps it right, where class statistics would go stale.
+    config = load_config("recommended")
+    # Replay keeps the trained head right, so it needs no class statistics.
+    config.update(method="hc2d", head="concatenated")
+    config.train.update(head_start="random", temperature=30, head_rate_factor=1000)
+    config.train.update(schedule="step", weight_decay=5e-5)
+    config.memory.size = 1000
+    config.hc2d.placement = "only"  # It suits a pretrained encoder.
+    config.hc2d.views = config.balance.views = 1
+    for phase in (config.hc2d.separate, config.hc2d.consolidate, config.balance):
+        phase.update(epochs=10, learning_rate=1e-5, schedule="cosine")
     return config

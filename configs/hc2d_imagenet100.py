@@ -9,15 +9,15 @@ scale.
 
 from ml_collections import ConfigDict
 
-from clvit.config import hc2d_config
+from clvit.config import load_config
 from clvit.data.orders import IMAGENET100_SYNSETS
 
 VARIANTS = ("cpu",)
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    config = hc2d_config(cpu=variant == "cpu")
-    config.data.update(source="imagenet2012", class_order=IMAGENET100_SYNSETS)
+    config = load_config(f"hc2d_cifar:{variant}")
+    config.data.update(source="imagenet2012", order="shuffled", class_order=IMAGENET100_SYNSETS)
     config.augment.update(crop="resized", eval_crop=0.875)
     config.model.update(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
     config.hc2d.anchor_mass = 0.7

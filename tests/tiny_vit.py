@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from clvit.config import arcl_config
+from clvit.config import load_config
 
 
 def get_config():
-    config = arcl_config()
+    config = load_config("arcl_imagenet_r")
     config.batch_size = 10
     config.data.update(source="digits", class_order=(3, 0, 4, 1, 7, 6), num_tasks=3)
     config.data.update(train_per_class=12, test_per_class=7)

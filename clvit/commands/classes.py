@@ -1,11 +1,14 @@
 """Lists, renames, merges or removes a model's classes, or undoes its last change."""
 
 import argparse
+import logging
 from pathlib import Path
 
 from clvit.commands import options
 from clvit.errors import UserError
 from clvit.reports.formats import Cell, Number, Table, as_text
+
+log = logging.getLogger(__name__)
 
 _USAGE = {
     "list": "[list]",
@@ -62,6 +65,7 @@ def _list(folder: Path) -> None:
         for number, added in enumerate(model.additions, start=1)
         for name in added
     ]
+    log.info("Its method is %s, under the %s head.", model.config["method"], model.config["head"])
     print(as_text(Table("", "", rows)))
 
 
@@ -85,3 +89,5 @@ def _edit(folder: Path, action: str, names: list[str], into: str | None) -> None
             "Their statistics and exemplars are dropped, but the backbone has not unlearned them.\n"
             "The version before stays on the disk, for undo, until the next change."
         )
+        if (folder / "report.html").exists():
+            print("report.html and attention.npz may still show their images.")

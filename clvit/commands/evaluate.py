@@ -1,6 +1,8 @@
 """Scores a model on a folder of class folders, or on its test/ if it has one."""
 
 import argparse
+import dataclasses
+import json
 
 from clvit.commands import options
 from clvit.reports.formats import Cell, Number, Table, as_text
@@ -17,19 +19,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FOLDER",
         help="holds a folder of images for each class",
     )
+    parser.add_argument(
+        "--format", choices=("text", "json"), default="text", help="json has one object"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
     """Prints the accuracy in all, by class and by addition, and the commonest confusions."""
-    from clvit.data import folders
-    from clvit.trained import evaluation, exports, saved
-    from clvit.trained.predictor import ENTRIES, predictor_of
+    from clvit.trained import evaluation, serving
+    from clvit.trained.predictor import ENTRIES
 
-    train, test = folders.splits(arguments.folder)
-    is_export = exports.is_export(arguments.model)
-    model = None if is_export else saved.load(arguments.model, (*ENTRIES, "learned"))
-    predictor = predictor_of(model) if model else exports.read(arguments.model)
-    scores = evaluation.evaluate(predictor, test or train, model)
+    predictor, model = serving.open_model(arguments.model, (*ENTRIES, "learned"))
+    scores = evaluation.evaluate(predictor, evaluation.folder_to_score(arguments.folder), model)
+    if arguments.format == "json":
+        print(json.dumps(dataclasses.asdict(evaluation.summary(scores))))
+        return
 
     def rows(heading: str, groups: dict[str, list[str]]) -> list[dict[str, Cell]]:
         parts = {name: scores.of(members) for name, members in groups.items()}

@@ -20,7 +20,7 @@ def run(arguments: argparse.Namespace) -> None:
     from clvit.trained import explanations, serving
 
     serving.require_paths(arguments.paths)
-    predictor = serving.open_predictor(arguments.model)
+    predictor, _ = serving.open_model(arguments.model)
     taken: set[str] = set()
     for path, embedding in serving.embeddings(predictor, arguments.paths):
         if path.name.endswith(explanations.ENDING):  # --out may be among the paths.

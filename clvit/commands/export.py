@@ -15,5 +15,6 @@ def run(arguments: argparse.Namespace) -> None:
     """Exports, and prints what was written."""
     from clvit.trained import exports, serving
 
-    names = exports.write(serving.open_predictor(arguments.model), arguments.out)
+    predictor, _ = serving.open_model(arguments.model)
+    names = exports.write(predictor, arguments.out)
     print(f"Wrote {', '.join(names)} to {arguments.out}.")

@@ -16,8 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_config(
         parser,
-        "frozen, recommended, arcl, hc2d or a config file (default: one of the first two, "
-        "by the device and the number of images)",
+        "auto, frozen, recommended, arcl, hc2d or a config file (default: the model's own, or "
+        "auto, which takes one of the next two by the device and the number of images)",
     )
 
 

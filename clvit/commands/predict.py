@@ -26,7 +26,7 @@ def run(arguments: argparse.Namespace) -> None:
     from clvit.trained import serving
 
     serving.require_paths(arguments.paths)
-    predictor = serving.open_predictor(arguments.model)
+    predictor, _ = serving.open_model(arguments.model)
     writer = csv.writer(sys.stdout, lineterminator="\n")
     if arguments.format == "csv":
         writer.writerow(["path", "label", "probability"])

@@ -4,6 +4,7 @@ import argparse
 import logging
 from pathlib import Path
 
+from clvit import __version__
 from clvit.commands import hosts, options
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--prepare-only", action="store_true", help="fetch what the run needs, and stop"
     )
+    parser.add_argument("--version", action="version", version=f"clvit {__version__}")
     hosts.add_arguments(parser)
 
 
@@ -34,7 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     from clvit import experiment
     from clvit.config import loading
-    from clvit.reports.page import write_run_page
+    from clvit.reports.page import run_page
     from clvit.reports.summary import summary
 
     loaded = loading.load(arguments.config, arguments.overrides)
@@ -53,8 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
     if jax.process_index():
         return
     print(summary(results), flush=True)
-    if not (page := workdir / "report.html").exists():
-        write_run_page(workdir)
+    page = run_page(workdir)
     print(f"The results are in {workdir / 'results.json'}, and the figures in {page}.")
     if loaded.next_steps:
         print("\nTry next:")

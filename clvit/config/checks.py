@@ -13,8 +13,8 @@ from clvit.config.loading import flatten
 from clvit.data.autoaugment import POLICIES
 from clvit.errors import UserError
 from clvit.heads import HEADS
-from clvit.learners import METHODS
 from clvit.learners.finetune import BACKBONE_PARAMETERS
+from clvit.learners.methods import METHODS
 from clvit.training.optimizers import SHAPES
 
 log = logging.getLogger(__name__)
@@ -126,22 +126,10 @@ def check(config: ConfigDict) -> None:
         and config.train.warmup_epochs >= config.train.epochs
     ):
         log.warning("train.warmup_epochs is not below train.epochs, so the rate never peaks.")
-    _check_additions(config)
+    if config.method.startswith("dytox") and config.train.head_start != "random":
+        raise UserError("DyTox's heads each read their own token. Set train.head_start=random.")
     if not config.model.weights:
         _check_convit(config)
-
-
-def _check_additions(config: ConfigDict) -> None:
-    if config.train.head_start == "discriminant" and config.head != "discriminant":
-        raise UserError(
-            "train.head_start=discriminant needs head=discriminant. Set it to random, or score "
-            f"{config.head} by other_heads."
-        )
-    if config.learner or config.method in ("arcl", "seq_ft", "frozen", "joint"):
-        return
-    for key, plain in (("average.floor", 1), ("train.head_start", "random")):
-        if flatten(config)[key] != plain:
-            raise UserError(f"{key} is for arcl and seq_ft. Set it to {plain} for {config.method}.")
 
 
 def _check_convit(config: ConfigDict) -> None:

@@ -44,6 +44,11 @@ class Loaded:
     next_steps: Mapping[str, str]
 
 
+def load_config(spec: str) -> ConfigDict:
+    """Returns a config to change or run, given its file or a shipped one's name: "NAME:variant"."""
+    return load(spec, {}).config
+
+
 def load(spec: str, overrides: Mapping[str, str]) -> Loaded:
     """Loads "FILE[:variant]", where FILE is a path or a shipped config's name.
 

@@ -93,6 +93,14 @@ class Dataset:
         return total.hexdigest()
 
 
+def rank_in_class(labels: Indices) -> Indices:
+    """Returns how many examples of its class come before each."""
+    order = np.argsort(labels, kind="stable")
+    ranks = np.empty(len(labels), int)
+    ranks[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
+    return ranks
+
+
 def digest(content: bytes) -> bytes:
     """Returns the 16 bytes by which an image is known."""
     return hashlib.sha256(content).digest()[:16]

@@ -2,7 +2,8 @@
 
 from ml_collections import ConfigDict
 
-TRAINED_HEAD = "concatenated"
+from clvit.training.evaluation import TRAINED_HEAD
+
 CLOSED_FORM = ("class_mean", "discriminant")
 HEADS = (TRAINED_HEAD, "refined", *CLOSED_FORM)
 

@@ -5,7 +5,7 @@ The state gains "statistics", each class's "covariances" if a head is refined, a
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -14,6 +14,7 @@ from clvit import heads
 from clvit.data.streams import seed_for
 from clvit.data.tasks import Task
 from clvit.heads import carrying, refinement, statistics
+from clvit.heads.carrying import AffineMap
 from clvit.heads.statistics import Features, Labels, Linear, Square, Statistics
 from clvit.training.evaluation import Evaluator
 from clvit.training.phase import Phase, Stage, State
@@ -21,15 +22,22 @@ from clvit.training.surveys import Survey
 
 
 def around(
-    learning: list[Stage], config: ConfigDict, evaluator: Evaluator, task: Task
+    learning: list[Stage],
+    config: ConfigDict,
+    evaluator: Evaluator,
+    task: Task,
+    carry_more: Callable[[State, AffineMap], State] = lambda state, move: state,
 ) -> list[Stage]:
-    """Returns the learner's stages of `task`, between those that compare features across them."""
+    """Returns the learner's stages of `task`, between those that compare features across them.
+
+    `carry_more` sends the caller's own entries through the map that carries the statistics.
+    """
     if not any(isinstance(stage, Phase) for stage in learning):
         return learning
     survey = functools.partial(Survey, evaluator, task.train, evaluator.head_inputs)
     stages = learning
-    if config.heads.carry and task.index and not evaluator.is_frozen:
-        stages = [survey(_note_features), *stages, survey(_carry)]
+    if config.heads.carry and _fitted(config) and task.index and not evaluator.is_frozen:
+        stages = [survey(_note_features), *stages, survey(functools.partial(_carry, carry_more))]
     if config.train.head_start == "discriminant":
         stages = [survey(functools.partial(_start_columns, config, task)), *stages]
     return stages
@@ -37,7 +45,7 @@ def around(
 
 def stages(config: ConfigDict, evaluator: Evaluator, task: Task) -> list[Stage]:
     """Returns what has to follow the learner's stages of `task`."""
-    names = [name for name in heads.wanted(config) if name != heads.TRAINED_HEAD]
+    names = _fitted(config)
 
     def fit_all(state: State, features: Features) -> State:
         state = with_images(state, features, task.train.labels, names)
@@ -96,9 +104,17 @@ def with_columns(state: State, classes: range, columns: Linear) -> State:
     return state | {"params": params | {"head": params["head"] | {"linear": linear}}}
 
 
+def _fitted(config: ConfigDict) -> list[str]:
+    return [name for name in heads.wanted(config) if name != heads.TRAINED_HEAD]
+
+
 def _start_columns(config: ConfigDict, task: Task, state: State, features: Features) -> State:
-    """A head that is right from the first step does not make the backbone adapt to its noise."""
-    kept = with_images(state, features, task.train.labels, ["discriminant"])["statistics"]
+    """A head that starts near its goal does not make the backbone adapt to its noise.
+
+    The features are the served model's, as the statistics are, even if that is an average.
+    """
+    known = state if "scatter" in state.get("statistics", {}) else {}
+    kept = with_images(known, features, task.train.labels, ["discriminant"])["statistics"]
     head = statistics.discriminant(kept, precision(kept, config))
     own = {name: leaf[..., task.classes.start :] for name, leaf in head.items()}
     return with_columns(state, task.classes, own)
@@ -108,7 +124,7 @@ def _note_features(state: State, features: Features) -> State:
     return state | {"features_before": {"rows": features}}
 
 
-def _carry(state: State, features: Features) -> State:
+def _carry(more: Callable[[State, AffineMap], State], state: State, features: Features) -> State:
     state = dict(state)
     move = carrying.fit_map(state.pop("features_before")["rows"], features)
     if "statistics" in state:
@@ -118,4 +134,4 @@ def _carry(state: State, features: Features) -> State:
             key: carrying.carried_factor(factor, move).astype("f4")
             for key, factor in factors.items()
         }
-    return state
+    return more(state, move)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 import hc2d_jax
-from clvit.data.examples import Examples
+from clvit.data.examples import Examples, rank_in_class
 from clvit.data.streams import Pool
 
 Stored = dict[str, np.ndarray]
@@ -76,6 +76,13 @@ def without(stored: Stored, labels: Int[np.ndarray, " classes"]) -> tuple[Stored
     return _store(everything, rest) if rest.size else None, everything.take(
         np.flatnonzero(is_taken)
     )
+
+
+def by_merit(stored: Stored) -> Stored:
+    """Lets the classes take turns in each shard, so that a merged class keeps some of each part."""
+    shards = stored["shards"]
+    ranks = [rank_in_class(stored["labels"][shard]) for shard in shards]
+    return stored | {"shards": np.take_along_axis(shards, np.argsort(ranks, kind="stable"), 1)}
 
 
 def mixed_pool(new: Examples, stored: Stored | None) -> Pool:

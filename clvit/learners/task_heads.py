@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PyTree
 
@@ -55,7 +56,8 @@ class SeqFT(Finetune):
 
     def outputs(self, params: PyTree, context: PyTree, features: Features) -> Logits:
         inputs, slot = self.setup.model.using(params).head.inputs(features), params["slot"]
-        logits = inputs @ slot["kernel"] + slot["bias"][None]
+        # It may start as a discriminant, whose logits are small differences of large sums.
+        logits = jnp.dot(inputs, slot["kernel"], precision="highest") + slot["bias"][None]
         return keep_first(logits, context["seen"] - context["first"])
 
     def targets(self, context: PyTree, batch: Batch) -> Int[Array, " batch"]:
@@ -69,7 +71,7 @@ class SeqFT(Finetune):
 
     def _end(self, task: Task, state: State) -> State:
         state, floor = _close_slot(task, state), self.setup.config.average.floor
-        if floor < 1:
+        if floor < 1:  # A task that trained nothing counts too: it was served the average.
             return averaging.take_in(self.backbone, task.index + 1, floor, state)
         return state
 

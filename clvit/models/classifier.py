@@ -76,17 +76,17 @@ class Classifier(nn.Module):
         mean, std = (np.array([[[values]]], np.float32) for values in (self.mean, self.std))
         return self.encoder((jnp.asarray(pixels, jnp.float32) / 255 - mean) / std, seeds)
 
-    def features(self, pixels: PixelBatch, seeds: Seeds = None) -> Features:
+    def features(self, pixels: PixelBatch) -> Features:
         """Returns the backbone's output."""
-        return self.readout(self.encode(pixels, seeds), seeds)[0]
+        return self.readout(self.encode(pixels))[0]
 
     def embed(self, pixels: PixelBatch) -> Features:
         """Returns the head's norm of the features. Every head is linear in that."""
         return self.head.norm(self.features(pixels))
 
-    def head_inputs(self, pixels: PixelBatch, seeds: Seeds = None) -> Features:
+    def head_inputs(self, pixels: PixelBatch) -> Features:
         """Returns what a fitted head sees."""
-        return self.head.inputs(self.features(pixels, seeds))
+        return self.head.inputs(self.features(pixels))
 
 
 def build(

@@ -39,9 +39,10 @@ def write_report(runs: Sequence[Run], out: Path, baseline: str = "") -> Path:
     return out / "index.html"
 
 
-def write_run_page(workdir: Path) -> Path:
-    """Writes a finished run's own page into its workdir, and returns its path."""
-    page = workdir / "report.html"
+def run_page(workdir: Path) -> Path:
+    """Returns the path of a finished run's own page, which it writes if that is not there."""
+    if (page := workdir / "report.html").exists():
+        return page
     runs = [dataclasses.replace(run, name=workdir.resolve().name) for run in find([workdir])]
     with files.writing_to(workdir):
         files.write_bytes(page, _render(group(runs)).encode(errors="replace"))

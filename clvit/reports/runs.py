@@ -15,23 +15,12 @@ from clvit.config import default_config
 from clvit.config.loading import OPERATIONAL, as_json, flatten
 from clvit.data import scans
 from clvit.errors import UserError
+from clvit.learners.methods import METHODS
 
 log = logging.getLogger(__name__)
 
 _REQUIRED = {"config", "accuracy_matrix", "data_sha256"}
 _TASK_KEYS = ("data.num_tasks", "data.first_task_size", "data.task_sizes", "data.split")
-# Each method stands after the one that it adds to, so that a difference reads as its gain.
-_METHODS = (
-    "finetune",
-    "replay",
-    "hc2d",
-    "dytox",
-    "dytox_hc2d",
-    "frozen",
-    "seq_ft",
-    "arcl",
-    "joint",
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +100,7 @@ def group(runs: Iterable[Run]) -> list[Protocol]:
         ]
         variants = [Variant(_label(same[0], varied), _distinct(same)) for same in groups]
         variants.sort(
-            key=lambda one: (_METHODS.index(one.runs[0].config["method"]), len(one.label))
+            key=lambda one: ([*METHODS].index(one.runs[0].config["method"]), len(one.label))
         )
         protocols.append(Protocol(_title(variants[0].runs[0]), variants))
     return protocols

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 
 from clvit.sweeps.jobs import Row, Sweep
 
-
 # HC2D publishes (average, last) accuracy, and ARCL (last accuracy, forgetting).
 _HC2D_TABLE_1 = {
     "dytox": {10: (71.50, 57.76), 20: (68.86, 51.47), 50: (64.82, 45.61)},

@@ -2,7 +2,8 @@
 
 The state's "probes" holds the embeddings of some images of each class. A closed-form head has
 learned them too, and is cross-validated by taking them out of its statistics a fold at a time. Any
-other head never trained on them.
+other head never trained on them. Probes that were carried along with the statistics still serve
+the temperature, but cannot show forgetting, so they are not scored.
 """
 
 import dataclasses
@@ -12,7 +13,9 @@ from jaxtyping import Bool, Float
 from scipy import optimize, special
 
 from clvit import heads
+from clvit.data.examples import rank_in_class
 from clvit.heads import stages, statistics
+from clvit.heads.carrying import AffineMap
 from clvit.heads.statistics import Features, Labels, Linear, Statistics
 from clvit.store import Arrays
 from clvit.trained.predictor import predictor_of
@@ -30,23 +33,44 @@ _SMALL_CLASS_CORRECTION = 0.75
 def with_probes(state: Arrays, embeddings: Features, labels: Labels, digests: np.ndarray) -> Arrays:
     """Adds probes. A class that has too many keeps its lowest digests, which is a fair sample."""
     new = {"embeddings": embeddings, "labels": labels, "digests": digests}
+    new["is_carried"] = np.zeros(len(labels), bool)
     before = state.get("probes", {name: rows[:0] for name, rows in new.items()})
     joined = {name: np.concatenate([before[name], new[name]]) for name in new}
     order = np.lexsort([*joined["digests"].T, joined["labels"]])
     quota = np.clip(_PROBES_IN_ALL // len(np.unique(joined["labels"])), *_PROBES_PER_CLASS)
-    kept = order[_rank_in_class(joined["labels"][order]) < quota]
+    kept = order[rank_in_class(joined["labels"][order]) < quota]
     return state | {"probes": {name: rows[kept] for name, rows in joined.items()}}
+
+
+def with_carried_probes(state: Arrays, move: AffineMap) -> Arrays:
+    """Moves the probes as the statistics that hold them have been moved."""
+    if not (probes := state.get("probes")):
+        return state
+    moved = (probes["embeddings"] @ move.matrix + move.shift).astype(np.float32)
+    is_carried = np.ones(len(moved), bool)
+    return state | {"probes": probes | {"embeddings": moved, "is_carried": is_carried}}
+
+
+def without_probes(model: Trained) -> Trained:
+    """Drops the probes. What they said of the temperature stays, as a prior."""
+    return dataclasses.replace(
+        model,
+        prior_temperature=model.temperature if model.is_calibrated else None,
+        state={name: entry for name, entry in model.state.items() if name != "probes"},
+    )
 
 
 def calibrated(model: Trained) -> tuple[Trained, Scores | None]:
     """Refits a closed-form head and the temperature. Returns the probes' scores too, if any."""
     plain = dataclasses.replace(model, temperature=1.0)
     if model.config["head"] in heads.CLOSED_FORM:
-        plain, logits, labels = _cross_validated(plain)
-    elif probes := model.state.get("probes"):
-        logits, labels = predictor_of(plain).logits(probes["embeddings"]), probes["labels"]
+        probes = _that_can_leave(model.state)
+        plain, logits = _cross_validated(plain, probes["embeddings"], probes["labels"])
+    elif probes := model.state.get("probes", {}):
+        logits = predictor_of(plain).logits(probes["embeddings"])
     else:
         return model, None
+    labels = probes["labels"]
     places = {name: place for place, name in enumerate(model.classes)}
     truth = np.array([places[model.names[label] or ""] for label in labels], int)
     unchanged = dataclasses.replace(plain, temperature=model.temperature)
@@ -58,12 +82,13 @@ def calibrated(model: Trained) -> tuple[Trained, Scores | None]:
         guess = temperature(logits, np.arange(len(logits)))
         return dataclasses.replace(plain, temperature=guess), None
     fitted = temperature(logits, truth)
-    if _has_prior(model):  # A few probes should not overturn the temperature so far.
+    if prior := _prior(model):  # A few probes should not overturn it.
         trust = len(truth) / (len(truth) + _PROBES_WORTH_OF_PRIOR)
-        fitted = fitted**trust * model.temperature ** (1 - trust)
-    probabilities = special.softmax(logits / fitted, axis=1)
-    scores = Scores(model.classes, truth, logits.argmax(axis=1), probabilities.max(axis=1))
-    return dataclasses.replace(plain, temperature=fitted, is_calibrated=True), scores
+        fitted = fitted**trust * prior ** (1 - trust)
+    is_fresh = ~probes["is_carried"]
+    shares = special.softmax(logits[is_fresh] / fitted, axis=1)
+    scores = Scores(model.classes, truth[is_fresh], shares.argmax(axis=1), shares.max(axis=1))
+    return dataclasses.replace(plain, temperature=fitted, is_calibrated=True), scores or None
 
 
 def temperature(logits: _Logits, truth: Labels) -> float:
@@ -86,15 +111,18 @@ def temperature(logits: _Logits, truth: Labels) -> float:
     return float(scale * np.exp(optimize.minimize_scalar(loss, bounds=(-9, 4)).x))
 
 
-def _cross_validated(model: Trained) -> tuple[Trained, _Logits, Labels]:
+def _that_can_leave(state: Arrays) -> Arrays:
+    """Returns the probes whose class has another image."""
+    kept = state["statistics"]
+    none = {"embeddings": kept["means"][:0], "labels": kept["counts"][:0]}
+    probes = state.get("probes", none | {"is_carried": np.zeros(0, bool)})
+    return {name: rows[kept["counts"][probes["labels"]] > 1] for name, rows in probes.items()}
+
+
+def _cross_validated(model: Trained, features: Features, labels: Labels) -> tuple[Trained, _Logits]:
     """Returns the model with its head refitted, and the probes' logits as if they were unseen."""
     config, kept = model.recipe(), model.state["statistics"]
-    live, width = _live(kept), kept["means"].shape[1]
-    probes = model.state.get(
-        "probes", {"embeddings": np.zeros((0, width)), "labels": np.zeros(0, int)}
-    )
-    can_leave = kept["counts"][probes["labels"]] > 1
-    features, labels = probes["embeddings"][can_leave, :width], probes["labels"][can_leave]
+    live = _live(kept)
     logits, inverse_counts = np.zeros((2, len(labels), len(live)))
     spreads = np.zeros(len(labels))
     for fold in _folds(labels):
@@ -116,15 +144,14 @@ def _cross_validated(model: Trained) -> tuple[Trained, _Logits, Labels]:
     head = stages.fit(config.head, model.state, config, len(model.task_sizes))
     head["bias"][live] += credit / kept["counts"][live]
     state = model.state | {"heads": {config.head: head}}
-    return dataclasses.replace(model, state=state), logits + credit * inverse_counts, labels
+    return dataclasses.replace(model, state=state), logits + credit * inverse_counts
 
 
-def _has_prior(model: Trained) -> bool:
-    """Whether the temperature so far knows something that the probes do not."""
-    if model.config["head"] not in heads.CLOSED_FORM:  # It was trained at that temperature.
-        return True
-    probed = np.unique(model.state["probes"]["labels"])
-    return model.is_calibrated and len(probed) < len(_live(model.state["statistics"]))
+def _prior(model: Trained) -> float | None:
+    """Returns what is known of the temperature apart from the probes."""
+    was_trained_at = model.config["train"]["temperature"]
+    is_closed_form = model.config["head"] in heads.CLOSED_FORM
+    return model.prior_temperature or (None if is_closed_form else was_trained_at)
 
 
 def _live(kept: Statistics) -> Labels:
@@ -137,12 +164,5 @@ def _logits(head: Linear, features: Features, columns: Labels) -> _Logits:
 
 def _folds(labels: Labels) -> list[Bool[np.ndarray, " examples"]]:
     """Deals each class's probes to the folds in turn, so that no fold empties a class."""
-    fold_of = (_rank_in_class(labels) + labels) % _FOLDS
+    fold_of = (rank_in_class(labels) + labels) % _FOLDS
     return [fold_of == fold for fold in np.unique(fold_of)]
-
-
-def _rank_in_class(labels: Labels) -> Labels:
-    order = np.argsort(labels, kind="stable")
-    ranks = np.empty(len(labels), int)
-    ranks[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
-    return ranks

@@ -48,7 +48,7 @@ def merge(model: Trained, names: Sequence[str], into: str) -> Trained:
         )
     if "memory" in merged.state:
         columns = [column for column, name in enumerate(model.names) if name in names]
-        stored = _relabelled(merged.state["memory"], columns, columns[0])
+        stored = _relabelled(memory.by_merit(merged.state["memory"]), columns, columns[0])
         merged = dataclasses.replace(merged, state=merged.state | {"memory": stored})
     change = f"merging {', '.join(names)} into {into}"
     return dataclasses.replace(calibrated(merged)[0], change=change)
@@ -86,7 +86,7 @@ def _without_statistics(model: Trained, columns: list[int]) -> statistics.Statis
     if probes and model.config["head"] in heads.CLOSED_FORM:
         own = np.isin(probes["labels"], columns)
         if own.any():
-            features = probes["embeddings"][own, : kept["means"].shape[1]]
+            features = probes["embeddings"][own]
             kept = statistics.added(kept, features, probes["labels"][own], sign=-1)
     for column in columns:
         kept = statistics.dropped(kept, column)

@@ -1,5 +1,6 @@
 """Scores a model on a folder of class folders."""
 
+import dataclasses
 import logging
 from pathlib import Path
 
@@ -14,6 +15,35 @@ from clvit.trained.scores import Scores
 from clvit.training import progress
 
 log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    """How a model did on a folder.
+
+    Attributes:
+        accuracy: In percent.
+        calibration_error: The mean gap between confidence and accuracy, in points.
+        images: How many were scored.
+        by_class: The accuracy on each class that had any.
+    """
+
+    accuracy: float
+    calibration_error: float
+    images: int
+    by_class: dict[str, float]
+
+
+def summary(scores: Scores) -> Evaluation:
+    """Adds the scores up."""
+    by_class = {name: own.accuracy for name in scores.classes if (own := scores.of([name]))}
+    return Evaluation(scores.accuracy, scores.calibration_error, len(scores), by_class)
+
+
+def folder_to_score(root: Path) -> Path:
+    """Returns its test folder if it has one, and else the one that holds its classes."""
+    train, test = folders.splits(root)
+    return test or train
 
 
 def evaluate(predictor: Predictor, folder: Path, model: Trained | None = None) -> Scores:

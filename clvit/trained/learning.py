@@ -16,8 +16,10 @@ from clvit.data.examples import Dataset, Examples, split_each_class
 from clvit.data.tasks import Task, cached
 from clvit.errors import UserError
 from clvit.heads import stages
-from clvit.learners import METHODS, Learner, Setup, memory
+from clvit.learners import memory
+from clvit.learners.base import Learner, Setup
 from clvit.learners.finetune import Finetune, Joint
+from clvit.learners.methods import make_learner
 from clvit.learners.task_heads import SeqFT
 from clvit.models import classifier, networks, pretrained
 from clvit.trained import calibration, growth, ledger
@@ -60,12 +62,13 @@ def learn(
             examples, labels, lambda size: min(size // 5, _MOST_HELD_OUT), "held out"
         )
     state = _trained(model, learner, taught, scratch)
-    if trains:  # They belong to the backbone as it was.
-        state.pop("probes", None)
     model = dataclasses.replace(model, state=ledger.with_images(state, examples))
-    return calibration.calibrated(
-        _with_head(model, examples if is_closed_form else taught, held_out)
-    )
+    if trains and not learner.setup.is_frozen and not (is_closed_form and config.heads.carry):
+        model = calibration.without_probes(model)  # They belong to the backbone as it was.
+    model = _with_head(model, examples if is_closed_form else taught, held_out)
+    if config.head == "refined":
+        model = _refined(model, has_untrained_column=model.task_sizes[-1] == 1 and not trains)
+    return calibration.calibrated(model)
 
 
 def _with_room(
@@ -87,7 +90,7 @@ def _with_room(
         dtype = jnp.dtype(networks.resolve_precision(config.precision))
         network = classifier.build(config.model, columns, dtype, weights)
     network = networks.for_training(network, config)
-    learner = (config.learner or METHODS[config.method])(Setup(config, network, sizes))
+    learner = make_learner(Setup(config, network, sizes))
     network = learner.setup.model
     if before:
         state = _without_reports(before.state)
@@ -101,6 +104,7 @@ def _with_room(
         task_sizes=[*sizes],
         temperature=before.temperature if before else config.train.temperature,
         is_calibrated=before.is_calibrated if before else False,
+        prior_temperature=before.prior_temperature if before else None,
         former_names=before.former_names if before else {},
         state=state,
     )
@@ -110,6 +114,8 @@ def _with_room(
 def _refuse_what_cannot_work(model: Trained, learner: Learner, examples: Examples) -> None:
     first, has_own_heads = len(model.names) - model.task_sizes[-1], isinstance(learner, SeqFT)
     if model.config["head"] != heads.TRAINED_HEAD:
+        if first and not learner.setup.is_frozen and not model.config["heads"]["carry"]:
+            log.warning("Without heads.carry, training outdates the earlier classes' statistics.")
         return
     if has_own_heads and (model.task_sizes[-1] == 1 or examples.labels.min() < first):
         raise UserError(
@@ -154,7 +160,8 @@ def _trained(model: Trained, learner: Learner, examples: Examples, scratch: Path
             files.remove_tree(other)
     checkpoints, restored = _last_attempt(folder)
     record, state = restored or (Record(task=task.index), state)
-    own = stages.around(learner.stages(task), config, learner.setup.evaluator, task)
+    evaluator, carry = learner.setup.evaluator, calibration.with_carried_probes
+    own = stages.around(learner.stages(task), config, evaluator, task, carry)
     all_stages = [*([] for _ in range(task.index)), sharing_passes(own)]
     loop = Loop(all_stages, learner.setup.engine(), checkpoints, config.checkpoint_seconds, record)
     with devices.computing(networks.resolve_precision(config.precision), config.micro_batches):
@@ -191,24 +198,25 @@ def _identity(model: Trained, examples: Examples) -> str:
 
 def _with_head(model: Trained, counted: Examples, held_out: Examples) -> Trained:
     """Adds `counted` to the head's statistics, and `held_out` to the probes."""
-    config, state = model.recipe(), model.state
-    if config.head != heads.TRAINED_HEAD:
+    head, state, width = model.config["head"], model.state, model.network["spec"]["width"]
+    if head != heads.TRAINED_HEAD:
         embeddings = _embeddings(model, counted)
-        features = embeddings[:, : model.network["spec"]["width"]]
-        state = stages.with_images(state, features, counted.labels, [config.head])
+        state = stages.with_images(state, embeddings[:, :width], counted.labels, [head])
     if len(held_out):
         if held_out is not counted:
             embeddings = _embeddings(model, held_out)
-        state = calibration.with_probes(
-            state, embeddings, held_out.labels, ledger.digests_of(held_out)
-        )
-    if config.head == "refined":
-        if model.task_sizes[-1] == 1:
-            state = growth.with_column_from_mean(state, len(model.names) - 1)
-        state = state | {
-            "heads": {"refined": stages.fit("refined", state, config, len(model.task_sizes))}
-        }
+        # Of DyTox's task tokens, a closed-form head reads the first.
+        rows = embeddings[:, :width] if head in heads.CLOSED_FORM else embeddings
+        state = calibration.with_probes(state, rows, held_out.labels, ledger.digests_of(held_out))
     return dataclasses.replace(model, state=state)
+
+
+def _refined(model: Trained, has_untrained_column: bool) -> Trained:
+    state = model.state
+    if has_untrained_column:
+        state = growth.with_column_from_mean(state, len(model.names) - 1)
+    head = stages.fit("refined", state, model.recipe(), len(model.task_sizes))
+    return dataclasses.replace(model, state=state | {"heads": {"refined": head}})
 
 
 def _embeddings(model: Trained, examples: Examples) -> np.ndarray:

@@ -4,6 +4,9 @@ import dataclasses
 import logging
 from pathlib import Path
 
+from ml_collections import ConfigDict
+
+from clvit.config.loading import as_json
 from clvit.data import folders
 from clvit.errors import UserError
 from clvit.models import networks
@@ -27,19 +30,22 @@ class Lesson:
         improved_classes: The number of new images of each class that it had.
         known: How many images it had learned before.
         skipped: How many files were broken, had moved class or stood in two.
+        method: What learned them, such as "frozen". Empty if there was nothing new.
         accuracy: In percent, on images that the model was not fitted to. None if there were none.
         calibration_error: In points, on the same images.
         scored: How many images those were.
+        scored_on: Which they were, in words.
     """
 
     new_classes: dict[str, int]
     improved_classes: dict[str, int]
     known: int
     skipped: int
+    method: str = ""
     accuracy: float | None = None
     calibration_error: float | None = None
     scored: int = 0
-    _scored_on: str = ""
+    scored_on: str = ""
 
     def __str__(self) -> str:
         kinds = {
@@ -54,7 +60,7 @@ class Lesson:
         else:
             lines.append(
                 f"Accuracy is {self.accuracy:.1f}% and the calibration error "
-                f"{self.calibration_error:.1f} points, on {self.scored:,} {self._scored_on}."
+                f"{self.calibration_error:.1f} points, on {self.scored:,} {self.scored_on}."
             )
         left = {"already learned": self.known, "skipped": self.skipped}
         if counts := [f"{count:,} {reason}" for reason, count in left.items() if count]:
@@ -63,7 +69,7 @@ class Lesson:
 
 
 def teach(
-    before: Trained | None, recipe: recipes.Recipe, folder: Path, scratch: Path
+    before: Trained | None, recipe: ConfigDict, folder: Path, scratch: Path
 ) -> tuple[Trained, Lesson]:
     """Returns the model after learning what is new in `folder`. That may be `before` itself."""
     train, test = folders.splits(folder)
@@ -96,7 +102,8 @@ def teach(
     )
     model, scores = learning.learn(before, config, news.classes, scratch)
     change = f"learning {total:,} images from {folder.resolve().name}"
-    model = dataclasses.replace(model, change=change, is_automatic=recipe.is_automatic)
+    model = dataclasses.replace(model, config=as_json(recipe), change=change)
+    lesson = dataclasses.replace(lesson, method=config.method)
     if test:
         try:
             return model, _scored(
@@ -128,7 +135,7 @@ def _scored(lesson: Lesson, scores: Scores, images: str) -> Lesson:
         accuracy=scores.accuracy,
         calibration_error=scores.calibration_error,
         scored=len(scores),
-        _scored_on=images,
+        scored_on=images,
     )
 
 

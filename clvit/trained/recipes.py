@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import jax
 from ml_collections import ConfigDict
@@ -14,25 +13,20 @@ from clvit.trained.saved import Trained
 
 log = logging.getLogger(__name__)
 
-_DEFAULT = "recommended"
+_AUTO = "auto"  # The method that each addition settles anew, and the default config's name.
 _FEWEST_TO_TRAIN_ON = 50  # Images of a new class. Training has not been measured on fewer.
 # What the model's weights and statistics were made with.
 _FIXED = ("method", "learner", "head", "memory.shards")
 _FIXED_PREFIXES = ("model.", "augment.eval_")
 
 
-class Recipe(NamedTuple):
-    """A config, and whether the user has left its method for each addition to choose."""
-
-    config: ConfigDict
-    is_automatic: bool
-
-
 def choose(
     model: Trained | None, given: str | ConfigDict | None, overrides: Mapping[str, str]
-) -> Recipe:
+) -> ConfigDict:
     """Returns the `given` config, or else the model's own or the default, with `overrides`."""
-    is_left_open = given is None and "method" not in overrides and (not model or model.is_automatic)
+    for key in overrides.keys() - set(loading.OPERATIONAL):
+        if key.startswith(("data.", "other_heads")):
+            raise UserError(f"{key} is for a run. `learn` takes all new images of its folder.")
     if given is None and model:
         if learner := model.config["learner"]:
             raise UserError(f"This model was made by {learner}. Give the --config that defines it.")
@@ -40,18 +34,19 @@ def choose(
     if isinstance(given, ConfigDict):
         config = loading.overridden(given, overrides)
     else:
-        config = loading.load(given or _DEFAULT, overrides).config
-    checks.check(config)
+        config = loading.load(given or _AUTO, overrides).config
+    config.other_heads = ()  # Only a run scores them.
+    checks.check(_with_method(config, "seq_ft") if config.method == _AUTO else config)
     if model:
         _refuse_changes(model, config)
-    return Recipe(config, is_left_open)
+    return config
 
 
-def for_addition(recipe: Recipe, new_class_sizes: Sequence[int]) -> ConfigDict:
-    """Returns the config for one addition. An automatic recipe trains only where that pays."""
-    if not recipe.is_automatic:
-        return recipe.config
-    if not _can_alternate(recipe.config):
+def for_addition(recipe: ConfigDict, new_class_sizes: Sequence[int]) -> ConfigDict:
+    """Returns the config for one addition. The method "auto" trains only where that pays."""
+    if recipe.method != _AUTO:
+        return recipe
+    if not _can_alternate(recipe):
         reason = "only a closed-form head with heads.carry could follow it"
     elif sum(size >= _FEWEST_TO_TRAIN_ON for size in new_class_sizes) < 2:
         reason = f"training wants two new classes of {_FEWEST_TO_TRAIN_ON} images or more"
@@ -62,9 +57,15 @@ def for_addition(recipe: Recipe, new_class_sizes: Sequence[int]) -> ConfigDict:
             "The backbone trains, since there are an accelerator and enough images. "
             "--config.method=frozen keeps it as it is."
         )
-        return loading.overridden(recipe.config, {"method": "seq_ft"})
-    log.info("The backbone stays frozen, since %s. --config.method=seq_ft trains it.", reason)
-    return loading.overridden(recipe.config, {"method": "frozen"})
+        return _with_method(recipe, "seq_ft")
+    can_train = _can_alternate(recipe) and len(new_class_sizes) > 1
+    advice = " --config.method=seq_ft trains it." if can_train else ""
+    log.info("The backbone stays frozen, since %s.%s", reason, advice)
+    return _with_method(recipe, "frozen")
+
+
+def _with_method(config: ConfigDict, method: str) -> ConfigDict:
+    return loading.overridden(config, {"method": method})
 
 
 def _has_accelerator() -> bool:
@@ -78,8 +79,9 @@ def _can_alternate(config: ConfigDict) -> bool:
 
 def _refuse_changes(model: Trained, config: ConfigDict) -> None:
     changes = workdir.changes(model.config, config)
-    if _can_alternate(config) and {model.config["method"], config.method} == {"frozen", "seq_ft"}:
-        del changes["method"]
+    methods = {model.config["method"], config.method}
+    if _can_alternate(config) and methods <= {_AUTO, "frozen", "seq_ft"}:
+        changes.pop("method", None)
     fixed = [
         line for key, line in changes.items() if key in _FIXED or key.startswith(_FIXED_PREFIXES)
     ]

@@ -31,7 +31,7 @@ class Trained:
         task_sizes: How many columns each addition brought.
         temperature: Divides the logits.
         is_calibrated: Whether that was fitted to held-out images.
-        is_automatic: Whether each addition chooses if the backbone trains.
+        prior_temperature: What it was when such images were last lost to a change of backbone.
         former_names: The column of each name that a class had before it was renamed or merged.
         change: What made this version, as words that follow "after".
         state: The parameters, and what the learner and the head keep.
@@ -43,7 +43,7 @@ class Trained:
     task_sizes: list[int]
     temperature: float = 1.0
     is_calibrated: bool = False
-    is_automatic: bool = False
+    prior_temperature: float | None = None
     former_names: dict[str, int] = dataclasses.field(default_factory=dict)
     change: str = ""
     state: store.Arrays = dataclasses.field(default_factory=dict)

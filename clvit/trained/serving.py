@@ -1,7 +1,7 @@
 """Opens whatever a user gives as a model or as images, for the commands that only read."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,15 +12,19 @@ from clvit.data.examples import Pixels
 from clvit.errors import UserError
 from clvit.trained import exports, saved
 from clvit.trained.predictor import ENTRIES, Predictor, predictor_of
+from clvit.trained.saved import Trained
 
 log = logging.getLogger(__name__)
 
 
-def open_predictor(path: Path) -> Predictor:
-    """Reads a model's folder, a finished workdir or an export."""
-    return (
-        exports.read(path) if exports.is_export(path) else predictor_of(saved.load(path, ENTRIES))
-    )
+def open_model(
+    path: Path, only: Collection[str] | None = ENTRIES
+) -> tuple[Predictor, Trained | None]:
+    """Reads a model's folder or a finished workdir, with `only` those entries, or an export."""
+    if exports.is_export(path):
+        return exports.read(path), None
+    model = saved.load(path, only)
+    return predictor_of(model), model
 
 
 def require_paths(paths: Sequence[Path]) -> None:

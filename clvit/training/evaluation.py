@@ -14,12 +14,12 @@ from clvit.data.examples import Examples
 from clvit.data.streams import Batch, Seeds
 from clvit.data.tasks import Task
 from clvit.data.transforms import Transform
-from clvit.heads import TRAINED_HEAD
 from clvit.models.classifier import Classifier, Count
 from clvit.models.layers import Features, keep_first
 from clvit.training import devices
 from clvit.training.phase import State
 
+TRAINED_HEAD = "concatenated"  # The name under which the model's own head is scored.
 _Rows = Float[np.ndarray, "examples features"]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 import clvit
 from clvit import experiment, files, store
-from clvit.learners import METHODS
+from clvit.learners.methods import METHODS
 from clvit.training.checkpoints import Checkpoints
 from tests.helpers import TINY, TINY_VIT, tiny_config
 from tests.trained.conftest import DIGITS, small_model, write_digits
@@ -18,7 +18,15 @@ IMAGES = np.uint8(DIGITS.images[-8:] * 15)
 WEIGHTS = "model.weights=tests/golden/vit/dinov2"
 
 
+RUNS = (*METHODS, "recommended")
+
+
 def config_of(method):
+    if method == "recommended":  # It stops in the second task, so that there is an average.
+        config = config_of("seq_ft")
+        config.head, config.train.head_start = "discriminant", "discriminant"
+        config.average.floor, config.heads.carry = 0.25, True
+        return config
     if method in ("arcl", "seq_ft", "frozen"):
         return tiny_config(
             f"method={method}",
@@ -56,9 +64,9 @@ def write_run(method, folder):
 
 
 def write_learned(folder):
-    model = small_model(WEIGHTS)
+    model = small_model(WEIGHTS, "method=seq_ft")
     with tempfile.TemporaryDirectory() as scratch:
-        for names in ("01", "4"):
+        for names in ("01", "47"):
             model.learn(write_digits(Path(scratch, "digits"), dict.fromkeys(names, 6)))
             model.save(folder / "finished")
     model.export(folder / "export")
@@ -68,7 +76,7 @@ def write_learned(folder):
 if __name__ == "__main__":
     target = Path(__file__).parent / str(store.FORMAT)
     target.mkdir()
-    for name in (*METHODS, "learned"):
+    for name in (*RUNS, "learned"):
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
             write_learned(folder) if name == "learned" else write_run(name, folder)

@@ -5,8 +5,8 @@ import pytest
 
 import clvit
 from clvit import experiment, files, store
-from clvit.learners import METHODS
 from clvit.reports import runs, tables
+from tests.formats import make
 from tests.formats.make import answers, config_of
 from tests.helpers import ROOT
 from tests.trained.conftest import write_digits
@@ -25,7 +25,9 @@ def assert_answers(model, folder, tolerance=1e-4):
 
 
 def test_the_current_format_has_every_method():
-    assert {f"{store.FORMAT}-{name}" for name in (*METHODS, "learned")} <= {*map(name_of, ARCHIVES)}
+    assert {f"{store.FORMAT}-{name}" for name in (*make.RUNS, "learned")} <= {
+        *map(name_of, ARCHIVES)
+    }
 
 
 @pytest.mark.parametrize("archive", ARCHIVES, ids=name_of)
@@ -37,7 +39,7 @@ def test_a_finished_model_gives_the_answers_that_it_gave(archive, tmp_path):
     else:
         assert_answers(tmp_path / "export", tmp_path)
         lesson = clvit.load(tmp_path / "finished").learn(write_digits(tmp_path / "more", {"6": 3}))
-        assert lesson.scored == 21
+        assert lesson.scored == 5  # Its two probes that were not carried, and these.
 
 
 @pytest.mark.slow

@@ -10,10 +10,10 @@ import pytest
 from PIL import Image
 from scipy import stats
 
-from clvit import files
+from clvit import files, results
 from clvit.config.loading import as_json
 from clvit.errors import UserError
-from clvit.reports import formats, page, published, results, runs, tables
+from clvit.reports import formats, page, published, runs, tables
 from clvit.reports.formats import Number, Table
 from tests.helpers import TINY, tiny_config
 

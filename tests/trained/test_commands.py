@@ -11,6 +11,7 @@ import sys
 import pytest
 from PIL import Image
 
+import clvit
 from clvit import workdir
 from clvit.commands import main
 from tests.helpers import ROOT, run_clvit
@@ -63,6 +64,10 @@ def test_evaluate(model_dir, held_out, tmp_path, capsys):
     assert ["2", "41", f"{accuracy:.1f}"] in [line.split() for line in out.splitlines()]
     assert "on 82 images" in out and out.split()[-3:] == ["4", "1", "1"]
     assert "does not know: 9" in err and "has learned 2 of these" in err
+    assert main(["evaluate", str(model_dir), str(folder), "--format=json"]) == 0
+    scores = clvit.load(model_dir).evaluate(folder)
+    assert json.loads(capsys.readouterr().out) == vars(scores) and scores.images == 82
+    assert (21 * scores.by_class["4"] + 20 * scores.by_class["6"]) / 41 == pytest.approx(accuracy)
 
 
 def test_explain_keeps_images_of_one_name_apart(model_dir, held_out, tmp_path):

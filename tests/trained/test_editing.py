@@ -5,7 +5,7 @@ import pytest
 
 import clvit
 from clvit.commands import main
-from clvit.trained import saved
+from clvit.trained import editing, saved
 from tests.helpers import TINY
 from tests.trained.conftest import probabilities, small_model, write_digits
 
@@ -62,6 +62,27 @@ def test_removing_leaves_no_trace_and_undo_brings_it_back(
         *(probabilities(clvit.load(path), held_out) for path in (copy, model_dir))
     )
     assert classes(copy, "undo") == 0 and clvit.load(copy).classes == ["0", "4", "6"]
+
+
+def test_editing_from_python_is_what_the_command_does(copy, held_out):
+    model = clvit.load(copy)
+    model.rename("0", "zero")
+    model.merge("zero", "6", into="round")
+    model.remove("1")
+    for words in ("rename 0 zero", "merge zero 6 --into=round", "remove 1"):
+        assert classes(copy, *words.split()) == 0
+    assert model.classes == ["round", "4"]
+    np.testing.assert_array_equal(
+        probabilities(model, held_out), probabilities(clvit.load(copy), held_out)
+    )
+
+
+def test_a_merged_class_keeps_exemplars_of_both_parts(runner):
+    model = saved.load(runner(TINY)[1])
+    first = model.state["memory"]["labels"]
+    stored = editing.merge(model, model.names[:2], "both").state["memory"]
+    (shard,) = stored["shards"]
+    assert first[shard[stored["labels"][shard] == 0]].tolist() == [0, 1, 0, 1]
 
 
 def test_a_trained_head_with_exemplars(runner, held_out, tmp_path):

@@ -40,7 +40,7 @@ def test_both_forms_give_the_models_answers(source, held_out, tmp_path):
     assert program.platforms == ("cpu", "cuda", "tpu")
     by_name = np.argsort(json.loads((out / "classes.json").read_text()))
     pixels = np.stack(
-        [*map(serving.open_predictor(out).backbone.pixels, sorted(held_out.rglob("*.png")))]
+        [*map(serving.open_model(out)[0].backbone.pixels, sorted(held_out.rglob("*.png")))]
     )
     for size in (1, 5):
         np.testing.assert_allclose(

@@ -8,7 +8,7 @@ import clvit
 from clvit import Model, UserError
 from clvit.commands import main
 from clvit.data import tasks
-from clvit.trained import saved
+from clvit.trained import calibration, saved
 from clvit.training.checkpoints import Checkpoints
 from tests.helpers import TINY, TINY_VIT, same, shared_data, tiny_config
 from tests.trained.conftest import probabilities, recall, small_model, write_digits
@@ -189,12 +189,21 @@ def test_real_flowers_with_the_defaults(tmp_path):
 
 
 def test_the_temperature_outlasts_additions_that_say_nothing_about_it(tmp_path):
-    model = small_model("method=arcl", "train.epochs=1")
+    model = small_model("method=arcl", "train.epochs=1", "heads.carry=false")
     temperatures = []
     for counts in ({"0": 10}, {"1": 10}, {"4": 4, "6": 4}):
         model.learn(write_digits(tmp_path / "digits", counts))
         temperatures.append(model._trained.temperature)
     assert temperatures[0] == 30 != temperatures[1] == temperatures[2]
+
+
+def test_a_frozen_backbone_keeps_its_probes_and_counts_them_once(tmp_path):
+    model = small_model("head=refined", "heads.refine_epochs=1")
+    for names in ("01", "46"):
+        lesson = model.learn(write_digits(tmp_path / names, dict.fromkeys(names, 10)))
+    assert lesson.scored == 8
+    again, _ = calibration.calibrated(model._trained)
+    assert again.temperature == model._trained.temperature != 16
 
 
 def test_a_folder_one_level_too_high(tmp_path):

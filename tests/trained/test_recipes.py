@@ -2,13 +2,14 @@
 
 import logging
 
+import numpy as np
 import pytest
 
 import clvit
 from clvit.commands import main
 from clvit.trained import recipes, saved
 from tests.helpers import same
-from tests.trained.conftest import FLAGS, recall, write_digits
+from tests.trained.conftest import FLAGS, recall, small_model, write_digits
 
 
 @pytest.mark.parametrize(
@@ -44,12 +45,46 @@ def test_a_model_alternates_until_the_user_chooses(tmp_path, monkeypatch, held_o
     many = learn("46", 50)
     told = learn("23", 50, "--config.method=frozen")
     later = learn("57", 50)
-    models = few, many, told, later
-    assert [model.config["method"] for model in models] == ["frozen", "seq_ft", "frozen", "frozen"]
+    again = learn("89", 50, "--config.method=auto")
+    models = few, many, told, later, again
+    methods = [model.config["method"] for model in models]
+    assert methods == ["auto", "auto", "frozen", "frozen", "auto"]
     encoders = [model.state["params"]["encoder"] for model in models]
     assert not same(*encoders[:2]) and same(encoders[1], encoders[3])
+    assert not same(*encoders[3:])
     assert not same(few.state["statistics"]["means"], many.state["statistics"]["means"][:2])
     assert min(recall(clvit.load(folder), held_out, name) for name in "0146") >= 0.9
+
+
+@pytest.mark.parametrize(
+    ("sizes", "overrides", "is_advised"),
+    [([5, 5], {}, True), ([500], {}, False), ([5, 5], {"heads.carry": "false"}, False)],
+)
+def test_training_is_advised_only_where_it_would_happen(caplog, sizes, overrides, is_advised):
+    recipes.for_addition(recipes.choose(None, None, overrides), sizes)
+    assert ("method=seq_ft" in caplog.text) == is_advised
+
+
+@pytest.mark.parametrize("override", ["head=class_mean", "head=refined", "method=hc2d"])
+def test_the_default_takes_another_head_or_method(override):
+    key, value = override.split("=")
+    assert recipes.choose(None, None, {key: value})[key] == value
+
+
+def test_a_runs_keys_are_refused():
+    with pytest.raises(clvit.UserError, match="train_per_class is for a run"):
+        recipes.choose(None, None, {"data.train_per_class": "5"})
+
+
+def test_probes_are_carried_with_the_statistics_and_not_scored(tmp_path):
+    model = small_model("method=seq_ft", "train.temperature=1e4", "train.learning_rate=1e-2")
+    for names in ("01", "46"):
+        model._config.method = "frozen" if names == "01" else "seq_ft"
+        lesson = model.learn(write_digits(tmp_path / names, dict.fromkeys(names, 20)))
+    assert (lesson.method, lesson.scored) == ("seq_ft", 8)
+    probes, kept = (model._trained.state[name] for name in ("probes", "statistics"))
+    assert probes["is_carried"].tolist() == [True] * 40 + [False] * 8
+    np.testing.assert_allclose(probes["embeddings"][:20].mean(0), kept["means"][0], atol=1e-5)
 
 
 def test_arcl_cannot_take_over_a_model_that_has_no_masks(model_dir):

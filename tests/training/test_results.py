@@ -1,6 +1,6 @@
 import pytest
 
-from clvit.reports import results
+from clvit import results
 from clvit.reports.summary import summary
 
 ROWS = [[92.5], [87.7, 83.4], [80, 74, 82]]

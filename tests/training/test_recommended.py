@@ -148,15 +148,18 @@ def test_resuming_inside_a_task_is_exact(runner, options, tmp_path, monkeypatch)
 
 @pytest.mark.parametrize(
     ("override", "message"),
-    [
-        ("head=refined", "needs head=discriminant"),
-        ("method=replay", "average.floor is for arcl and seq_ft"),
-        ("average.floor=1.5", "from 0 to 1"),
-    ],
+    [("method=dytox", "Set train.head_start=random"), ("average.floor=1.5", "from 0 to 1")],
 )
-def test_additions_that_cannot_apply_are_refused(override, message):
+def test_what_cannot_apply_is_refused(override, message):
     with pytest.raises(UserError, match=message):
         checks.check(tiny_config(override, spec="recommended"))
+
+
+def test_the_head_start_needs_no_kept_covariance(runner):
+    plain, kept = (
+        runner(TINY_VIT, "method=seq_ft", *ALL, *more)[2] for more in (["head=class_mean"], [])
+    )
+    assert same(*(starts[0, "train"]["params"]["slot"] for starts in (plain, kept)))
 
 
 def test_the_cpu_variant_has_arcls_protocol():

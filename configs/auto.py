@@ -1,0 +1,17 @@
+"""What `learn` does unless it is told otherwise: `recommended` where training pays, else `frozen`.
+
+    python main.py learn MODEL_DIR FOLDER
+
+It chooses again for each addition, by the device and the number of images.
+"""
+
+from ml_collections import ConfigDict
+
+from clvit.config import load_config
+
+
+def get_config() -> ConfigDict:
+    config = load_config("frozen")
+    config.method = "auto"
+    config.micro_batches = 1  # It trains only on an accelerator.
+    return config
