@@ -194,7 +194,7 @@ def test_the_temperature_outlasts_additions_that_say_nothing_about_it(tmp_path):
     for counts in ({"0": 10}, {"1": 10}, {"4": 4, "6": 4}):
         model.learn(write_digits(tmp_path / "digits", counts))
         temperatures.append(model._trained.temperature)
-    assert temperatures[0] == 30 != temperatures[1] == temperatures[2]
+    assert temperatures[0] == 16 != temperatures[1] == temperatures[2]
 
 
 def test_a_frozen_backbone_keeps_its_probes_and_counts_them_once(tmp_path):

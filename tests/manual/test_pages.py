@@ -1,0 +1,55 @@
+"""Every command of the manual is read as the real one would be, and every link is followed."""
+
+import ast
+import re
+
+import pytest
+
+from clvit import commands
+from clvit.config import checks, loading
+from clvit.trained import recipes
+from tests.helpers import ROOT
+from tests.manual import pages
+
+PROGRAMS = sorted([*ROOT.glob("configs/*.py"), *ROOT.glob("examples/*.py")])
+
+
+def shell_of(path):
+    if path.suffix == ".py":
+        return ast.get_docstring(ast.parse(path.read_text()))
+    return "\n".join(code for language, code in pages.blocks(path) if language == "sh")
+
+
+@pytest.mark.parametrize(
+    "path",
+    [path for path in (*pages.PAGES, *PROGRAMS) if pages.commands(shell_of(path))],
+    ids=lambda path: path.name,
+)
+def test_its_commands_are_accepted(path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    for words in pages.commands(shell_of(path)):
+        command, arguments = commands._parse(words)
+        if command is commands.train:
+            checks.check(loading.load(arguments.config, arguments.overrides).config)
+        elif command is commands.learn:
+            recipes.choose(None, arguments.config, arguments.overrides)
+        elif command is commands.sweep:
+            for job in command._plan(arguments)[1]:
+                checks.check(loading.load(job.config, job.overrides).config)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", pages.PAGES, ids=lambda page: page.name)
+def test_its_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), (file, anchor)
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", pages.PAGES[0].read_text(), re.MULTILINE)
+    assert sorted(listed) == [page.name for page in pages.PAGES[1:]]

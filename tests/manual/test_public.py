@@ -1,0 +1,64 @@
+"""What every later release has to keep. `python -m tests.manual.test_public` prints it anew."""
+
+import argparse
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+from clvit import commands
+from clvit.config import default_config, loading
+from clvit.heads import HEADS
+from clvit.learners.methods import METHODS
+from clvit.sweeps.named import SWEEPS
+from tests.helpers import ROOT
+
+MODULES = "clvit clvit.config clvit.learners hc2d_jax arcl_jax arcl_jax.linen arcl_jax.nnx".split()  # noqa: SIM905
+ALIASES = ("Stage", "State")
+
+
+def exported():
+    for module in map(importlib.import_module, MODULES):
+        yield from ((module.__name__, name, getattr(module, name)) for name in module.__all__)
+
+
+def arguments(function):
+    def bare(parameter):
+        default = getattr(parameter.default, "__name__", None)
+        is_function = default and parameter.default is not parameter.empty
+        return parameter.replace(
+            annotation=parameter.empty, default=... if is_function else parameter.default
+        )
+
+    return inspect.Signature([*map(bare, inspect.signature(function).parameters.values())])
+
+
+def surface():
+    for module, name, value in exported():
+        has_arguments = name not in (*ALIASES, "UserError")
+        yield f"{module}.{name}{arguments(value) if has_arguments else ''}"
+        for member, part in vars(value).items() if name == "Model" else ():
+            if not member.startswith("_"):
+                yield f"{module}.{name}.{member}{arguments(part) if callable(part) else ''}"
+    for name, command in ({"": commands.train} | commands._COMMANDS).items():
+        command.add_arguments(parser := argparse.ArgumentParser(add_help=False))
+        flags = (next(iter(one.option_strings), one.dest.upper()) for one in parser._actions)
+        yield " ".join(filter(None, ["clvit", name, *flags]))
+    for path in sorted((ROOT / "configs").glob("*.py")):
+        yield " ".join(["config", path.stem, *loading.load(path.stem, {}).other_variants])
+    keys = loading.flatten(default_config())
+    for kind, names in (("sweep", SWEEPS), ("method", METHODS), ("head", HEADS), ("key", keys)):
+        yield from (f"{kind} {name}" for name in sorted(names))
+
+
+def test_nothing_is_exported_or_withdrawn_by_accident():
+    assert [*surface()] == Path(__file__).with_name("public.txt").read_text().splitlines()
+
+
+def test_every_export_is_in_the_manual():
+    named = set(re.findall(r"`(\w+)", (ROOT / "docs" / "api.md").read_text()))
+    assert {name for _, name, _ in exported()} - named == set()
+
+
+if __name__ == "__main__":
+    print("\n".join(surface()))

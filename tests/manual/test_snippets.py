@@ -1,0 +1,126 @@
+"""The manual's Python is run as it stands, and so are the commands of its first pages."""
+
+import runpy
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import clvit
+import hc2d_jax
+from clvit import files
+from clvit.commands import main
+from clvit.config import loading
+from clvit.trained import saved
+from tests.helpers import ROOT
+from tests.manual import pages
+from tests.trained.conftest import SMALL, write_digits
+
+PHASES = "train", "hc2d.separate", "hc2d.consolidate", "balance"
+SHORT = "data.train_per_class=12", "data.test_per_class=4", *(f"{one}.epochs=1" for one in PHASES)
+
+
+def follow(name, names=None):
+    """Runs a page's blocks in order, and returns the names that its Python has made."""
+    names = names or {}
+    for language, code in pages.blocks(ROOT / "docs" / f"{name}.md"):
+        if language == "python":
+            exec(code, names)
+        for words in pages.commands(code) if language == "sh" else ():
+            assert main(words) == 0, words
+    return names
+
+
+@pytest.fixture
+def desk(tmp_path, monkeypatch):
+    """A folder with the files that the manual names, in which every config is a small one."""
+    load = loading.load
+
+    def small(spec, overrides):
+        changes = SMALL if load(spec, {}).config.model.weights else SHORT
+        return load(spec, dict(change.split("=") for change in changes) | dict(overrides))
+
+    monkeypatch.setattr(loading, "load", small)
+    monkeypatch.chdir(tmp_path)
+    for folder, digits in {"photos": "01", "more_photos": "46", "inbox": "6"}.items():
+        write_digits(tmp_path / folder, dict.fromkeys(digits, 10))
+    write_digits(tmp_path / "test_photos", dict.fromkeys("0146", 3), start=50)
+    shutil.copy(tmp_path / "test_photos/1/50.png", "new.jpg")
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    return tmp_path
+
+
+def test_every_page_with_python_is_followed():
+    with_python = {page.stem for page in pages.PAGES if "python" in dict(pages.blocks(page))}
+    assert with_python <= {name[5:].replace("_", "-") for name in globals() if "test_" in name}
+
+
+@pytest.mark.slow
+def test_getting_started(desk):
+    follow("getting-started")
+    assert "finetune" in (desk / "report" / "index.html").read_text()
+    assert clvit.load("my_model").classes == ["0", "1", "4", "6"]
+
+
+def test_own_images(desk):
+    follow("own-images")
+    assert clvit.load("shipped").predict("new.jpg")[0].label == "1"
+
+
+@pytest.mark.slow
+def test_api(desk):
+    names = follow("api")
+    assert names["answer"].label == "1" and clvit.load("my_model").classes == [*"0146"]
+    assert names["results"] == files.read_json(desk / "runs/small-memory/results.json")
+    assert names["results"]["stored_images"] == 50
+    assert (desk / "runs/small-memory/report.html").exists()
+
+
+@pytest.mark.slow
+def test_architecture(desk):
+    names = follow("architecture")
+    assert sorted(name for task in names["results"]["tasks"] for name in task) == [*"0123"]
+    example = (ROOT / "examples" / "weight_aligning.py").read_text()
+    assert pages.blocks(ROOT / "docs" / "architecture.md")[1][1] in example
+    kernel = saved.load(desk / "runs/weight_aligning").state["params"]["head"]["linear"]["kernel"]
+    norms = np.linalg.norm(kernel, axis=0)
+    assert norms[8:].mean() == pytest.approx(norms[:8].mean(), rel=1e-5)
+
+
+def test_hc2d():
+    def apply_fn(params, images):
+        return images @ params, jax.nn.softmax(images @ params)[:, None]
+
+    networks = jax.random.normal(jax.random.key(0), (3, 4, 5))
+    names = dict(zip(("params", "snapshot", "hippocampal"), networks, strict=True))
+    names |= {"jax": jax, "hc2d_jax": hc2d_jax, "apply_fn": apply_fn}
+    names = follow("hc2d", names | {"batch": {"image": jnp.eye(4), "label": jnp.arange(4)}})
+    assert names["grads"].any() and names["terms"]["positive"] > 0
+
+
+def test_arcl_library():
+    example, rng = runpy.run_path(str(ROOT / "examples/linen_vit.py")), np.random.default_rng(0)
+    images, x, *kernels = (
+        jnp.asarray(rng.normal(size=shape), "f4")
+        for shape in ((2, 8, 8), (2, 3, 12), *[(12, 12)] * 3)
+    )
+    names = {"jax": jax, "jnp": jnp, "optax": optax, "model": example["model"]}
+    names |= {"loss_fn": lambda params, batch: example["loss_fn"](params, *batch)}
+    names |= {"x": x, "kernels": tuple(kernels), "biases": (jnp.zeros(12),) * 3}
+    names = follow("arcl-library", names | {"mask": jnp.zeros(3), "rest_of_model": jnp.sum})
+    assert np.any(names["plain"]) and not np.any(names["masked"])
+
+    params = jax.jit(example["model"].init)(jax.random.key(0), images)
+    masks = names["add_masks"](None, params, images).mask
+    after, _ = names["step"](params, names["tx"].init(params), masks, (images, jnp.arange(2)))
+    first, last = (
+        [
+            tree["params"][f"MultiHeadDotProductAttention_{k}"]["value"]["kernel"]
+            for tree in (params, after)
+        ]
+        for k in range(2)
+    )
+    assert not np.array_equal(*first) and np.array_equal(*last)
