@@ -51,7 +51,7 @@ def for_addition(recipe: ConfigDict, new_class_sizes: Sequence[int]) -> ConfigDi
     elif sum(size >= _FEWEST_TO_TRAIN_ON for size in new_class_sizes) < 2:
         reason = f"training wants two new classes of {_FEWEST_TO_TRAIN_ON} images or more"
     elif not _has_accelerator():
-        reason = "on a CPU, training takes about ten times as long"
+        reason = "on a CPU, training takes about six times as long"
     else:
         log.info(
             "The backbone trains, since there are an accelerator and enough images. "
