@@ -6,6 +6,7 @@ from clvit import workdir
 from clvit.commands import main, process
 from clvit.config import default_config, loading
 from clvit.config.checks import check
+from clvit.trained import recipes
 from tests.helpers import ROOT, TINY, tiny_config
 
 
@@ -14,7 +15,7 @@ from tests.helpers import ROOT, TINY, tiny_config
 )
 def test_shipped_configs_are_valid_by_name_and_by_path(path):
     loaded = loading.load(path.stem, {})
-    check(loaded.config)
+    check(recipes.for_addition(loaded.config, [50, 50]))  # It settles method=auto.
     for variant in loaded.other_variants:
         other = loading.load(f"{path}:{variant}", {})
         check(other.config)
