@@ -1,3 +1,4 @@
+import contextlib
 import io
 import json
 import os
@@ -7,6 +8,7 @@ import sys
 import tarfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -15,6 +17,7 @@ from PIL import Image
 
 from clvit.config import loading
 from clvit.data.examples import Examples
+from clvit.training.checkpoints import Checkpoints
 
 ROOT = Path(__file__).parents[1]
 TINY, TINY_VIT = (str(ROOT / "tests" / name) for name in ("tiny.py", "tiny_vit.py"))
@@ -110,6 +113,20 @@ def wait_for_save(process, workdir, is_wanted=lambda run: True):
     while process.poll() is None and ((run := saved()) == before or not is_wanted(run)):
         time.sleep(0.005)
     return saved()
+
+
+@contextlib.contextmanager
+def dying_after_save(task, step, holding="params"):
+    """Interrupts the run inside, once it has saved at that place with that entry in its state."""
+    save = Checkpoints.save
+
+    def save_then_die(checkpoints, record, state):
+        save(checkpoints, record, state)
+        if (record.task, record.step) == (task, step) and holding in state:
+            raise KeyboardInterrupt
+
+    with mock.patch.object(Checkpoints, "save", save_then_die), pytest.raises(KeyboardInterrupt):
+        yield
 
 
 def run_with_lone_copy(package, folder, *arguments):

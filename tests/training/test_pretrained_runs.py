@@ -9,7 +9,7 @@ from flax.traverse_util import flatten_dict
 
 from clvit import experiment
 from clvit.training.checkpoints import Checkpoints
-from tests.helpers import ROOT, TINY, TINY_VIT, same, tiny_config
+from tests.helpers import ROOT, TINY, TINY_VIT, dying_after_save, same, tiny_config
 
 QKV = {"encoder/block0/qkv_kernel", "readout/block/qkv_kernel"}
 HEAD = {"head/linear/kernel", "head/linear/bias"}
@@ -109,16 +109,8 @@ def test_the_heads_serve_convit_too(runner):
     assert results["last_accuracy"] > 100 / 3 and list(results["other_heads"]) == ["refined"]
 
 
-def test_resuming_a_masked_phase_is_exact(run, tmp_path, monkeypatch):
-    save = Checkpoints.save
-
-    def save_then_die(checkpoints, record, state):
-        save(checkpoints, record, state)
-        if (record.task, record.step) == (1, 2):
-            raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Checkpoints, "save", save_then_die)
+def test_resuming_a_masked_phase_is_exact(run, tmp_path):
+    with dying_after_save(1, 2):
         experiment.run(tiny_config("checkpoint_seconds=0", spec=TINY_VIT), tmp_path)
     assert experiment.run(tiny_config(spec=TINY_VIT), tmp_path)["resumes"] == 1
     np.testing.assert_equal(final(tmp_path), final(run()[1]))

@@ -15,7 +15,7 @@ from clvit.heads import carrying, statistics
 from clvit.learners.averaging import moved_average
 from clvit.plan import make_plan
 from clvit.training.checkpoints import Checkpoints
-from tests.helpers import TINY_VIT, same, tiny_config
+from tests.helpers import TINY_VIT, dying_after_save, same, tiny_config
 
 ALL = (
     "head=discriminant",
@@ -149,16 +149,10 @@ def test_the_slot_starts_as_the_discriminant_of_the_untrained_features(runner):
         np.testing.assert_allclose(params["slot"][name], right, rtol=1e-4)
 
 
-def test_resuming_inside_a_task_is_exact(runner, options, tmp_path, monkeypatch):
-    save, config = Checkpoints.save, functools.partial(tiny_config, *options, spec=TINY_VIT)
+def test_resuming_inside_a_task_is_exact(runner, options, tmp_path):
+    config = functools.partial(tiny_config, *options, spec=TINY_VIT)
 
-    def save_then_die(checkpoints, record, state):
-        save(checkpoints, record, state)
-        if (record.task, record.step) == (2, 2):
-            raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Checkpoints, "save", save_then_die)
+    with dying_after_save(2, 2):
         experiment.run(config("checkpoint_seconds=0"), tmp_path)
     assert experiment.run(config(), tmp_path)["resumes"] == 1
     whole = runner(TINY_VIT, *options)[1]

@@ -12,7 +12,7 @@ from clvit.learners.finetune import Finetune
 from clvit.training import step
 from clvit.training.checkpoints import Checkpoints
 from clvit.training.engine import Engine
-from tests.helpers import TINY, same, tiny_config
+from tests.helpers import TINY, dying_after_save, same, tiny_config
 
 
 @pytest.fixture(scope="module")
@@ -133,15 +133,7 @@ def test_a_config_may_bring_its_own_learner(tmp_path):
     ],
 )
 def test_resuming_inside_phase_two_is_exact(run, tmp_path, monkeypatch, overrides):
-    save = Checkpoints.save
-
-    def save_then_die(checkpoints, record, state):
-        save(checkpoints, record, state)
-        if (record.task, record.step) == (1, 2) and "hippocampal" in state:
-            raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Checkpoints, "save", save_then_die)
+    with dying_after_save(1, 2, holding="hippocampal"):
         experiment.run(tiny_config("checkpoint_seconds=0", *overrides), tmp_path)
     resumed, unbroken = experiment.run(tiny_config(*overrides), tmp_path), run(*overrides)[0]
     assert resumed["resumes"] == 1
