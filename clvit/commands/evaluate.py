@@ -29,8 +29,9 @@ def run(arguments: argparse.Namespace) -> None:
     from clvit.trained import evaluation, serving
     from clvit.trained.predictor import ENTRIES
 
+    folder = evaluation.folder_to_score(arguments.folder)
     predictor, model = serving.open_model(arguments.model, (*ENTRIES, "learned"))
-    scores = evaluation.evaluate(predictor, evaluation.folder_to_score(arguments.folder), model)
+    scores = evaluation.evaluate(predictor, folder, model)
     if arguments.format == "json":
         print(json.dumps(dataclasses.asdict(evaluation.summary(scores))))
         return
