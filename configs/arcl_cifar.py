@@ -2,6 +2,7 @@
 
     python main.py --config=configs/arcl_cifar.py        # ViT-B/16 at 224, for accelerators
     python main.py --config=configs/arcl_cifar.py:cpu    # DINOv2-S at 84, on a subset
+    python main.py --config=configs/arcl_cifar.py:quick  # that model on 40 classes in 5 tasks
 
 The recipe is that of the released code. docs/results.md has the measured times and scores.
 """
@@ -10,7 +11,7 @@ from ml_collections import ConfigDict
 
 from clvit.config import default_config
 
-VARIANTS = ("cpu",)
+VARIANTS = ("cpu", "quick")
 
 
 def get_config(variant: str = "") -> ConfigDict:
@@ -33,7 +34,7 @@ def get_config(variant: str = "") -> ConfigDict:
         label_smoothing=0,
         repeats=1,
     )
-    if variant == "cpu":
+    if variant:
         config.update(batch_size=50, checkpoint_seconds=120)
         config.data.update(train_per_class=100, test_per_class=30)
         config.model.update(weights="facebook/dinov2-small", image_size=84)
@@ -41,4 +42,8 @@ def get_config(variant: str = "") -> ConfigDict:
         config.train.epochs = 3
         config.frozen.views = config.hc2d.views = config.balance.views = 1
         config.hc2d.separate.epochs = config.hc2d.consolidate.epochs = config.balance.epochs = 3
+    if variant == "quick":
+        config.batch_size = 16
+        config.data.update(largest_classes=40, num_tasks=5, train_per_class=40, test_per_class=25)
+        config.train.epochs = 2
     return config

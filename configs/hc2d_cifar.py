@@ -2,6 +2,7 @@
 
     python main.py --config=configs/hc2d_cifar.py        # the paper's scale, for accelerators
     python main.py --config=configs/hc2d_cifar.py:cpu    # the same benchmark, a far smaller model
+    python main.py --config=configs/hc2d_cifar.py:quick  # that model on 30% of the images
 
 The paper also has 20 and 50 tasks. Seeds 0, 1 and 2 take DyTox's three class orders.
 docs/results.md has the measured times and scores.
@@ -11,7 +12,7 @@ from ml_collections import ConfigDict
 
 from clvit.config import default_config
 
-VARIANTS = ("cpu",)
+VARIANTS = ("cpu", "quick")
 
 
 def get_config(variant: str = "") -> ConfigDict:
@@ -39,4 +40,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.hc2d.separate.update(epochs=2, learning_rate=2e-4)
     config.hc2d.consolidate.update(epochs=2, learning_rate=2e-4)
     config.balance.update(epochs=10, learning_rate=5e-4, schedule="cosine", views=4)
+    if variant == "quick":
+        config.data.train_per_class = 150
+        config.memory.size = 600  # The same 4% of the training images.
     return config

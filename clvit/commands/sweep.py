@@ -21,7 +21,8 @@ log = logging.getLogger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares `sweep`."""
     named = (f"  {name:<19}{sweep.title}" for name, sweep in SWEEPS.items() if ":" not in name)
-    parser.epilog = "\n".join(["named sweeps, each also at CPU scale as NAME:cpu:", *named])
+    heading = "named sweeps (NAME:cpu is sized for a CPU, and the papers' NAME:quick for minutes):"
+    parser.epilog = "\n".join([heading, *named])
     parser.add_argument("name", nargs="?", metavar="NAME", help="a named sweep")
     options.add_config(parser, "or else the config to vary")
     parser.add_argument(

@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
         return
     hosts.join(arguments)
     advice = ""
-    if "cpu" in loaded.other_variants and jax.default_backend() == "cpu":
+    if not loaded.variant and "cpu" in loaded.variants and jax.default_backend() == "cpu":
         advice = (
             f"This config is sized for accelerators: on a CPU, use --config={arguments.config}:cpu."
         )

@@ -34,13 +34,15 @@ class Loaded:
     Attributes:
         config: The values.
         name: The default workdir's name.
-        other_variants: The file's `VARIANTS`, less the one chosen.
+        variant: The one chosen, or "".
+        variants: The file's `VARIANTS`.
         next_steps: The file's `NEXT_STEPS`: flags to suggest after the run, by what they show.
     """
 
     config: ConfigDict
     name: str
-    other_variants: tuple[str, ...]
+    variant: str
+    variants: tuple[str, ...]
     next_steps: Mapping[str, str]
 
 
@@ -70,8 +72,8 @@ def load(spec: str, overrides: Mapping[str, str]) -> Loaded:
     if not isinstance(config, ConfigDict):
         raise UserError(f"get_config() in {path} must return a ConfigDict, not {config!r}.")
     name = f"{path.stem}-{variant}" if variant else path.stem
-    others = tuple(other for other in variants if other != variant)
-    return Loaded(overridden(config, overrides), name, others, module.get("NEXT_STEPS", {}))
+    next_steps = module.get("NEXT_STEPS", {})
+    return Loaded(overridden(config, overrides), name, variant, variants, next_steps)
 
 
 def overridden(config: ConfigDict, overrides: Mapping[str, str]) -> ConfigDict:

@@ -4,7 +4,8 @@ import csv
 import dataclasses
 import io
 import re
-from collections.abc import Callable
+import statistics
+from collections.abc import Callable, Sequence
 
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
@@ -30,6 +31,12 @@ class Number:
     def __str__(self) -> str:
         spread = "" if self.deviation is None else f" ± {self.deviation:{self.style}}"
         return f"{self.value:{self.style}}{spread}"
+
+
+def mean(values: Sequence[float], style: str = ".1f") -> Number:
+    """Returns the mean and, of more than one value, the sample standard deviation."""
+    deviation = statistics.stdev(values) if len(values) > 1 else None
+    return Number(statistics.fmean(values), deviation, style)
 
 
 Cell = str | Number | None

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from scipy import stats
 
-from clvit.reports import published
-from clvit.reports.formats import Cell, Number, Table
+from clvit.reports import diagnosis, published
+from clvit.reports.formats import Cell, Number, Table, mean
 from clvit.reports.runs import Protocol, Run, Variant
 
 _COMPARED = {"average_accuracy": "Average", "last_accuracy": "Last", "forgetting": "Forgetting"}
@@ -21,14 +21,9 @@ def tables(protocol: Protocol, baseline: Variant | None) -> list[Table]:
     pairs = list(itertools.combinations(variants, 2))
     if baseline:
         pairs = [(baseline, other) for other in variants if other is not baseline]
-    made = [_scores(variants), _heads(variants), _differences(pairs), _runs(variants)]
+    made = [_scores(variants), _heads(variants), _differences(pairs)]
+    made += [diagnosis.gradients(variants), diagnosis.phases(variants), _runs(variants)]
     return [table for table in made if table.rows]
-
-
-def mean(values: Sequence[float], style: str = ".1f") -> Number:
-    """Returns the mean and, of more than one value, the sample standard deviation."""
-    deviation = statistics.stdev(values) if len(values) > 1 else None
-    return Number(statistics.fmean(values), deviation, style)
 
 
 def paired(before: Variant, after: Variant) -> list[tuple[Run, Run]]:
@@ -59,6 +54,7 @@ def _scores(variants: Sequence[Variant]) -> Table:
                 "Method": variant.label,
                 "Seeds": Number(len(variant.runs), style="d"),
                 **{heading: mean(variant.values(key)) for key, heading in scores.items()},
+                "Attention drift": mean([own[-1] for own in variant.values("attention_drift")]),
                 "Parameters": Number(first.results["parameters"], style=",d"),
                 "Stored images": Number(stored, style=",.0f"),
                 "Minutes": mean([seconds / 60 for seconds in variant.values("seconds")]),

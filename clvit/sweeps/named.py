@@ -1,4 +1,4 @@
-"""Every named sweep, at full scale and as NAME:cpu."""
+"""Every named sweep, at full scale and as NAME:cpu. The papers' also come as NAME:quick."""
 
 from clvit.sweeps import papers, recommended
 

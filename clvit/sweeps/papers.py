@@ -1,7 +1,7 @@
 """The two papers' experiments as named sweeps, with the figures that they publish.
 
-A name that ends in ":cpu" is the same comparison on CIFAR-100 at CPU scale. Nothing is published
-for those.
+A name that ends in ":cpu" or ":quick" is the same comparison on CIFAR-100, on that variant of the
+config. Nothing is published for those, or for the controls, which are ours.
 """
 
 from collections.abc import Mapping
@@ -32,6 +32,9 @@ _ARCL_VARIANTS: dict[str, dict[str, str]] = {
     "fixed": {"arcl.threshold": "fixed"},
     "random": {"arcl.regions": "random"},
     "non_attention": {"arcl.regions": "non_attention"},
+    "constant": {"arcl.regions": "constant"},
+    "paper": {"arcl.reading": "paper"},
+    "paper-constant": {"arcl.reading": "paper", "arcl.regions": "constant"},
 }
 _ARCL_WEIGHTS = {
     "in21k": {"model.weights": "timm/vit_base_patch16_224.augreg_in21k"},
@@ -97,7 +100,14 @@ def _hc2d_sweeps(variant: str) -> dict[str, Sweep]:
         row(f"{method}-no_kl", {"method": method, "dytox.distillation": "false"}, {})
         for method in _HC2D_TABLE_1
     ]
+    no_terms = {f"hc2d.lambda_{loss}": "0" for loss in ("ind", "pos", "neg")}
+    named = {own.name: own for own in [*table1, *table2]}
+    control = []
+    for plain, name in (("base", "base_hc2d"), ("dytox-10", "dytox_hc2d-10")):
+        extra_steps = row(f"{plain}-extra_steps", {**named[name].overrides, **no_terms}, {})
+        control += [named[plain], extra_steps, named[name]]
     experiments = {
+        "control": ("Base and DyTox with HC2D, and with its extra steps alone", control),
         "table1": ("DyTox with and without HC2D, in 10, 20 and 50 tasks", table1),
         "table2": ("Base, and HC2D on it with losses switched off", table2),
         "figure2": ("DyTox without logit distillation, with and without HC2D", figure2),
@@ -113,7 +123,7 @@ def _arcl_row(protocol: _Protocol, name: str, variant: str) -> Row:
     overrides = _ARCL_VARIANTS[name] | _ARCL_WEIGHTS[weights] | {"data.num_tasks": str(tasks)}
     if data != "cifar":  # The authors' lists, under the names that they give them.
         overrides |= {"data.train_list": f"{data}_train.txt", "data.test_list": f"{data}_val.txt"}
-    pair = () if variant else _ARCL_PUBLISHED[protocol][name]
+    pair = () if variant else _ARCL_PUBLISHED[protocol].get(name, ())
     published = dict(zip(("last_accuracy", "forgetting"), pair, strict=False))
     return Row(f"{data}-{tasks}-{weights}-{name}", f"arcl_{data}{variant}", overrides, published)
 
@@ -123,16 +133,22 @@ def _arcl_sweeps(variant: str) -> dict[str, Sweep]:
         return [(data, tasks, weights) for data in ("imagenet_r", "domainnet")]
 
     if variant:
-        main = ablations = [("cifar", 10, "dinov2_small")]
-        weights = [("cifar", 10, "dino_small")]
-        # In 100 tasks each would have one class, which trains nothing.
-        long = [("cifar", tasks, "dinov2_small") for tasks in (25, 50)]
+        # The longest has two classes a task, since one trains nothing.
+        usual, *longer = (5, 10, 20) if variant == ":quick" else (10, 25, 50)
+        main = ablations = [("cifar", usual, "dinov2_small")]
+        weights = [("cifar", usual, "dino_small")]
+        long = [("cifar", tasks, "dinov2_small") for tasks in longer]
     else:
         main = [*both(10), ("imagenet_r", 20, "in21k"), ("cifar", 10, "in21k")]
         ablations = both(10)
         weights, long = [*both(10, "dino"), *both(10, "ibot")], [*both(50), *both(100)]
     methods = ["seq_ft", "arcl"]
     experiments = {
+        "control": (
+            "ARCL's masks and constant ones of the same mean, in both readings",
+            ablations,
+            ["seq_ft", "arcl", "constant", "paper", "paper-constant"],
+        ),
         "table1": ("ARCL and Seq-FT", main, methods),
         "table2": (
             "Maps and thresholds",
@@ -153,4 +169,8 @@ def _arcl_sweeps(variant: str) -> dict[str, Sweep]:
     }
 
 
-SWEEPS = _hc2d_sweeps("") | _arcl_sweeps("") | _hc2d_sweeps(":cpu") | _arcl_sweeps(":cpu")
+SWEEPS = {
+    name: sweep
+    for variant in ("", ":cpu", ":quick")
+    for name, sweep in (_hc2d_sweeps(variant) | _arcl_sweeps(variant)).items()
+}

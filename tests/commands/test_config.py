@@ -16,7 +16,7 @@ from tests.helpers import ROOT, TINY, tiny_config
 def test_shipped_configs_are_valid_by_name_and_by_path(path):
     loaded = loading.load(path.stem, {})
     check(recipes.for_addition(loaded.config, [50, 50]))  # It settles method=auto.
-    for variant in loaded.other_variants:
+    for variant in loaded.variants:
         other = loading.load(f"{path}:{variant}", {})
         check(other.config)
         assert other.name == f"{path.stem}-{variant}"

@@ -45,7 +45,7 @@ def surface():
         flags = (next(iter(one.option_strings), one.dest.upper()) for one in parser._actions)
         yield " ".join(filter(None, ["clvit", name, *flags]))
     for path in sorted((ROOT / "configs").glob("*.py")):
-        yield " ".join(["config", path.stem, *loading.load(path.stem, {}).other_variants])
+        yield " ".join(["config", path.stem, *loading.load(path.stem, {}).variants])
     keys = loading.flatten(default_config())
     for kind, names in (("sweep", SWEEPS), ("method", METHODS), ("head", HEADS), ("key", keys)):
         yield from (f"{kind} {name}" for name in sorted(names))

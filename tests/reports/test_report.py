@@ -60,11 +60,32 @@ def test_means_and_differences_paired_by_seed(tmp_path):
         "3",
     )
     assert str(first["Backward transfer"]) == "-50.0 ± 20.0"
+    assert str(first["Attention drift"]) == "3.0 ± 0.0"
     (row,) = table(tmp_path, "differences").rows
     assert (row["Method"], row["Against"], row["Pairs"].value) == ("hc2d", "replay", 3)
     expected = stats.ttest_rel(ours[:3], base).confidence_interval()
     found = [row[column].value for column in ("Last", "Last, from", "Last, to")]
     assert found == pytest.approx([7 / 3, *expected])
+
+
+def test_diagnosed_runs_get_their_tables(tmp_path):
+    write_run(tmp_path / "plain", "method=replay")
+    for seed, (masses, norm) in enumerate([([0.2, 0.4], 1), ([0.5, 0.5], 3)]):
+        norms = {"classification_grad_norm": 5, "introspection_grad_norm": norm}
+        write_run(
+            tmp_path / f"seed{seed}",
+            f"seed={seed}",
+            diagnosis={"start_core_mass": [0.8, 0.8], "hippocampal_core_mass": masses},
+            phase_means={"separate": norms},
+        )
+    assert table(tmp_path, "gradients").lines() == [
+        ["Method", "Phase I, classification", "Phase I, introspection"],
+        ["hc2d", "5 ± 0", "2 ± 1.41"],
+    ]
+    assert table(tmp_path, "phases").lines()[1:3] == [
+        ["hc2d", "Before the phases", "0.800 ± 0.000"],
+        ["hc2d", "After Phase I", "0.400 ± 0.141"],
+    ]
 
 
 def test_what_is_never_averaged(tmp_path, caplog):
