@@ -42,6 +42,8 @@ class Model:
     """
 
     def __init__(self, config: str | ConfigDict | None = None):
+        if isinstance(config, str) and workdir.has_save(Path(config)):
+            raise UserError(f"{config} is a saved model, not a recipe. Open it with clvit.load.")
         self._config = config
         self._trained: saved.Trained | None = None
         self._predictor: Predictor | None = None

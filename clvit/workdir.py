@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 from clvit import files, provenance
 from clvit.config import default_config
 from clvit.config.loading import OPERATIONAL, as_json, flatten
+from clvit.data import scans
 from clvit.errors import UserError
 
 MARK = "clvit.txt"
@@ -74,6 +75,8 @@ def claim(folder: Path) -> Iterator[None]:
     is_new, is_marked = not folder.exists(), (folder / MARK).exists()
     if not is_marked and (theirs := [name for name in _OURS if (folder / name).exists()]):
         raise UserError(f"{folder} holds another program's {theirs[0]}. Choose a new folder.")
+    if not (is_new or is_marked):
+        _refuse_images(folder)
     with contextlib.ExitStack() as held:
         with files.writing_to(folder):
             if not is_marked:
@@ -92,6 +95,15 @@ def claim(folder: Path) -> Iterator[None]:
             if is_new and {path.name for path in folder.iterdir()} <= {MARK, ".lock"}:
                 files.remove_tree(folder)
             raise
+
+
+def _refuse_images(folder: Path) -> None:
+    """Our subfolders would pass for classes there. It is what a forgotten MODEL_DIR leads to."""
+    found = filter(scans.is_named_as_image, scans.walk(folder) if folder.is_dir() else ())
+    if image := next((path for path in found if path.parent != folder), None):
+        raise UserError(
+            f"{folder} holds images, such as {image}. Give the model or the run a new folder."
+        )
 
 
 def describe_run(workdir: Path, config: ConfigDict, devices: str, precision: str) -> None:

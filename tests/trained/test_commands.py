@@ -42,6 +42,22 @@ def test_learn_twice_move_and_predict(tmp_path):
     assert rows[-1][1] == "'=1+1" and 0.5 < float(rows[-1][2]) <= 1
 
 
+def test_a_model_is_never_written_among_images(model_dir, tmp_path, capsys):
+    photos, more = (write_digits(tmp_path / name, {"0": 2, "1": 2}) for name in ("old", "more"))
+    before = sorted(photos.rglob("*"))
+    for folder in (more, model_dir):  # MODEL_DIR is forgotten, or comes second.
+        assert main(["learn", str(photos), str(folder)]) == 2
+        assert f"{photos} holds images" in capsys.readouterr().err
+    with pytest.raises(clvit.UserError, match="holds images"):
+        clvit.load(model_dir).save(photos)
+    assert sorted(photos.rglob("*")) == before
+
+
+def test_a_model_is_not_taken_for_a_recipe(model_dir):
+    with pytest.raises(clvit.UserError, match=r"Open it with clvit\.load"):
+        clvit.Model(str(model_dir))
+
+
 def test_top_k_as_csv_and_json_lines(model_dir, held_out, capsys):
     command = ["predict", str(model_dir), str(held_out / "0/100.png"), "--top-k=3"]
     assert main(command) == main([*command, "--format=jsonl"]) == 0
