@@ -15,6 +15,7 @@ from tensorboardX import SummaryWriter
 from clvit import files, provenance, results, store
 from clvit import workdir as workdirs
 from clvit.config.checks import check
+from clvit.config.loading import method_name
 from clvit.data import tasks as splits
 from clvit.data.tasks import Task
 from clvit.errors import UserError
@@ -47,7 +48,7 @@ def run(config: ConfigDict, workdir: Path, advice: str = "") -> dict[str, Any]:
     """
     check(config)
     precision = networks.resolve_precision(config.precision)
-    log.info("Running %s on %s in %s.", config.method, devices.describe(), precision)
+    log.info("Running %s on %s in %s.", method_name(config), devices.describe(), precision)
     workdirs.refuse_other_config(workdir, config, but=_PATHS)
     if outcome := _whole_results(workdir):
         _check_finished(config, workdir, outcome)

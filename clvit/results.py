@@ -12,7 +12,7 @@ from jaxtyping import PyTree
 from ml_collections import ConfigDict
 
 from clvit import provenance
-from clvit.config.loading import as_json
+from clvit.config.loading import as_json, method_name
 from clvit.data.tasks import Task
 from clvit.heads import wanted
 from clvit.models.networks import resolve_precision
@@ -32,7 +32,7 @@ def collect(
         for head in wanted(config)
     }
     return {
-        "method": config.method,
+        "method": method_name(config),
         "split": config.data.split,
         "tasks": [list(task.names) for task in tasks],
         "train_counts": [len(task.train) for task in tasks],

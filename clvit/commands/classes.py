@@ -65,7 +65,8 @@ def _list(folder: Path) -> None:
         for number, added in enumerate(model.additions, start=1)
         for name in added
     ]
-    log.info("Its method is %s, under the %s head.", model.config["method"], model.config["head"])
+    method = model.config["learner"] or model.config["method"]
+    log.info("Its method is %s, under the %s head.", method, model.config["head"])
     print(as_text(Table("", "", rows)))
 
 
@@ -86,7 +87,7 @@ def _edit(folder: Path, action: str, names: list[str], into: str | None) -> None
     print(f"{folder} has {len(model.classes)} class(es) after {model.change}.")
     if action == "remove":
         print(
-            "Their statistics and exemplars are dropped, but the backbone has not unlearned them.\n"
+            "Their statistics and images are dropped. A trained backbone has not unlearned them.\n"
             "The version before stays on the disk, for undo, until the next change."
         )
         if (folder / "report.html").exists():

@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
     """Runs what has not finished and writes the report. Returns 1 if a run failed."""
     from clvit import workdir
     from clvit.config import checks, loading
-    from clvit.reports import page, runs
+    from clvit.reports import formats, page, runs, tables
 
     out, planned = _plan(arguments)
     for job in planned:  # A mistake in the last run should not wait for all the others.
@@ -67,7 +67,10 @@ def run(arguments: argparse.Namespace) -> int:
             log.warning("%s failed with status %d.", job.workdir, status)
             failed.append(job)
     if finished := [job.workdir for job in planned if job not in failed]:
-        print(f"The report is {page.write_report(runs.find(finished), out / 'report')}.")
+        found = runs.find(finished)
+        for table in map(tables.brief, runs.group(found)):
+            print(f"\n{table.caption}\n{formats.as_text(table)}\n")
+        print(f"The report is {page.write_report(found, out / 'report')}.")
     if failed:
         log.error(
             "%d of %d runs failed. The same command tries them again:", len(failed), len(planned)

@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace) -> None:
     print(summary(results), flush=True)
     page = run_page(workdir)
     print(f"The results are in {workdir / 'results.json'}, and the figures in {page}.")
-    if loaded.next_steps:
+    if loaded.next_steps and not arguments.overrides:  # They are for a first run, not a sweep's.
         print("\nTry next:")
-    for purpose, flags in loaded.next_steps.items():
-        print(f"  # {purpose}\n  {options.program()} {flags}")
+        for purpose, flags in loaded.next_steps.items():
+            print(f"  # {purpose}\n  {options.program()} {flags}")

@@ -71,6 +71,8 @@ def load(spec: str, overrides: Mapping[str, str]) -> Loaded:
         config = module["get_config"](variant) if variant else module["get_config"]()
     if not isinstance(config, ConfigDict):
         raise UserError(f"get_config() in {path} must return a ConfigDict, not {config!r}.")
+    if "method" in overrides and config.get("learner"):
+        raise UserError(f"The learner in {path} replaces its method. Leave --config.method out.")
     name = f"{path.stem}-{variant}" if variant else path.stem
     next_steps = module.get("NEXT_STEPS", {})
     return Loaded(overridden(config, overrides), name, variant, variants, next_steps)
@@ -99,6 +101,11 @@ def as_json(config: ConfigDict) -> dict[str, Any]:
         config.to_dict(), default=lambda code: getattr(code, "__qualname__", type(code).__name__)
     )
     return json.loads(text)
+
+
+def method_name(config: ConfigDict) -> str:
+    """Returns the name of the config's own learner, or else its method."""
+    return as_json(config)["learner"] or config.method
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from clvit import files, provenance, workdir
-from clvit.config import default_config
+from clvit.config import default_config, load_config
 from clvit.config.loading import OPERATIONAL, as_json, flatten
 from clvit.data import scans
 from clvit.errors import UserError
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _REQUIRED = {"config", "accuracy_matrix", "data_sha256"}
 _TASK_KEYS = ("data.num_tasks", "data.first_task_size", "data.task_sizes", "data.split")
+_RECIPE_PARTS = ("average.floor", "heads.carry", "train.head_start")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +84,10 @@ def find(paths: Sequence[Path]) -> list[Run]:
             log.warning("Left out %s, which holds no finished run.", path)
         found |= {run.path.resolve(): run for run in runs}
     if not found:
-        raise UserError("There is no finished run to report. Repeat a run's command to finish it.")
+        raise UserError(
+            "There is no finished run to report. Repeat a run's command to finish it, "
+            "or score a model from `learn` with `clvit evaluate`."
+        )
     if other := sum(run.has_other_code for run in found.values()):
         log.warning("%d run(s) were made by code that differs from the code running now.", other)
     return list(found.values())
@@ -166,11 +170,16 @@ def _distinct(runs: Sequence[Run]) -> list[Run]:
 
 def _label(run: Run, varied: Sequence[str]) -> str:
     settings = _settings_of(run)
-    name = settings["learner"] or settings["method"]
+    name, usual = settings["learner"] or settings["method"], _defaults()
+    keys = [key for key in varied if key not in ("method", "learner")]
+    lacking = [key for key in _RECIPE_PARTS if settings[key] == usual[key]]
+    if len(lacking) <= 1 and not settings["learner"]:  # Its method alone would say Seq-FT.
+        name, usual = "recommended", _values_of("recommended:cpu")
+        keys = [*dict.fromkeys(["method", *lacking, *keys])]
     changed = [
         f"{key.removeprefix(f'{name}.')}={str(settings.get(key)).removesuffix('.0')}"
-        for key in varied
-        if key not in ("method", "learner") and settings.get(key) != _defaults().get(key)
+        for key in keys
+        if settings.get(key) != usual.get(key)
     ]
     return ", ".join([name, *changed])
 
@@ -191,3 +200,8 @@ def _title(run: Run) -> str:
 @functools.cache
 def _defaults() -> dict[str, Any]:
     return flatten(as_json(default_config()))
+
+
+@functools.cache
+def _values_of(config: str) -> dict[str, Any]:
+    return flatten(as_json(load_config(config)))

@@ -26,6 +26,13 @@ def tables(protocol: Protocol, baseline: Variant | None) -> list[Table]:
     return [table for table in made if table.rows]
 
 
+def brief(protocol: Protocol) -> Table:
+    """Returns as much of the scores as fits a terminal."""
+    columns = ("Method", "Seeds", *_COMPARED.values())
+    rows = [{key: row.get(key) for key in columns} for row in _scores(protocol.variants).rows]
+    return Table("scores", protocol.title, rows)
+
+
 def paired(before: Variant, after: Variant) -> list[tuple[Run, Run]]:
     """Returns the runs of the two that share a seed and a class order."""
     by_trial = {run.trial: run for run in before.runs}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from clvit.config.loading import as_json
+from clvit.config.loading import as_json, method_name
 from clvit.data import folders
 from clvit.errors import UserError
 from clvit.models import networks
@@ -94,7 +94,7 @@ def teach(
     log.info(
         "Learning %s images by %s on %s, under the %s head, on %s in %s.",
         f"{total:,}",
-        config.method,
+        method_name(config),
         config.model.weights or "a ConViT",
         config.head,
         devices.describe(),
@@ -103,7 +103,7 @@ def teach(
     model, scores = learning.learn(before, config, news.classes, scratch)
     change = f"learning {total:,} images from {folder.resolve().name}"
     model = dataclasses.replace(model, config=as_json(recipe), change=change)
-    lesson = dataclasses.replace(lesson, method=config.method)
+    lesson = dataclasses.replace(lesson, method=method_name(config))
     if test:
         try:
             return model, _scored(

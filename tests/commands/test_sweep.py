@@ -7,7 +7,7 @@ from clvit import files
 from clvit.config import checks, loading
 from clvit.sweeps import jobs
 from clvit.sweeps.named import SWEEPS
-from tests.helpers import TINY, run_clvit
+from tests.helpers import ROOT, TINY, run_clvit
 
 
 @pytest.mark.parametrize("name", SWEEPS)
@@ -52,6 +52,12 @@ def test_a_mistake_in_the_last_run_stops_the_first(tmp_path):
     assert "method=hcd2" in err and not list(tmp_path.iterdir())
 
 
+def test_a_grid_of_methods_is_refused_where_a_learner_replaces_them(tmp_path):
+    config = f"--config={ROOT / 'examples/weight_aligning.py'}"
+    _, err = run_clvit("sweep", config, "--grid=method=replay,hc2d", cwd=tmp_path, status=2)
+    assert "replaces its method" in err
+
+
 @pytest.mark.slow
 def test_a_sweep_goes_on_after_a_failure_and_into_a_report(tmp_path):
     command = ["sweep", f"--config={TINY}", "--config.method=finetune", "--seeds=0,1", "--out=s"]
@@ -59,7 +65,8 @@ def test_a_sweep_goes_on_after_a_failure_and_into_a_report(tmp_path):
     assert "2 of 4 runs failed" in err
     finished = tmp_path / "s/train.learning_rate=0.01/seed1"
     before = (finished / "results.json").stat().st_mtime_ns
-    run_clvit(*command, "--grid=train.learning_rate=0.01,0.02", cwd=tmp_path)
+    out, _ = run_clvit(*command, "--grid=train.learning_rate=0.01,0.02", cwd=tmp_path)
+    assert out.splitlines()[-3].split()[:3] == ["finetune,", "train.learning_rate=0.02", "2"]
     assert (finished / "results.json").stat().st_mtime_ns == before
     assert files.read_json(finished / "results.json")["config"]["seed"] == 1
     assert "<img" in (finished / "report.html").read_text()

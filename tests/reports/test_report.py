@@ -169,6 +169,19 @@ def test_the_page_stands_alone_and_text_stays_text(tmp_path):
     assert len(sources) == len(stems) and len(list((tmp_path / "out/tables").iterdir())) == 9
 
 
+def test_the_recommended_recipe_goes_by_its_name(tmp_path):
+    for number, changes in enumerate([(), ("heads.carry=false",), ("method=arcl",)]):
+        write_run(tmp_path / str(number), *changes, spec="recommended:cpu")
+    write_run(tmp_path / "released", spec="arcl_cifar:cpu")
+    labels = [row["Method"] for row in table(tmp_path, "scores").rows]
+    assert labels[:3] == [
+        "recommended",
+        "recommended, heads.carry=False",
+        "recommended, method=arcl",
+    ]
+    assert labels[3].startswith("arcl")
+
+
 def test_results_files_serve_without_their_workdirs(tmp_path):
     (tmp_path / "kept").mkdir()
     (write_run(tmp_path / "run") / "results.json").rename(tmp_path / "kept" / "first.json")

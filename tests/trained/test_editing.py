@@ -46,7 +46,7 @@ def test_removing_leaves_no_trace_and_undo_brings_it_back(
     copy, model_dir, held_out, tmp_path, capsys
 ):
     assert classes(copy, "remove", "1") == 0
-    assert "the backbone has not unlearned" in capsys.readouterr().out
+    assert "backbone has not unlearned" in capsys.readouterr().out
     expected = small_model()
     expected.learn(write_digits(tmp_path / "digits", dict.fromkeys("046", 30)))
     np.testing.assert_allclose(
