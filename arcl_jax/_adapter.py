@@ -126,6 +126,8 @@ def paired_gradients(
     host: Host, masks: Masks | None, axis: str, has_aux: bool
 ) -> tuple[Any, PyTree, dict[int, Extras]]:
     """Returns the function's value, its plain gradient, and each layer's masked gradients."""
+    if hasattr(masks, "mask"):
+        raise ValueError("masks must be an array. Pass the running mean's .mask.")
     layers = _find_layers(host)
     extras = (
         {} if masks is None else _probes_and_masks(host, layers, jnp.asarray(masks, jnp.float32))
@@ -178,6 +180,7 @@ def _find_layers(host: Host) -> list[_Layer]:
         raise ValueError(
             "Found no self-attention layer. The adapter sees Flax's multi-head attention layers "
             "that the function runs with the parameters that it is given, and that where= admits. "
+            "It cannot see into a jitted function, so jit around the adapter instead. "
             "For attention of your own, call arcl_jax.retained_attention_qkv."
         )
     return list(found.values())

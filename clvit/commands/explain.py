@@ -1,4 +1,4 @@
-"""Draws where the model looked in each image."""
+"""Draws the last block's attention over each image."""
 
 import argparse
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import jaxtyping
 import numpy as np
 import pytest
 from flax import nnx
@@ -206,6 +207,13 @@ def test_where_aux_sowing_and_the_first_task():
     np.testing.assert_allclose(sown, attention[:, 1], atol=1e-5)
     np.testing.assert_allclose(kernels(masked["params"]["a_second"]), expected[1], atol=1e-5)
     assert len(jax.tree.leaves(masked)) == 3 and not jax.tree.leaves(paired(UNROLLED, None)[2])
+
+
+def test_the_running_mean_is_not_taken_for_its_mask(monkeypatch):
+    mean = arcl_jax.update_mask_mean(None, jnp.ones((1, 2, 3)))
+    monkeypatch.setattr(jaxtyping.config, "jaxtyping_disable", True)  # Users run without it.
+    with pytest.raises(ValueError, match=r"running mean's \.mask"):
+        linen.paired_value_and_grad(score)({"params": {}}, mean)
 
 
 def test_linen_mistakes():

@@ -66,8 +66,10 @@ def test_getting_started(desk):
 
 
 def test_own_images(desk):
-    follow("own-images")
-    assert clvit.load("shipped").predict("new.jpg")[0].label == "1"
+    names = follow("own-images")
+    (answer,) = clvit.load("shipped").predict("new.jpg")
+    assert answer.label == names["classes"][names["probabilities"].argmax()] == "1"
+    assert answer.probability == pytest.approx(float(names["probabilities"].max()), abs=1e-4)
 
 
 @pytest.mark.slow
@@ -83,6 +85,7 @@ def test_api(desk):
 def test_architecture(desk):
     names = follow("architecture")
     assert sorted(name for task in names["results"]["tasks"] for name in task) == [*"0123"]
+    assert files.read_json(desk / "runs/weight_aligning/results.json")["method"] == "WeightAligning"
     example = (ROOT / "examples" / "weight_aligning.py").read_text()
     assert pages.blocks(ROOT / "docs" / "architecture.md")[1][1] in example
     kernel = saved.load(desk / "runs/weight_aligning").state["params"]["head"]["linear"]["kernel"]
@@ -107,13 +110,13 @@ def test_arcl_library():
         jnp.asarray(rng.normal(size=shape), "f4")
         for shape in ((2, 8, 8), (2, 3, 12), *[(12, 12)] * 3)
     )
-    names = {"jax": jax, "jnp": jnp, "optax": optax, "model": example["model"]}
+    params = jax.jit(example["model"].init)(jax.random.key(0), images)
+    names = {"jax": jax, "jnp": jnp, "optax": optax, "model": example["model"], "params": params}
     names |= {"loss_fn": lambda params, batch: example["loss_fn"](params, *batch)}
     names |= {"x": x, "kernels": tuple(kernels), "biases": (jnp.zeros(12),) * 3}
     names = follow("arcl-library", names | {"mask": jnp.zeros(3), "rest_of_model": jnp.sum})
     assert np.any(names["plain"]) and not np.any(names["masked"])
 
-    params = jax.jit(example["model"].init)(jax.random.key(0), images)
     masks = names["add_masks"](None, params, images).mask
     after, _ = names["step"](params, names["tx"].init(params), masks, (images, jnp.arange(2)))
     first, last = (
@@ -124,3 +127,4 @@ def test_arcl_library():
         for k in range(2)
     )
     assert not np.array_equal(*first) and np.array_equal(*last)
+    assert np.array_equal(params["params"]["positions"], after["params"]["positions"])
