@@ -98,10 +98,7 @@ def group(runs: Iterable[Run]) -> list[Protocol]:
     protocols = []
     for members in _grouped(runs, _protocol_of):
         groups = _grouped(members, _settings_of)
-        settings = [_settings_of(same[0]) for same in groups]
-        varied = [
-            key for key in settings[0] if any(own.get(key) != settings[0][key] for own in settings)
-        ]
+        varied = _varied([_settings_of(same[0]) for same in groups])
         variants = [Variant(_label(same[0], varied), _distinct(same)) for same in groups]
         variants.sort(
             key=lambda one: ([*METHODS].index(one.runs[0].config["method"]), len(one.label))
@@ -150,13 +147,21 @@ def _protocol_of(run: Run) -> list[Any]:
 
 
 def _settings_of(run: Run) -> dict[str, Any]:
-    return {
-        key: value
-        for key, value in run.config.items()
-        if not key.startswith(
-            ("data.", "model.", "seed", "other_heads", "hc2d.diagnose", *OPERATIONAL)
-        )
-    } | {"precision": run.results["precision"]}
+    """Returns what shaped the run, which another method's keys did not."""
+    config = run.config
+    unused = [
+        f"{name}."
+        for name in ("hc2d", "dytox", "arcl")
+        if not config["learner"] and name not in config["method"]
+    ]
+    ignored = ("data.", "model.", "seed", "other_heads", "hc2d.diagnose", *OPERATIONAL, *unused)
+    own = {key: value for key, value in config.items() if not key.startswith(ignored)}
+    return own | {"precision": run.results["precision"]}
+
+
+def _varied(settings: Sequence[dict[str, Any]]) -> list[str]:
+    first = dict(sorted(collections.ChainMap(*settings).items()))
+    return [key for key in first if any(own.get(key, first[key]) != first[key] for own in settings)]
 
 
 def _distinct(runs: Sequence[Run]) -> list[Run]:
@@ -171,15 +176,15 @@ def _distinct(runs: Sequence[Run]) -> list[Run]:
 def _label(run: Run, varied: Sequence[str]) -> str:
     settings = _settings_of(run)
     name, usual = settings["learner"] or settings["method"], _defaults()
-    keys = [key for key in varied if key not in ("method", "learner")]
+    keys = [key for key in varied if key in settings and key not in ("method", "learner")]
     lacking = [key for key in _RECIPE_PARTS if settings[key] == usual[key]]
     if len(lacking) <= 1 and not settings["learner"]:  # Its method alone would say Seq-FT.
         name, usual = "recommended", _values_of("recommended:cpu")
         keys = [*dict.fromkeys(["method", *lacking, *keys])]
     changed = [
-        f"{key.removeprefix(f'{name}.')}={str(settings.get(key)).removesuffix('.0')}"
+        f"{key.removeprefix(f'{name}.')}={str(settings[key]).removesuffix('.0')}"
         for key in keys
-        if settings.get(key) != usual.get(key)
+        if settings[key] != usual.get(key)
     ]
     return ", ".join([name, *changed])
 

@@ -169,6 +169,17 @@ def test_the_page_stands_alone_and_text_stays_text(tmp_path):
     assert len(sources) == len(stems) and len(list((tmp_path / "out/tables").iterdir())) == 9
 
 
+def test_another_methods_keys_do_not_tell_runs_apart(tmp_path):
+    for seed, method in enumerate(["replay", "replay", "hc2d", "hc2d"]):
+        changes = f"method={method}", f"seed={seed}", f"hc2d.lambda_pos={7 + seed}"
+        write_run(tmp_path / str(seed), *changes)
+    assert [row["Method"] for row in table(tmp_path, "scores").rows] == [
+        "replay",
+        "hc2d, lambda_pos=9",
+        "hc2d, lambda_pos=10",
+    ]
+
+
 def test_the_recommended_recipe_goes_by_its_name(tmp_path):
     for number, changes in enumerate([(), ("heads.carry=false",), ("method=arcl",)]):
         write_run(tmp_path / str(number), *changes, spec="recommended:cpu")
