@@ -37,8 +37,8 @@ def get_config(variant: str = "") -> ConfigDict:
         repeats=1,
     )
     config.hc2d.views = 1
-    config.hc2d.separate.update(epochs=2, learning_rate=2e-4)
-    config.hc2d.consolidate.update(epochs=2, learning_rate=2e-4)
+    for phase in (config.hc2d.separate, config.hc2d.consolidate):
+        phase.update(epochs=6, learning_rate=2e-3)  # Tuned on `quick`: see docs/reproductions.md.
     config.balance.update(epochs=10, learning_rate=5e-4, schedule="cosine", views=4)
     if variant == "quick":
         config.data.train_per_class = 150

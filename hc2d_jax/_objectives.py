@@ -37,7 +37,7 @@ def separation_loss(
     batch: Mapping[str, Any],
     *,
     apply_fn: ApplyFn,
-    lambda_ind: Coefficient = 1.0,
+    lambda_ind: Coefficient = 40.0,
     mass: Coefficient = 0.8,
     alpha: Coefficient = 1e-3,
     beta: Coefficient = 1e-2,
@@ -58,7 +58,8 @@ def separation_loss(
             class tokens that the snapshot lacks.
         apply_fn: Maps (params, inputs) to (logits, attention over patches). It is static under
             jit, so pass the same function each time.
-        lambda_ind: Weight of the introspection loss.
+        lambda_ind: Weight of the introspection loss. The paper gives no λ. The defaults were
+            tuned on a small model, where each term's gradient is of the cross-entropy's order.
         mass: See `introspection_loss`.
         alpha: See `introspection_loss`.
         beta: See `introspection_loss`.
@@ -87,8 +88,8 @@ def consolidation_loss(
     batch: Mapping[str, Any],
     *,
     apply_fn: ApplyFn,
-    lambda_pos: Coefficient = 1.0,
-    lambda_neg: Coefficient = 1.0,
+    lambda_pos: Coefficient = 3.0,
+    lambda_neg: Coefficient = 4.0,
     mass: Coefficient = 0.8,
     per_head: bool = True,
     classification_loss: ClassificationLoss = _cross_entropy,

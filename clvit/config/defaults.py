@@ -96,9 +96,10 @@ def default_config() -> ConfigDict:
             "dytox": {"distillation": True, "divergence_weight": 0.1, "mixup": 0.0},
             "hc2d": {
                 "placement": "after",
-                "lambda_ind": 1.0,
-                "lambda_pos": 1.0,
-                "lambda_neg": 1.0,
+                # Unpublished, and tuned at small scale: see docs/reproductions.md.
+                "lambda_ind": 40.0,
+                "lambda_pos": 3.0,
+                "lambda_neg": 4.0,
                 "alpha": 1e-3,
                 "beta": 1e-2,
                 "gamma": 0.1,
