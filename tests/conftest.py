@@ -3,6 +3,7 @@ import importlib.metadata
 import logging
 import os
 import signal
+import sys
 
 # Before JAX starts. The tests' programs are tiny, so compiling them well costs more than it saves.
 os.environ["JAX_PLATFORMS"] = os.environ.get("CLVIT_TEST_PLATFORM", "cpu")
@@ -50,7 +51,9 @@ def _process_settings():
     """Undoes what a command that runs in this process sets."""
     log, handler = logging.getLogger("clvit"), signal.getsignal(signal.SIGTERM)
     log.setLevel(logging.INFO)
+    hook = sys.unraisablehook
     yield
+    sys.unraisablehook = hook
     log.handlers, log.propagate = [], True
     signal.signal(signal.SIGTERM, handler)
 

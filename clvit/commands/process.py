@@ -28,6 +28,13 @@ def _stop(number: int, frame: FrameType | None) -> None:
     raise Stopped(number)
 
 
+def _report_unraisable(failure: "sys.UnraisableHookArgs") -> None:
+    # Orbax closes its event loop at a damaged checkpoint's first bad array. Each read that is
+    # still under way would then print a traceback, and bury our message.
+    if str(failure.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(failure)
+
+
 def configure() -> None:
     """Sets up signals, logging, the compilation cache and limits. Call it before importing JAX."""
     from clvit import files
@@ -40,6 +47,7 @@ def configure() -> None:
     log.handlers, log.propagate = [_AboveTheBar()], False
     log.setLevel(logging.INFO)
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax and tfds narrate at WARNING.
+    sys.unraisablehook = _report_unraisable
 
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(files.cache_dir() / "compiled"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")

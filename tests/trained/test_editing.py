@@ -6,7 +6,7 @@ import pytest
 import clvit
 from clvit.commands import main
 from clvit.trained import editing, saved
-from tests.helpers import TINY
+from tests.helpers import TINY, run_clvit
 from tests.trained.conftest import probabilities, small_model, write_digits
 
 
@@ -119,3 +119,11 @@ def test_a_damaged_model_points_to_undo(copy, capsys):
     assert main(["predict", str(copy), str(copy)]) == 2
     assert "undo" in capsys.readouterr().err
     assert classes(copy, "undo") == 0 and clvit.load(copy).classes == ["0", "1"]
+
+
+@pytest.mark.slow
+def test_lost_weights_give_one_message_and_no_traceback(copy):
+    pieces = copy.glob("checkpoints/params-*/**/d/*")
+    max(pieces, key=lambda piece: piece.stat().st_size).unlink()
+    _, err = run_clvit("predict", copy, copy, cwd=copy, status=2)
+    assert err.startswith("error:") and "is damaged" in err
