@@ -50,9 +50,8 @@ def test_consolidation_is_equation_12(lambda_pos, lambda_neg):
 def test_attention_in_the_batch_replaces_the_teachers():
     batch = BATCH | {f"{name}_attention": GOLDEN[name] for name in ("snapshot", "hippocampal")}
     loss, _ = hc2d_jax.consolidation_loss(STUDENT, None, None, batch, apply_fn=apply_fn)
-    assert loss == pytest.approx(
-        CROSS_ENTROPY.mean() + GOLDEN["positive"] + GOLDEN["asymmetric"], rel=1e-5
-    )
+    at_default_weights = 3 * GOLDEN["positive"] + 4 * GOLDEN["asymmetric"]
+    assert loss == pytest.approx(CROSS_ENTROPY.mean() + at_default_weights, rel=1e-5)
 
 
 def test_own_classification_loss_and_weights():
