@@ -43,9 +43,7 @@ def finish(both, status=0):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("spec", "kept"), [(TINY, ["memory"]), (TINY_VIT, ["masks", "statistics"])]
-)
+@pytest.mark.parametrize(("spec", "kept"), [(TINY, "memory"), (TINY_VIT, "statistics")])
 def test_two_hosts_train_one_run_and_survive_a_kill(runner, tmp_path, spec, kept):
     with two_hosts(spec, tmp_path / "unbroken") as both:
         (out, err), (silent, _) = finish(both)
@@ -56,10 +54,13 @@ def test_two_hosts_train_one_run_and_survive_a_kill(runner, tmp_path, spec, kept
     assert record.first_step == pytest.approx(alone.first_step, rel=1e-5)
     assert record.scores == alone.scores
     assert record.losses[-1]["loss"] == pytest.approx(alone.losses[-1]["loss"], rel=1e-3)
-    for ours, theirs in zip(
-        *(jax.tree.leaves([own[name] for name in kept]) for own in (state, expected)), strict=True
-    ):
+    for ours, theirs in zip(*map(jax.tree.leaves, (state[kept], expected[kept])), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-2 if ours.dtype == float else 1)
+    if spec == TINY_VIT:
+        # The threshold is an argmin, so rounding moves it for about one image in 40. A host whose
+        # masks went missing would take away half of each count, and the counts reach 50.
+        assert state["masks"]["images"] == expected["masks"]["images"] == 72
+        np.testing.assert_allclose(state["masks"]["total"], expected["masks"]["total"], atol=5)
 
     folder = tmp_path / "killed"
     with two_hosts(spec, folder) as both:

@@ -46,7 +46,7 @@ def test_diagnosing_changes_no_score(runner):
     means = diagnosed["phase_means"]["consolidate"]
     parts = [means[f"{term}_grad_norm"] for term in ("classification", "positive", "asymmetric")]
     assert min(parts) > 0 and means["grad_norm"] <= sum(parts)
-    terms = means["classification"] + means["positive"] + means["asymmetric"]
+    terms = means["classification"] + 3 * means["positive"] + 4 * means["asymmetric"]
     assert means["loss"] == pytest.approx(terms, rel=1e-5)
 
 
