@@ -15,10 +15,10 @@ from PIL import Image
 from clvit import files, workdir
 from clvit.config import load_config
 from clvit.errors import UserError
-from clvit.trained import editing, evaluation, exports, lessons, recipes, saved, serving
-from clvit.trained.evaluation import Evaluation
-from clvit.trained.lessons import Lesson
-from clvit.trained.predictor import Predictor, predictor_of
+from clvit.lifecycle import editing, evaluation, exports, lessons, recipes, saved, serving
+from clvit.lifecycle.evaluation import Evaluation
+from clvit.lifecycle.lessons import Lesson
+from clvit.lifecycle.predictor import Predictor, predictor_of
 
 _Path = str | os.PathLike[str]
 _Image = _Path | Image.Image | np.ndarray

@@ -20,9 +20,9 @@ from clvit.data import tasks as splits
 from clvit.data.tasks import Task
 from clvit.errors import UserError
 from clvit.learners import Setup
+from clvit.lifecycle import ledger, saved
 from clvit.models import classifier, networks
 from clvit.plan import Plan, make_plan
-from clvit.trained import ledger, saved
 from clvit.training import devices, gallery
 from clvit.training.checkpoints import Checkpoints, Record
 from clvit.training.loop import Loop

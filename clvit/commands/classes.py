@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Carries out the action, and says what it did."""
-    from clvit.trained import saved
+    from clvit.lifecycle import saved
 
     action, names, folder = arguments.action, arguments.names, arguments.model
     counts = {"rename": len(names) == 2, "merge": bool(names), "remove": bool(names)}
@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _list(folder: Path) -> None:
     import collections
 
-    from clvit.trained import ledger, saved
+    from clvit.lifecycle import ledger, saved
 
     model = saved.load(folder, ["learned"])
     images = collections.Counter(model.names[label] for label in model.state["learned"]["labels"])
@@ -72,7 +72,7 @@ def _list(folder: Path) -> None:
 
 def _edit(folder: Path, action: str, names: list[str], into: str | None) -> None:
     from clvit import workdir
-    from clvit.trained import editing, saved
+    from clvit.lifecycle import editing, saved
 
     saved.require(folder)
     with workdir.claim(folder):

@@ -26,8 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Prints the accuracy in all, by class and by addition, and the commonest confusions."""
-    from clvit.trained import evaluation, serving
-    from clvit.trained.predictor import ENTRIES
+    from clvit.lifecycle import evaluation, serving
+    from clvit.lifecycle.predictor import ENTRIES
 
     folder = evaluation.folder_to_score(arguments.folder)
     predictor, model = serving.open_model(arguments.model, (*ENTRIES, "learned"))

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     """Writes the pictures, and prints each one's path."""
     from clvit import files
-    from clvit.trained import explanations, serving
+    from clvit.lifecycle import explanations, serving
 
     serving.require_paths(arguments.paths)
     predictor, _ = serving.open_model(arguments.model)

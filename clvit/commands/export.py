@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Exports, and prints what was written."""
-    from clvit.trained import exports, serving
+    from clvit.lifecycle import exports, serving
 
     predictor, _ = serving.open_model(arguments.model)
     names = exports.write(predictor, arguments.out)

@@ -26,7 +26,7 @@ def run(arguments: argparse.Namespace) -> None:
     from clvit import files, workdir
     from clvit.data import folders
     from clvit.errors import UserError
-    from clvit.trained import exports, lessons, recipes, saved
+    from clvit.lifecycle import exports, lessons, recipes, saved
 
     target, scratch = arguments.model, arguments.model / "learning"
     classes, _ = folders.splits(arguments.folder)

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Streams the answers to stdout."""
-    from clvit.trained import serving
+    from clvit.lifecycle import serving
 
     serving.require_paths(arguments.paths)
     predictor, _ = serving.open_model(arguments.model)

@@ -6,7 +6,7 @@ from clvit import workdir
 from clvit.commands import main, process
 from clvit.config import default_config, loading
 from clvit.config.checks import check
-from clvit.trained import recipes
+from clvit.lifecycle import recipes
 from tests.helpers import ROOT, TINY, tiny_config
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from clvit import files, provenance
 from tests.helpers import ROOT, TINY, cifar_archive, run_clvit, write_images
-from tests.trained.conftest import FLAGS, write_digits
+from tests.lifecycle.conftest import FLAGS, write_digits
 
 
 def test_a_folder_of_images_to_results(tmp_path):

@@ -12,7 +12,7 @@ from clvit import experiment, files, store
 from clvit.learners.methods import METHODS
 from clvit.training.checkpoints import Checkpoints
 from tests.helpers import TINY, TINY_VIT, tiny_config
-from tests.trained.conftest import DIGITS, small_model, write_digits
+from tests.lifecycle.conftest import DIGITS, small_model, write_digits
 
 IMAGES = np.uint8(DIGITS.images[-8:] * 15)
 WEIGHTS = "model.weights=tests/golden/vit/dinov2"

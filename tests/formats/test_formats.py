@@ -9,7 +9,7 @@ from clvit.reports import runs, tables
 from tests.formats import make
 from tests.formats.make import answers, config_of
 from tests.helpers import ROOT
-from tests.trained.conftest import write_digits
+from tests.lifecycle.conftest import write_digits
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*/*.tar.xz"))
 RUNS = [archive for archive in ARCHIVES if archive.name != "learned.tar.xz"]

@@ -7,7 +7,7 @@ import pytest
 
 from clvit import commands
 from clvit.config import checks, loading
-from clvit.trained import recipes
+from clvit.lifecycle import recipes
 from tests.helpers import ROOT
 from tests.manual import pages
 

@@ -14,10 +14,10 @@ import hc2d_jax
 from clvit import files
 from clvit.commands import main
 from clvit.config import loading
-from clvit.trained import saved
+from clvit.lifecycle import saved
 from tests.helpers import ROOT
+from tests.lifecycle.conftest import SMALL, write_digits
 from tests.manual import pages
-from tests.trained.conftest import SMALL, write_digits
 
 PHASES = "train", "hc2d.separate", "hc2d.consolidate", "balance"
 SHORT = "data.train_per_class=12", "data.test_per_class=4", *(f"{one}.epochs=1" for one in PHASES)

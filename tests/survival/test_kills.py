@@ -13,7 +13,7 @@ import pytest
 from clvit import experiment, files, provenance, workdir
 from clvit.commands import main
 from clvit.errors import Stopped, UserError
-from clvit.trained import saved
+from clvit.lifecycle import saved
 from clvit.training.checkpoints import Checkpoints
 from clvit.training.engine import Training
 from clvit.training.evaluation import Evaluator

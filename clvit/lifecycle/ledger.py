@@ -9,8 +9,8 @@ from jaxtyping import UInt8
 
 from clvit.data.examples import Examples
 from clvit.data.folders import Classes
+from clvit.lifecycle.saved import Trained
 from clvit.store import Arrays
-from clvit.trained.saved import Trained
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,9 +7,9 @@ import pytest
 
 import clvit
 from clvit.commands import main
-from clvit.trained import recipes, saved
+from clvit.lifecycle import recipes, saved
 from tests.helpers import same
-from tests.trained.conftest import FLAGS, recall, small_model, write_digits
+from tests.lifecycle.conftest import FLAGS, recall, small_model, write_digits
 
 
 @pytest.mark.parametrize(

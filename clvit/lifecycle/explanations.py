@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from jaxtyping import Float, PyTree
 
+from clvit.lifecycle.predictor import Predictor
 from clvit.models.classifier import Classifier, PixelBatch
 from clvit.models.layers import ClassAttention
 from clvit.reports import pictures, style
-from clvit.trained.predictor import Predictor
 
 ENDING = ".attention.png"
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from clvit.data import folders
 from clvit.errors import UserError
-from clvit.trained import ledger
-from clvit.trained.predictor import Predictor
-from clvit.trained.saved import Trained
-from clvit.trained.scores import Scores
+from clvit.lifecycle import ledger
+from clvit.lifecycle.predictor import Predictor
+from clvit.lifecycle.saved import Trained
+from clvit.lifecycle.scores import Scores
 from clvit.training import progress
 
 log = logging.getLogger(__name__)

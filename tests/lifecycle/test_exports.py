@@ -7,10 +7,10 @@ import pytest
 import safetensors.numpy
 
 import clvit
+from clvit.lifecycle import serving
 from clvit.models import pretrained
-from clvit.trained import serving
 from tests.helpers import ROOT, TINY, same
-from tests.trained.conftest import probabilities, small_model, write_digits
+from tests.lifecycle.conftest import probabilities, small_model, write_digits
 
 
 @pytest.fixture(params=["dinov2", "vit", "timm", "convit", "dytox"])

@@ -21,11 +21,11 @@ from clvit.learners.base import Learner, Setup
 from clvit.learners.finetune import Finetune, Joint
 from clvit.learners.methods import make_learner
 from clvit.learners.task_heads import SeqFT
+from clvit.lifecycle import calibration, growth, ledger
+from clvit.lifecycle.predictor import backbone_of
+from clvit.lifecycle.saved import Trained
+from clvit.lifecycle.scores import Scores
 from clvit.models import classifier, networks, pretrained
-from clvit.trained import calibration, growth, ledger
-from clvit.trained.predictor import backbone_of
-from clvit.trained.saved import Trained
-from clvit.trained.scores import Scores
 from clvit.training import devices, progress
 from clvit.training.checkpoints import Checkpoints, Record
 from clvit.training.loop import Loop

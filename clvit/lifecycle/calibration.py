@@ -17,10 +17,10 @@ from clvit.data.examples import rank_in_class
 from clvit.heads import stages, statistics
 from clvit.heads.carrying import AffineMap
 from clvit.heads.statistics import Features, Labels, Linear, Statistics
+from clvit.lifecycle.predictor import predictor_of
+from clvit.lifecycle.saved import Trained
+from clvit.lifecycle.scores import Scores
 from clvit.store import Arrays
-from clvit.trained.predictor import predictor_of
-from clvit.trained.saved import Trained
-from clvit.trained.scores import Scores
 
 _Logits = Float[np.ndarray, "examples classes"]
 _FOLDS = 5

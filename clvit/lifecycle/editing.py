@@ -10,9 +10,9 @@ from clvit.data.folders import class_name
 from clvit.errors import UserError, did_you_mean
 from clvit.heads import statistics
 from clvit.learners import memory
+from clvit.lifecycle.calibration import calibrated
+from clvit.lifecycle.saved import Trained
 from clvit.store import Arrays
-from clvit.trained.calibration import calibrated
-from clvit.trained.saved import Trained
 
 
 def rename(model: Trained, old: str, new: str) -> Trained:

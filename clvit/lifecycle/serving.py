@@ -10,9 +10,9 @@ from jaxtyping import Float
 from clvit.data import images, scans
 from clvit.data.examples import Pixels
 from clvit.errors import UserError
-from clvit.trained import exports, saved
-from clvit.trained.predictor import ENTRIES, Predictor, predictor_of
-from clvit.trained.saved import Trained
+from clvit.lifecycle import exports, saved
+from clvit.lifecycle.predictor import ENTRIES, Predictor, predictor_of
+from clvit.lifecycle.saved import Trained
 
 log = logging.getLogger(__name__)
 

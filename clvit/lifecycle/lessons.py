@@ -9,11 +9,11 @@ from ml_collections import ConfigDict
 from clvit.config.loading import as_json, method_name
 from clvit.data import folders
 from clvit.errors import UserError
+from clvit.lifecycle import evaluation, learning, ledger, recipes
+from clvit.lifecycle.predictor import predictor_of
+from clvit.lifecycle.saved import Trained
+from clvit.lifecycle.scores import Scores
 from clvit.models import networks
-from clvit.trained import evaluation, learning, ledger, recipes
-from clvit.trained.predictor import predictor_of
-from clvit.trained.saved import Trained
-from clvit.trained.scores import Scores
 from clvit.training import devices
 
 log = logging.getLogger(__name__)

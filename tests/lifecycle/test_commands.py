@@ -15,7 +15,7 @@ import clvit
 from clvit import workdir
 from clvit.commands import main
 from tests.helpers import ROOT, run_clvit
-from tests.trained.conftest import FLAGS, write_digits
+from tests.lifecycle.conftest import FLAGS, write_digits
 
 
 def test_learn_twice_move_and_predict(tmp_path):

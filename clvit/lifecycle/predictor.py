@@ -21,9 +21,9 @@ from clvit.data import images
 from clvit.data.examples import Pixels
 from clvit.data.transforms import Transform
 from clvit.heads.statistics import Features, Linear
+from clvit.lifecycle.saved import Trained
 from clvit.models import networks
 from clvit.models.classifier import Classifier, PixelBatch
-from clvit.trained.saved import Trained
 
 ENTRIES = ("params", "heads")  # All that it reads of a model's state.
 _ACCELERATOR_BATCH = 64

@@ -8,10 +8,10 @@ import clvit
 from clvit import Model, UserError
 from clvit.commands import main
 from clvit.data import tasks
-from clvit.trained import calibration, saved
+from clvit.lifecycle import calibration, saved
 from clvit.training.checkpoints import Checkpoints
 from tests.helpers import TINY, TINY_VIT, same, shared_data, tiny_config
-from tests.trained.conftest import probabilities, recall, small_model, write_digits
+from tests.lifecycle.conftest import probabilities, recall, small_model, write_digits
 
 
 def test_additions_give_what_one_folder_would(model_dir, held_out, tmp_path):

@@ -15,8 +15,8 @@ from jaxtyping import Array, Float, UInt8
 from clvit import files, store, workdir
 from clvit.data.transforms import Transform
 from clvit.errors import UserError
+from clvit.lifecycle.predictor import Backbone, Predictor
 from clvit.models import networks, to_transformers, vit
-from clvit.trained.predictor import Backbone, Predictor
 
 WEIGHTS, PROGRAM = "model.safetensors", "model.jaxexport"
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from clvit.trained import calibration
-from clvit.trained.scores import Scores
+from clvit.lifecycle import calibration
+from clvit.lifecycle.scores import Scores
 
 
 def test_the_temperature_that_made_the_labels_is_found():

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 from clvit import heads, workdir
 from clvit.config import checks, loading
 from clvit.errors import UserError
-from clvit.trained.saved import Trained
+from clvit.lifecycle.saved import Trained
 
 log = logging.getLogger(__name__)
 

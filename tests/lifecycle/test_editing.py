@@ -5,9 +5,9 @@ import pytest
 
 import clvit
 from clvit.commands import main
-from clvit.trained import editing, saved
+from clvit.lifecycle import editing, saved
 from tests.helpers import TINY, run_clvit
-from tests.trained.conftest import probabilities, small_model, write_digits
+from tests.lifecycle.conftest import probabilities, small_model, write_digits
 
 
 @pytest.fixture

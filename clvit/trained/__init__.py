@@ -1,1 +1,0 @@
-"""A trained model in its user's hands: adding classes, editing them, predicting and exporting."""
