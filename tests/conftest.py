@@ -29,7 +29,8 @@ jax.config.update("jax_default_matmul_precision", "highest")
 def _private_folders(tmp_path_factory):
     """Keeps the tests out of the user's caches. All their processes share compiled programs."""
     base = tmp_path_factory.getbasetemp()
-    compiled = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled")
+    shared = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled"
+    compiled = os.environ.get("CLVIT_TEST_COMPILED") or str(shared)  # Set it to keep them.
     jax.config.update("jax_compilation_cache_dir", compiled)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     with pytest.MonkeyPatch.context() as patch:
