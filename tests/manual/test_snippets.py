@@ -93,14 +93,14 @@ def test_architecture(desk):
     assert norms[8:].mean() == pytest.approx(norms[:8].mean(), rel=1e-5)
 
 
-def test_hc2d():
+def test_hc2d_library():
     def apply_fn(params, images):
         return images @ params, jax.nn.softmax(images @ params)[:, None]
 
     networks = jax.random.normal(jax.random.key(0), (3, 4, 5))
     names = dict(zip(("params", "snapshot", "hippocampal"), networks, strict=True))
     names |= {"jax": jax, "hc2d_jax": hc2d_jax, "apply_fn": apply_fn}
-    names = follow("hc2d", names | {"batch": {"image": jnp.eye(4), "label": jnp.arange(4)}})
+    names = follow("hc2d-library", names | {"batch": {"image": jnp.eye(4), "label": jnp.arange(4)}})
     assert names["grads"].any() and names["terms"]["positive"] > 0
 
 
