@@ -14,6 +14,7 @@ from PIL import Image
 
 from clvit import files, workdir
 from clvit.config import load_config
+from clvit.data.images import InMemory, Picture
 from clvit.errors import UserError
 from clvit.lifecycle import editing, evaluation, exports, lessons, recipes, saved, serving
 from clvit.lifecycle.evaluation import Evaluation
@@ -21,7 +22,7 @@ from clvit.lifecycle.lessons import Lesson
 from clvit.lifecycle.predictor import Predictor, predictor_of
 
 _Path = str | os.PathLike[str]
-_Image = _Path | Image.Image | np.ndarray
+_Image = _Path | InMemory
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,8 +67,8 @@ class Model:
         """Returns a prediction for each image, in order.
 
         Args:
-            images: One image or several, each a file's path, a Pillow image or a uint8 array of
-                shape [height, width] or [height, width, channels].
+            images: One image or several, each a file's path or bytes, a file object, a Pillow image
+                or an array of shape [height, width] or [height, width, channels].
             top_k: How many classes each prediction's `top` holds.
         """
         predictor = self._ready()
@@ -144,8 +145,10 @@ def run(config: str | ConfigDict, workdir: _Path) -> dict[str, Any]:
     return results
 
 
-def _each(images: _Image | Iterable[_Image]) -> Iterable[_Image]:
-    if isinstance(images, str | os.PathLike | Image.Image):
+def _each(images: _Image | Iterable[_Image]) -> Iterable[Any]:
+    if isinstance(images, str | os.PathLike | bytes | bytearray | memoryview | Image.Image):
+        return [images]
+    if hasattr(images, "read"):  # A file object would iterate over its lines.
         return [images]
     if hasattr(images, "shape"):
         is_one = len(images.shape) == 2 or (len(images.shape) == 3 and images.shape[-1] <= 4)
@@ -153,24 +156,9 @@ def _each(images: _Image | Iterable[_Image]) -> Iterable[_Image]:
     return images
 
 
-def _openable(image: _Image) -> Path | Image.Image:
-    if isinstance(image, Image.Image):
+def _openable(image: _Image) -> Picture:
+    if not isinstance(image, str | os.PathLike):
         return image
-    if isinstance(image, str | os.PathLike):
-        if (path := files.as_path(image)).is_dir():
-            raise UserError(
-                f"{path} is a folder. Give its files, so that answers line up with them."
-            )
-        return path
-    pixels = np.asarray(image)
-    if (
-        pixels.dtype != np.uint8
-        or not pixels.size
-        or pixels.shape[2:] not in ((), (1,), (3,), (4,))
-        or pixels.ndim < 2
-    ):
-        raise UserError(
-            "An image array must be uint8, of shape [height, width] or [height, width, 1, 3 or 4]; "
-            f"got {pixels.dtype} of shape {list(pixels.shape)}."
-        )
-    return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+    if (path := files.as_path(image)).is_dir():
+        raise UserError(f"{path} is a folder. Give its files, so that answers line up with them.")
+    return path

@@ -23,22 +23,22 @@ from clvit.errors import UserError, did_you_mean
 log = logging.getLogger(__name__)
 
 
-def load_named(name: str, short_side: int) -> Dataset:
+def load_named(name: str, decoding: images.Decoding) -> Dataset:
     """Reads a set from TFDS_DATA_DIR, which is never written, or else from clvit's cache."""
     with _quiet():
         folder = _find(name, os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
         if folder is None:
             folder = str(cifar.prepare(cifar.download())) if name == "cifar100" else _prepare(name)
-    return load_prepared(folder, short_side)
+    return load_prepared(folder, decoding)
 
 
-def load_cifar_archive(archive: Path, short_side: int) -> Dataset:
+def load_cifar_archive(archive: Path, decoding: images.Decoding) -> Dataset:
     """Reads CIFAR-100 from a local copy of its binary archive."""
     with _quiet():
-        return load_prepared(str(cifar.prepare(archive)), short_side)
+        return load_prepared(str(cifar.prepare(archive)), decoding)
 
 
-def load_prepared(folder: str, short_side: int) -> Dataset:
+def load_prepared(folder: str, decoding: images.Decoding) -> Dataset:
     """Reads the prepared set whose `dataset_info.json` is in `folder`."""
     builder = tfds.builder_from_directory(folder)
     image_key, label_key = _feature_keys(builder.info)
@@ -63,7 +63,7 @@ def load_prepared(folder: str, short_side: int) -> Dataset:
 
         def read(i: int) -> np.ndarray:
             name = f"record {i} of {split} in {folder}"
-            return images.decode(io.BytesIO(rows[i][image_key]), short_side, name)
+            return images.decode(io.BytesIO(rows[i][image_key]), decoding, name)
 
         index = _index(rows, image_key, label_key, f"{stem}-{split}")
         return Examples(read, index["label"], lambda i: index["digest"][i].tobytes())

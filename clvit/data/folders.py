@@ -72,23 +72,23 @@ def list_classes(root: Path, only: Collection[str] = ()) -> Listing:
     return Listing(dict(sorted(classes.items())), skipped + len(stray))
 
 
-def load(root: Path, short_side: int, only: Collection[str] = ()) -> Dataset:
+def load(root: Path, decoding: images.Decoding, only: Collection[str] = ()) -> Dataset:
     """Reads the images under `root`, making a test split if there is none."""
     train_folder, test_folder = splits(root)
     train = _counted(list_classes(train_folder, only))
     names = tuple(train)
     if not test_folder:
-        return with_seeded_test_split(as_examples(train, names, short_side), names)
+        return with_seeded_test_split(as_examples(train, names, decoding), names)
     test = _counted(list_classes(test_folder, only))
     if unknown := sorted(set(test) - set(train)):
         raise UserError(
             f"{test_folder} has classes that {train_folder} lacks: {', '.join(unknown)}. "
             "Give each a folder of the same name in both."
         )
-    return Dataset(names, *(as_examples(split, names, short_side) for split in (train, test)))
+    return Dataset(names, *(as_examples(split, names, decoding) for split in (train, test)))
 
 
-def load_domains(root: Path, short_side: int) -> Dataset:
+def load_domains(root: Path, decoding: images.Decoding) -> Dataset:
     """Reads `root`/<domain>/<class>/<image>, as DomainNet is laid out, pooling the domains."""
     classes: Classes = {}
     for domain in _subfolders(root):
@@ -99,19 +99,19 @@ def load_domains(root: Path, short_side: int) -> Dataset:
             f"{root} holds no domain folders. Expected FOLDER/<domain>/<class>/<image>."
         )
     names = sorted(classes)
-    return with_seeded_test_split(as_examples(classes, names, short_side), names)
+    return with_seeded_test_split(as_examples(classes, names, decoding), names)
 
 
 def as_examples(
     files: Mapping[str, Mapping[Path, bytes | None]],
     class_names: Sequence[str | None],
-    short_side: int,
+    decoding: images.Decoding,
 ) -> Examples:
     """Makes examples of each class's files, which are decoded when they are read."""
     by_label = [files.get(name or "", {}) for name in class_names]
     found = [pair for own in by_label for pair in own.items()]
     return Examples(
-        lambda i: images.decode(found[i][0], short_side, str(found[i][0])),
+        lambda i: images.decode(found[i][0], decoding, str(found[i][0])),
         np.repeat(np.arange(len(class_names), dtype=np.int32), [len(own) for own in by_label]),
         lambda i: found[i][1] or digest(found[i][0].read_bytes()),
     )

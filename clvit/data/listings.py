@@ -7,12 +7,12 @@ import gzip
 import re
 from pathlib import Path
 
-from clvit.data import folders
+from clvit.data import folders, images
 from clvit.data.examples import Dataset
 from clvit.errors import UserError
 
 
-def load(root: Path, train_list: Path, test_list: Path, short_side: int) -> Dataset:
+def load(root: Path, train_list: Path, test_list: Path, decoding: images.Decoding) -> Dataset:
     """Returns the listed images. Classes stand in the order of their labels, or else by name."""
     (train, labels), (test, _) = (_read(root, path) for path in (train_list, test_list))
     if unknown := sorted(set(test) - set(train)):
@@ -24,9 +24,7 @@ def load(root: Path, train_list: Path, test_list: Path, short_side: int) -> Data
     ):
         raise UserError(f"{min(shared)} is in both lists. A test image must not be trained on.")
     names = tuple(sorted(train, key=lambda name: (labels[name], name)))
-    return Dataset(
-        names, *(folders.as_examples(files, names, short_side) for files in (train, test))
-    )
+    return Dataset(names, *(folders.as_examples(files, names, decoding) for files in (train, test)))
 
 
 def _read(root: Path, listing: Path) -> tuple[dict[str, dict[Path, None]], dict[str, int]]:

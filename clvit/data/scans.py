@@ -61,7 +61,7 @@ def scan(folder: Path) -> tuple[dict[Path, bytes], int]:
         if (stamp := _stamp(path)) in known:
             return stamp, known[stamp]
         try:
-            images.decode(path, 8, str(path))
+            images.decode(path, images.Decoding(short_side=8), str(path))
         except images.Unreadable as error:
             return error
         return stamp, digest(path.read_bytes()).hex()

@@ -12,7 +12,7 @@ from clvit.errors import UserError
 
 def load(
     source: str,
-    image_size: int,
+    decoding: images.Decoding,
     lists: tuple[str, str] = ("", ""),
     domains: bool = False,
     only: Collection[str] = (),
@@ -22,7 +22,7 @@ def load(
     A folder may be split by `lists` of its training and test files, or hold a folder for each of
     several `domains`. `only` names the classes that will be used, if those are known.
     """
-    short_side, path = images.short_side_for(image_size), files.as_path(source)
+    path = files.as_path(source)
     path = path if files.is_remote(path) else path.absolute()
     if any(lists) or domains:
         if not path.is_dir():
@@ -31,10 +31,10 @@ def load(
             )
         if any(lists):
             train, test = map(files.as_path, lists)
-            return listings.load(path, train, test, short_side)
-        return folders.load_domains(path, short_side)
+            return listings.load(path, train, test, decoding)
+        return folders.load_domains(path, decoding)
     if path.is_dir() and not (path / "dataset_info.json").exists():
-        return folders.load(path, short_side, only)
+        return folders.load(path, decoding, only)
     if source == "digits":
         return _digits()
     if not path.exists() and (
@@ -45,10 +45,10 @@ def load(
     from clvit.data import catalog  # tfds takes seconds to import.
 
     if path.is_dir():
-        return catalog.load_prepared(str(path), short_side)
+        return catalog.load_prepared(str(path), decoding)
     if path.exists():
-        return catalog.load_cifar_archive(path, short_side)
-    return catalog.load_named(source, short_side)
+        return catalog.load_cifar_archive(path, decoding)
+    return catalog.load_named(source, decoding)
 
 
 def _digits() -> Dataset:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from ml_collections import ConfigDict
 
-from clvit.data import folders, orders, sources
+from clvit.data import folders, images, orders, sources
 from clvit.data.examples import Dataset, Examples, hold_out, split_each_class
 from clvit.errors import UserError, did_you_mean
 
@@ -41,7 +41,7 @@ def open_dataset(config: ConfigDict) -> Dataset:
     listed, lists = data.class_order, (data.train_list, data.test_list)
     listed = [folders.class_name(entry) if isinstance(entry, str) else entry for entry in listed]
     only = listed if all(isinstance(entry, str) for entry in listed) else []
-    dataset = sources.load(data.source, config.model.image_size, lists, data.domains, only)
+    dataset = sources.load(data.source, images.Decoding.of(config), lists, data.domains, only)
     if data.largest_classes:
         largest = np.argsort(-np.bincount(dataset.train.labels), kind="stable")[
             : data.largest_classes

@@ -48,9 +48,7 @@ def learn(
     first_columns = [
         name if model.columns.get(name or "") == k else None for k, name in enumerate(model.names)
     ]
-    examples = folders.as_examples(
-        new, first_columns, images.short_side_for(config.model.image_size)
-    )
+    examples = folders.as_examples(new, first_columns, images.Decoding.of(config))
     _refuse_what_cannot_work(model, learner, examples)
     trains = any(isinstance(stage, Phase) for stage in learner.stages(_task(model, examples)))
     is_closed_form = config.head in heads.CLOSED_FORM

@@ -7,13 +7,11 @@ import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import TypeVar
 
 import jax
 import numpy as np
 from jaxtyping import Array, Float, PyTree
-from PIL import Image
 from scipy.special import softmax
 
 from clvit import heads
@@ -37,13 +35,12 @@ class Backbone:
     model: Classifier
     params: PyTree
     transform: Transform
+    decoding: images.Decoding | None = None  # None is what an export of format 1 means.
 
-    def pixels(self, image: Path | Image.Image) -> Pixels:
+    def pixels(self, image: images.Picture) -> Pixels:
         """Brings an image to the model's size, as in training."""
-        side = images.short_side_for(self.model.image_size)
-        if isinstance(image, Image.Image):
-            return self.transform.plain(images.from_pillow(image, side))
-        return self.transform.plain(images.decode(image, side, str(image)))
+        decoding = self.decoding or images.Decoding(2 * self.model.image_size)
+        return self.transform.plain(images.read(image, decoding))
 
     def stream(
         self, items: Iterable[_Item], load: Callable[[_Item], Pixels | None]
@@ -104,7 +101,8 @@ def backbone_of(model: Trained) -> Backbone:
     """Builds the model's backbone."""
     network, config = model.network, model.recipe()
     transform = Transform(network["image_size"], **config.augment)
-    return Backbone(networks.build(network, config.precision), model.state["params"], transform)
+    classifier = networks.build(network, config.precision)
+    return Backbone(classifier, model.state["params"], transform, images.Decoding.of(config))
 
 
 def predictor_of(model: Trained) -> Predictor:

@@ -12,6 +12,7 @@ from tensorboardX.record_writer import RecordWriter
 
 from clvit import files
 from clvit.data import sources
+from clvit.data.images import Decoding
 from clvit.errors import UserError
 
 
@@ -64,9 +65,9 @@ def assert_is_shades(dataset):
 
 
 def test_a_set_by_name_is_prepared_once(cache, monkeypatch):
-    assert_is_shades(sources.load("clvit_shades", 8))
+    assert_is_shades(sources.load("clvit_shades", Decoding(16)))
     monkeypatch.delattr(ClvitShades, "_generate_examples")
-    assert_is_shades(sources.load("clvit_shades", 8))
+    assert_is_shades(sources.load("clvit_shades", Decoding(16)))
 
 
 @pytest.fixture
@@ -93,9 +94,9 @@ def test_tfrecords_are_converted_once_and_left_untouched(lab, cache):
         return {path: path.stat().st_mtime_ns for path in root.rglob("*")}
 
     before = stamps(lab.parents[1])
-    assert_is_shades(sources.load("clvit_shades", 8))
+    assert_is_shades(sources.load("clvit_shades", Decoding(16)))
     converted = stamps(cache)
-    assert_is_shades(sources.load(str(lab), 8))
+    assert_is_shades(sources.load(str(lab), Decoding(16)))
     assert stamps(cache) == converted
     assert stamps(lab.parents[1]) == before
 
@@ -104,7 +105,7 @@ def test_a_truncated_tfrecord_is_refused(lab, cache):
     (shard,) = lab.glob("*-train.tfrecord-*")
     shard.write_bytes(shard.read_bytes()[:-20])
     with pytest.raises(UserError, match="holds 11 of its 12 records"):
-        sources.load("clvit_shades", 8)
+        sources.load("clvit_shades", Decoding(16))
 
 
 @pytest.mark.parametrize(
@@ -119,7 +120,7 @@ def test_a_truncated_tfrecord_is_refused(lab, cache):
 )
 def test_unusable_sources(cache, source, message):
     with pytest.raises(UserError, match=message):
-        sources.load(source, 8)
+        sources.load(source, Decoding(16))
 
 
 def test_runs_that_start_together_build_an_index_once(tmp_path):

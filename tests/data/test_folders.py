@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from clvit.data import folders, images, scans, sources
+from clvit.data.images import Decoding
 from clvit.errors import UserError
 from tests.helpers import shared_data, write_images
 
@@ -18,7 +19,7 @@ def test_train_and_test_folders(tmp_path, train, test):
     write_images(
         tmp_path, {f"{train}/b": 3, f"{train}/a/nested": 2, f"{test}/a": 1, f"{test}/b": 2}
     )
-    dataset = sources.load(str(tmp_path), 8)
+    dataset = sources.load(str(tmp_path), Decoding(16))
     assert dataset.class_names == ("a", "b")
     assert dataset.train.labels.tolist() == [0, 0, 1, 1, 1]
     assert dataset.test.labels.tolist() == [0, 1, 1]
@@ -26,14 +27,14 @@ def test_train_and_test_folders(tmp_path, train, test):
 
 def test_a_class_may_be_called_train(tmp_path):
     write_images(tmp_path, {"bus": 5, "train": 5})
-    assert sources.load(str(tmp_path), 8).class_names == ("bus", "train")
+    assert sources.load(str(tmp_path), Decoding(16)).class_names == ("bus", "train")
 
 
 def test_a_seeded_split_ignores_the_listing_order(tmp_path, monkeypatch):
     write_images(tmp_path, {"a": 10, "b": 15})
-    first, iterdir = sources.load(str(tmp_path), 8), Path.iterdir
+    first, iterdir = sources.load(str(tmp_path), Decoding(16)), Path.iterdir
     monkeypatch.setattr(Path, "iterdir", lambda folder: reversed([*iterdir(folder)]))
-    second = sources.load(str(tmp_path), 8)
+    second = sources.load(str(tmp_path), Decoding(16))
     assert first.test.labels.tolist() == [0, 0, 1, 1, 1]
     assert contents(first.test) == contents(second.test)
     assert len({*contents(first.train), *contents(first.test)}) == 25
@@ -46,7 +47,7 @@ def test_clutter_is_passed_over_and_broken_files_are_named(tmp_path, caplog):
     (tmp_path / "a" / "cut.PNG").write_bytes((tmp_path / "a" / "0.png").read_bytes()[:100])
     (tmp_path / "a" / "gone.jpg").symlink_to("nowhere")
     os.mkfifo(tmp_path / "a" / "pipe")
-    dataset = sources.load(str(tmp_path), 8)
+    dataset = sources.load(str(tmp_path), Decoding(16))
     assert (dataset.class_names, len(dataset.train) + len(dataset.test)) == (("a", "b"), 10)
     assert all(text in caplog.text for text in ("broken.jpg", "cut.PNG", "gone.jpg", "3 file(s)"))
 
@@ -80,10 +81,10 @@ def test_a_file_is_read_again_only_when_it_has_changed(tmp_path, monkeypatch):
 )
 def test_bad_layouts(tmp_path, counts, message):
     with pytest.raises(UserError, match=message):
-        sources.load(str(write_images(tmp_path, counts)), 8)
+        sources.load(str(write_images(tmp_path, counts)), Decoding(16))
 
 
 def test_real_photographs():
-    dataset = sources.load(str(shared_data("flowers")), 32)
+    dataset = sources.load(str(shared_data("flowers")), Decoding(64))
     assert (len(dataset.class_names), len(dataset.train), len(dataset.test)) == (5, 160, 40)
     assert min(dataset.train.read(0).shape[:2]) == 64

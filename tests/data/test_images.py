@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from clvit.data.images import decode
+from clvit.data.images import Decoding, decode
 from clvit.errors import UserError
 from tests.helpers import shared_data
 
@@ -12,7 +12,7 @@ from tests.helpers import shared_data
 def through_png(image, short_side=64):
     file = io.BytesIO()
     image.save(file, "png")
-    return decode(file, short_side, "test image")
+    return decode(file, Decoding(short_side), "test image")
 
 
 def test_palette_16_bit_and_alpha():
@@ -31,7 +31,7 @@ def test_large_images_are_reduced_and_keep_their_shape():
 
 def test_a_broken_file_is_named():
     with pytest.raises(UserError, match=r"Cannot decode cat\.png"):
-        decode(io.BytesIO(b"\x89PNG but not really"), 8, "cat.png")
+        decode(io.BytesIO(b"\x89PNG but not really"), Decoding(8), "cat.png")
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
@@ -39,7 +39,7 @@ def test_a_broken_file_is_named():
 def test_a_huge_image_is_refused_from_its_header(side):
     header = io.BytesIO(f"P5 {side} {side} 255 ".encode())
     with pytest.raises(UserError, match="more than 300,000,000 pixels"):
-        decode(header, 8, "huge")
+        decode(header, Decoding(8), "huge")
 
 
 def test_a_200_megapixel_photograph_is_decoded_small(monkeypatch):
@@ -48,14 +48,14 @@ def test_a_200_megapixel_photograph_is_decoded_small(monkeypatch):
     monkeypatch.setattr(
         ImageOps, "exif_transpose", lambda image: sizes.append(image.size) or transpose(image)
     )
-    assert decode(file, 48, "photo").shape == (48, 64, 3) and sizes == [(2048, 1536)]
+    assert decode(file, Decoding(48), "photo").shape == (48, 64, 3) and sizes == [(2048, 1536)]
 
 
 def test_every_awkward_file_decodes():
     paths = [path for path in shared_data("awkward").iterdir() if path.suffix != ".txt"]
     assert len(paths) > 25
     for path in paths:
-        pixels = decode(path, 64, path.name)
+        pixels = decode(path, Decoding(64), path.name)
         assert (pixels.dtype, pixels.shape[2:]) == (np.uint8, (3,)), path
 
 
@@ -68,5 +68,7 @@ def test_every_awkward_file_decodes():
     ],
 )
 def test_awkward_files_show_the_same_picture(name, reference):
-    ours, theirs = (decode(shared_data("awkward") / file, 64, file) for file in (name, reference))
+    ours, theirs = (
+        decode(shared_data("awkward") / file, Decoding(64), file) for file in (name, reference)
+    )
     assert np.abs(ours.astype(int) - theirs).mean() < 4

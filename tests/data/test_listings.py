@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from clvit.data import sources, tasks
+from clvit.data.images import Decoding
 from clvit.errors import UserError
 from tests.helpers import shared_data, tiny_config, write_images
 
@@ -53,7 +54,9 @@ def listed(root, train, test):
     for name, text in (("train.txt", train), ("test.txt", test)):
         if text is not None:
             (root / name).write_bytes(text.encode())
-    return sources.load(str(root / "images"), 8, (str(root / "train.txt"), str(root / "test.txt")))
+    return sources.load(
+        str(root / "images"), Decoding(16), (str(root / "train.txt"), str(root / "test.txt"))
+    )
 
 
 def test_labels_order_the_classes_in_a_list_from_windows(tmp_path):
