@@ -92,11 +92,18 @@ def default_config() -> ConfigDict:
                 "clip": 10.0,
             },
             "memory": {"size": 2000, "shards": 1},
-            "balance": {"epochs": 20, "learning_rate": 2.5e-5, "schedule": "constant", "views": 0},
+            "balance": {
+                "epochs": 20,
+                "learning_rate": 2.5e-5,
+                "schedule": "constant",
+                "views": 0,
+                "order": "shuffled",
+            },
             "dytox": {"distillation": True, "divergence_weight": 0.1, "mixup": 0.0},
             "hc2d": {
                 "placement": "after",
-                # Unpublished, and tuned at small scale: see docs/reproductions.md.
+                "base_loss": "classification",
+                "lambda_unit": "absolute",
                 "lambda_ind": 40.0,
                 "lambda_pos": 3.0,
                 "lambda_neg": 4.0,

@@ -64,6 +64,7 @@ class Sampling:
         repeats: How many times in a row each example is drawn (repeated augmentation). An epoch
             keeps its length, so it sees that many times fewer distinct examples.
         mixup: If not 0, batches are `mixed` with shares drawn from Beta(mixup, mixup).
+        shuffle: If false, every epoch reads the pool in the order in which it stands.
     """
 
     epochs: int
@@ -71,6 +72,7 @@ class Sampling:
     batch_size: int
     repeats: int = 1
     mixup: float = 0.0
+    shuffle: bool = True
 
     @property
     def steps_per_epoch(self) -> int:
@@ -85,7 +87,9 @@ class Sampling:
         epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
         num_shards, size = pool.shards.shape
         places = step_in_epoch * self.batch_size + np.arange(min(self.batch_size, self.epoch_size))
-        order = _permutation(seed_for(seed, "order", epoch), size)
+        order = np.arange(size)
+        if self.shuffle:
+            order = _permutation(seed_for(seed, "order", epoch), size)
         return pool.shards[places % num_shards, order[places // self.repeats % size]]
 
 

@@ -24,7 +24,7 @@ from clvit.learners.replay import Replay
 from clvit.models import classifier, convit
 from clvit.models.classifier import Head, Logits
 from clvit.models.layers import ClassAttention, Features, Seeds, Tokens, keep_first
-from clvit.training.phase import Phase, Scalar, Stage, State, Terms
+from clvit.training.phase import Scalar, Stage, State, Terms
 
 
 class ByHead(NamedTuple):
@@ -50,12 +50,6 @@ class DyTox(Replay):
     def prepare(self, task: Task) -> list[Stage]:
         return [functools.partial(self._open_slot, task)]
 
-    def train_phase(self, task: Task) -> Phase:
-        return dataclasses.replace(
-            super().train_phase(task),
-            context=lambda state: self.context(task) | {"teacher": state.get("teacher")},
-        )
-
     def retain(self, task: Task) -> list[Stage]:
         return [functools.partial(self._close_slot, task), *super().retain(task)]
 
@@ -66,14 +60,19 @@ class DyTox(Replay):
     def herding_features(self, task: Task, features: np.ndarray) -> np.ndarray:
         return features[:, : (task.index + 1) * self._width]
 
-    def loss(self, params: PyTree, context: PyTree, batch: Batch) -> tuple[Scalar, Terms]:
-        model, teacher = self.setup.model, context["teacher"]
-        tokens = model.using(params).encode(batch["image"], batch["seed"])
-        outputs, _ = self.decode(params, context, tokens, batch["seed"])
+    def teachers(self, state: State) -> dict[str, PyTree]:
+        return {"teacher": state["teacher"]} if "teacher" in state else {}
+
+    def teacher_pass(self, context: PyTree, batch: Batch) -> Batch:
+        if "teacher" not in context:
+            return {}
+        teacher = self.setup.model.using(context["teacher"])
+        return {"teacher_logits": teacher(batch["image"], context["first"])[0]}
+
+    def objective(self, outputs: ByHead, context: PyTree, batch: Batch) -> tuple[Scalar, Terms]:
         terms = _bce_terms(outputs, self.targets(context, batch))
         old_share = 0.0
-        if teacher is not None:
-            taught, _ = model.using(teacher)(batch["image"], context["first"])
+        if (taught := batch.get("teacher_logits")) is not None:
             terms["distillation"] = losses.logit_distillation(outputs.classes, taught)
             old_share = context["first"] / context["seen"]
         means = {name: losses.batch_mean(term, batch["weight"]) for name, term in terms.items()}

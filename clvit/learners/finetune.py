@@ -56,7 +56,7 @@ class Finetune(Learner):
             sampling=self.sampling(train.epochs, self.epoch_size(task), train.repeats),
             trains=self.trains,
             loss=self.loss,
-            context=lambda state: self.context(task),
+            context=lambda state: self.context(task) | self.teachers(state),
             optimizer=self.optimizer,
             schedule=Schedule(
                 train.schedule, train.learning_rate, train.epochs, train.warmup_epochs
@@ -80,11 +80,23 @@ class Finetune(Learner):
         numbers = {"task": task.index, "first": task.classes.start, "seen": task.classes.stop}
         return {name: np.int32(number) for name, number in numbers.items()}
 
+    def teachers(self, state: State) -> dict[str, PyTree]:
+        """Returns what `train_phase` adds to its context from the state, such as earlier models."""
+        return {}
+
+    def teacher_pass(self, context: PyTree, batch: Batch) -> Batch:
+        """Returns what the teachers say of a batch's images, as further fields of the batch."""
+        return {}
+
+    def objective(self, outputs: Any, context: PyTree, batch: Batch) -> tuple[Scalar, Terms]:
+        """Returns the whole training loss of the model's `outputs`, and terms to log."""
+        return self.mean_loss(outputs, context, batch), {}
+
     def loss(self, params: PyTree, context: PyTree, batch: Batch) -> tuple[Scalar, Terms]:
-        """Returns the loss of `train_phase`."""
+        """Returns the loss of `train_phase`: the `objective` of the whole model's outputs."""
         tokens = self.setup.model.using(params).encode(batch["image"], batch["seed"])
         outputs, _ = self.decode(params, context, tokens, batch["seed"])
-        return self.mean_loss(outputs, context, batch), {}
+        return self.objective(outputs, context, batch | self.teacher_pass(context, batch))
 
     def decode(
         self, params: PyTree, context: PyTree, tokens: Tokens, seeds: Seeds

@@ -4,11 +4,14 @@ import dataclasses
 import functools
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 import hc2d_jax
+from clvit.data import streams
 from clvit.data.streams import Batch
 from clvit.data.tasks import Task
 from clvit.learners import hc2d_diagnosis
@@ -20,6 +23,8 @@ from clvit.training.optimizers import Schedule
 from clvit.training.phase import FrozenPass, Loss, Phase, Scalar, Stage, State, Terms
 
 _TEACHERS = ("snapshot", "hippocampal")
+_LAMBDAS = {"introspection": "lambda_ind", "positive": "lambda_pos", "asymmetric": "lambda_neg"}
+_MEASURED_IMAGES = 64
 _DIAGNOSED_IMAGES = 256
 
 
@@ -35,17 +40,21 @@ class _Network(NamedTuple):
 class HC2D(Learner):
     """Adds the two phases to every task but the first. `hc2d.placement` says where:
 
+    - "during": Phase I trains a copy of the snapshot's last block and head. Phase II is the base
+      learner's own training with the attention terms added, so the model takes no extra step.
     - "after": the base learner trains first, then the phases train the last block and the head.
     - "only": the phases are all the training, so the encoder stays as the first task left it.
     - "whole": the phases are all the training, and they train the whole model.
 
-    The base learner supplies the model, the data, the classification loss and the optimiser.
+    The base learner supplies the model, the data, its own loss and the optimiser.
     """
 
     def __init__(self, base: Finetune):
         super().__init__(base.setup)
         self.base, self.options = base, base.setup.config.hc2d
         self._encoder_is_frozen = self.options.placement != "whole"
+        self._takes_whole_loss = self.options.base_loss == "whole"
+        self._unit_norms = jax.jit(self._norms_against_strangers)
 
     def prepare(self, task: Task) -> list[Stage]:
         return self.base.prepare(task)
@@ -53,24 +62,27 @@ class HC2D(Learner):
     def learn(self, task: Task) -> list[Stage]:
         if task.index == 0:
             return self.base.learn(task)
+        options = self.options
+        before: list[Stage] = [_take_snapshot]
+        if options.placement == "after":
+            before += self.base.learn(task)
+        if options.lambda_unit == "gradient":
+            before.append(functools.partial(self._measure_units, task))
         # Phase I's result goes to the teacher's entry, so Phase II starts where Phase I did.
         separate = self._phase("separate", task, self._separation_loss, result="hippocampal")
-        consolidate = self._phase("consolidate", task, self._consolidation_loss, result="params")
-        first = self.base.learn(task) if self.options.placement == "after" else []
-        picture = functools.partial(self._picture, task)
-        if not self.options.diagnose:
-            return [_take_snapshot, *first, separate, consolidate, picture, _drop_teachers]
-        options = self.options
-        return [
-            _take_snapshot,
-            *first,
-            _with_norms(separate, introspection=options.lambda_ind),
-            functools.partial(self._diagnose, task, "start"),
-            _with_norms(consolidate, positive=options.lambda_pos, asymmetric=options.lambda_neg),
-            functools.partial(self._diagnose, task, "consolidated"),
-            picture,
-            _drop_teachers,
-        ]
+        if options.placement == "during":
+            consolidate = [self._with_attention(task, stage) for stage in self.base.learn(task)]
+        else:
+            consolidate = [self._phase("consolidate", task, self._consolidation_loss, "params")]
+        phases: list[Stage] = [separate, *consolidate]
+        if options.diagnose:
+            phases = [
+                hc2d_diagnosis.with_term_norms(separate),
+                functools.partial(self._diagnose, task, "start"),
+                *map(hc2d_diagnosis.with_term_norms, consolidate),
+                functools.partial(self._diagnose, task, "consolidated"),
+            ]
+        return [*before, *phases, functools.partial(self._picture, task), _drop_teachers]
 
     def retain(self, task: Task) -> list[Stage]:
         return self.base.retain(task)
@@ -92,17 +104,37 @@ class HC2D(Learner):
             result=result,
         )
 
+    def _with_attention(self, task: Task, stage: Stage) -> Stage:
+        """The phase keeps its name, and so its batches: with both λ at 0 it is the base's own."""
+        if not isinstance(stage, Phase) or stage.name != "train":
+            return stage
+        context = functools.partial(self._context, task)
+        return dataclasses.replace(stage, loss=self._joined_loss, context=context)
+
     def _context(self, task: Task, state: State) -> PyTree:
         teachers = {name: state[name] for name in _TEACHERS if name in state}
-        return {"base": self.base.context(task)} | teachers
+        units = state.get("lambda_units", dict.fromkeys(_LAMBDAS, 1))
+        lambdas = {
+            term: np.float32(self.options[key] * units[term]) for term, key in _LAMBDAS.items()
+        }
+        base = self.base.context(task) | self.base.teachers(state)
+        return {"base": base, "lambdas": lambdas} | teachers
 
     def _shared_pass(self, params: PyTree, context: PyTree, batch: Batch) -> Batch:
-        """Encodes once for the student and the hippocampal teacher; under "only", for all three."""
+        """Encodes once for the student and its teachers, unless the snapshot's encoder is older."""
         model, snapshot = self.setup.model, _snapshot(context)
-        tokens = snapshot_tokens = model.using(params).encode(batch["image"])
+        snapshot_tokens = tokens = model.using(snapshot.params).encode(batch["image"])
         if self.options.placement == "after":
-            snapshot_tokens = model.using(snapshot.params).encode(batch["image"])
-        return {"image": tokens, "snapshot_attention": self._decode(snapshot, snapshot_tokens)[1]}
+            tokens = model.using(params).encode(batch["image"])
+        fields = {"image": tokens, "snapshot_attention": self._decode(snapshot, snapshot_tokens)[1]}
+        return fields | (self._base_teachers(context, batch) if self._takes_whole_loss else {})
+
+    def _base_teachers(self, context: PyTree, batch: Batch) -> Batch:
+        """Runs the base learner's teacher, which is the snapshot. XLA shares their encoder pass."""
+        base = context["base"]
+        if "teacher" in base:
+            base = base | {"teacher": base["teacher"] | {"encoder": context["snapshot"]["encoder"]}}
+        return self.base.teacher_pass(base, batch)
 
     def _decode(self, network: _Network, tokens: Array) -> tuple[Any, ClassAttention]:
         outputs, attention = self.base.decode(
@@ -121,19 +153,25 @@ class HC2D(Learner):
         count = self.setup.model.class_tokens if self.options.tokens == "shared" else 1
         return (jnp.arange(count) <= network.last_task).astype(jnp.float32)
 
-    def _arguments(self, context: PyTree, batch: Batch) -> dict[str, Any]:
-        """Returns what the objectives of both phases take."""
-        weight = batch["weight"]
-        extra = {
-            "label": self.base.targets(context["base"], batch),
+    def _arguments(self, context: PyTree, batch: Batch, takes_whole_loss: bool) -> dict[str, Any]:
+        """Returns the batch and the base learner's loss, as both objectives take them."""
+        weight, base = batch["weight"], context["base"]
+        fields = {
+            "label": (base, batch) if takes_whole_loss else self.base.targets(base, batch),
             "snapshot_weight": jnp.outer(weight, self._tokens_of(_snapshot(context))),
             "hippocampal_weight": jnp.outer(weight, self._tokens_of(_current(None, context))),
         }
-        return {
-            "batch": batch | extra,
-            "apply_fn": self._decode if self._encoder_is_frozen else self._run,
-            "classification_loss": self.base.classification_loss,
-        }
+        loss = self._whole_loss if takes_whole_loss else self.base.classification_loss
+        return {"batch": batch | fields, "classification_loss": loss}
+
+    def _whole_loss(self, outputs: Any, context_and_batch: tuple[PyTree, Batch]) -> Scalar:
+        return self.base.objective(outputs, *context_and_batch)[0]
+
+    def _phase_arguments(self, context: PyTree, batch: Batch) -> dict[str, Any]:
+        if self._takes_whole_loss and not self._encoder_is_frozen:  # No shared pass has run them.
+            batch = batch | self._base_teachers(context, batch)
+        apply_fn = self._decode if self._encoder_is_frozen else self._run
+        return self._arguments(context, batch, self._takes_whole_loss) | {"apply_fn": apply_fn}
 
     def _separation_loss(
         self, params: PyTree, context: PyTree, batch: Batch
@@ -141,27 +179,85 @@ class HC2D(Learner):
         return hc2d_jax.separation_loss(
             _current(params, context, batch["seed"]),
             _snapshot(context),
-            **self._arguments(context, batch),
-            lambda_ind=self.options.lambda_ind,
-            mass=self.options.core_mass,
-            alpha=self.options.alpha,
-            beta=self.options.beta,
-            gamma=self.options.gamma,
+            **self._phase_arguments(context, batch),
+            lambda_ind=context["lambdas"]["introspection"],
+            **self._introspection_options(),
         )
 
     def _consolidation_loss(
         self, params: PyTree, context: PyTree, batch: Batch
     ) -> tuple[Scalar, Terms]:
+        return self._consolidation(params, context, **self._phase_arguments(context, batch))
+
+    def _joined_loss(self, params: PyTree, context: PyTree, batch: Batch) -> tuple[Scalar, Terms]:
+        """Phase II under "during". The snapshot's encoder serves every teacher."""
+        tokens = self.setup.model.using(context["snapshot"]).encode(batch["image"])
+        attention = {
+            "snapshot_attention": self._decode(_snapshot(context), tokens)[1],
+            "hippocampal_attention": self._decode(_hippocampal(context), tokens)[1],
+        }
+        batch = batch | attention | self._base_teachers(context, batch)
+        arguments = self._arguments(context, batch, takes_whole_loss=True)
+        return self._consolidation(params, context, **arguments, apply_fn=self._run)
+
+    def _consolidation(
+        self, params: PyTree, context: PyTree, batch: Batch, **arguments: Any
+    ) -> tuple[Scalar, Terms]:
         return hc2d_jax.consolidation_loss(
             _current(params, context, batch["seed"]),
             _snapshot(context),
-            _current(context["hippocampal"], context),
-            **self._arguments(context, batch),
-            lambda_pos=self.options.lambda_pos,
-            lambda_neg=self.options.lambda_neg,
-            mass=self.options.anchor_mass,
-            per_head=self.options.anchor == "per_head",
+            _hippocampal(context),
+            batch,
+            **arguments,
+            lambda_pos=context["lambdas"]["positive"],
+            lambda_neg=context["lambdas"]["asymmetric"],
+            **self._anchor_options(),
         )
+
+    def _introspection_options(self) -> dict[str, Any]:
+        weights = {name: self.options[name] for name in ("alpha", "beta", "gamma")}
+        return weights | {"mass": self.options.core_mass}
+
+    def _anchor_options(self) -> dict[str, Any]:
+        return {"mass": self.options.anchor_mass, "per_head": self.options.anchor == "per_head"}
+
+    def _measure_units(self, task: Task, state: State) -> State:
+        """Finds the weight at which each term pulls the last block as hard as the base's loss."""
+        examples = gallery.spread(self.base.pool(task, state).examples, _MEASURED_IMAGES)
+        rows, ones = np.arange(len(examples)), np.ones(len(examples), np.float32)
+        plain = streams.load_batch(examples, rows, self.setup.evaluator.transform)
+        batch = streams.mixed(plain, rows, rows, ones) | {"weight": ones}  # Mixup wants its fields.
+        norms = jax.device_get(self._unit_norms(state["params"], self._context(task, state), batch))
+        units = {term: norms["base"] / norms[term] if norms[term] else 0 for term in _LAMBDAS}
+        return state | {"lambda_units": {term: np.float32(unit) for term, unit in units.items()}}
+
+    def _norms_against_strangers(self, params: PyTree, context: PyTree, batch: Batch) -> Terms:
+        """Returns the norm of each term's gradient in the last block.
+
+        A student that equals its teacher has no gradient to measure. So each image's attention is
+        held against another image's, a distance that means the same in any model.
+        """
+        tokens = self.setup.model.using(params).encode(batch["image"])
+        batch = batch | self._base_teachers(context, batch)
+        weight = jnp.outer(batch["weight"], self._tokens_of(_snapshot(context)))
+
+        def terms(block: PyTree) -> Terms:
+            student = params | {"readout": params["readout"] | {"block": block}}
+            outputs, attention = self._decode(_current(student, context), tokens)
+            pair = attention, jnp.roll(attention, len(attention) // 2, axis=0)
+            return {
+                "base": self.base.objective(outputs, context["base"], batch)[0],
+                "introspection": hc2d_jax.introspection_loss(
+                    *pair, weight=weight, **self._introspection_options()
+                ),
+                "positive": hc2d_jax.positive_loss(*pair, weight=weight),
+                "asymmetric": hc2d_jax.asymmetric_loss(
+                    *pair, weight=weight, **self._anchor_options()
+                ),
+            }
+
+        gradients = jax.jacrev(terms)(params["readout"]["block"])
+        return {term: optax.tree.norm(gradient) for term, gradient in gradients.items()}
 
     def _picture(self, task: Task, state: State) -> State:
         """Keeps the three networks' attention on a few held-out images, for the report alone."""
@@ -220,9 +316,8 @@ def _snapshot(context: PyTree) -> _Network:
     return _Network(context["snapshot"], context["base"], context["base"]["task"] - 1)
 
 
-def _with_norms(phase: Phase, **weights: float) -> Phase:
-    differentiate = hc2d_diagnosis.WithTermNorms((("classification", 1.0), *weights.items()))
-    return dataclasses.replace(phase, differentiate=differentiate)
+def _hippocampal(context: PyTree) -> _Network:
+    return _current(context["hippocampal"], context)
 
 
 def _take_snapshot(state: State) -> State:
@@ -230,4 +325,6 @@ def _take_snapshot(state: State) -> State:
 
 
 def _drop_teachers(state: State) -> State:
-    return {name: value for name, value in state.items() if name not in _TEACHERS}
+    return {
+        name: value for name, value in state.items() if name not in (*_TEACHERS, "lambda_units")
+    }

@@ -10,26 +10,37 @@ from jaxtyping import Array, Float, PyTree
 
 import hc2d_jax
 from clvit.models.layers import ClassAttention
-from clvit.training.phase import BatchLoss, FlatParams, Gradients, Terms, plain_gradients
+from clvit.training.phase import (
+    BatchLoss,
+    FlatParams,
+    Gradients,
+    Phase,
+    Stage,
+    Terms,
+    plain_gradients,
+)
 
 _Figures = dict[str, Float[Array, " batch"]]
 _TokenWeights = Float[Array, " tokens"]
 
 
-@dataclasses.dataclass(frozen=True)
-class WithTermNorms:
-    """Differentiates as usual, and logs the norm of each weighted term's gradient on a device."""
+def with_term_norms(stage: Stage) -> Stage:
+    """Makes a phase log the norm of each weighted term's gradient on a device."""
+    if not isinstance(stage, Phase):
+        return stage
+    return dataclasses.replace(stage, differentiate=gradients_with_term_norms)
 
-    weights: tuple[tuple[str, float], ...]
 
-    def __call__(self, loss: BatchLoss, trained: FlatParams, context: PyTree) -> Gradients:
-        terms, backward = jax.vjp(lambda trained: loss(trained, context)[1], trained)
-        norms: Terms = {}
-        for name, weight in self.weights:
-            (grads,) = backward(optax.tree.zeros_like(terms) | {name: jnp.float32(weight)})
-            norms[f"{name}_grad_norm"] = optax.tree.norm(grads)
-        plain = plain_gradients(loss, trained, context)
-        return plain._replace(terms=plain.terms | norms)
+def gradients_with_term_norms(loss: BatchLoss, trained: FlatParams, context: PyTree) -> Gradients:
+    """Differentiates as usual. The terms' weights are the context's "lambdas"."""
+    terms, backward = jax.vjp(lambda trained: loss(trained, context)[1], trained)
+    weights = {"classification": 1.0} | context.get("lambdas", {})
+    norms: Terms = {}
+    for name in sorted(weights.keys() & terms.keys()):
+        (grads,) = backward(optax.tree.zeros_like(terms) | {name: jnp.float32(weights[name])})
+        norms[f"{name}_grad_norm"] = optax.tree.norm(grads)
+    plain = plain_gradients(loss, trained, context)
+    return plain._replace(terms=plain.terms | norms)
 
 
 def attention_figures(

@@ -101,6 +101,11 @@ def balanced_pool(stored: Stored) -> Pool:
     return Pool(examples_of(stored), stored["shards"].reshape(1, -1))
 
 
+def pool_by_class(stored: Stored) -> Pool:
+    """Returns them class after class, the newest last."""
+    return Pool(examples_of(stored), stored["shards"].T.reshape(1, -1))
+
+
 def _store(examples: Examples, shards: Int[np.ndarray, "shards size"]) -> Stored:
     positions, places = np.unique(shards, return_inverse=True)
     images = [examples.read(position) for position in positions.tolist()]

@@ -1,5 +1,6 @@
 """Replay, which is the HC2D paper's Base."""
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -58,10 +59,15 @@ class Replay(Finetune):
     def _balance(self, task: Task) -> Phase:
         balance = self.setup.config.balance
         size = self.memory.shards * self.memory.shard_size(task.class_sizes)
+        pool, sampling = memory.balanced_pool, self.sampling(balance.epochs, size)
+        if balance.order == "by_class":  # DyTox's program also drops the last, partial batch.
+            whole_batches = size - size % sampling.batch_size or size
+            pool = memory.pool_by_class
+            sampling = dataclasses.replace(sampling, epoch_size=whole_batches, shuffle=False)
         return Phase(
             name="balance",
-            pool=lambda state: memory.balanced_pool(state["memory"]),
-            sampling=self.sampling(balance.epochs, size),
+            pool=lambda state: pool(state["memory"]),
+            sampling=sampling,
             trains=LAST_BLOCK_AND_HEAD,
             loss=self._balance_loss,
             context=lambda state: self.context(task),

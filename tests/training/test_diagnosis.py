@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from clvit.data import tasks
-from clvit.learners.hc2d_diagnosis import WithTermNorms, attention_figures
+from clvit.learners.hc2d_diagnosis import attention_figures, gradients_with_term_norms
 from clvit.plan import make_plan
 from tests.helpers import TINY, TINY_VIT, tiny_config
 
@@ -15,7 +15,7 @@ def test_term_norms_by_hand():
         terms = {"a": trained["w"] @ jnp.array([3.0, 4.0]), "b": trained["w"][0]}
         return terms["a"] + 10 * terms["b"], terms
 
-    found = WithTermNorms((("a", 1), ("b", 10)))(loss, {"w": jnp.ones(2)}, None)
+    found = gradients_with_term_norms(loss, {"w": jnp.ones(2)}, {"lambdas": {"a": 1, "b": 10}})
     assert (found.terms["a_grad_norm"], found.terms["b_grad_norm"]) == (5, 10)
     assert found.grads["w"].tolist() == [13, 4]
 
