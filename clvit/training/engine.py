@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
+from flax import traverse_util
 from jaxtyping import PyTree
 
 from clvit.data import streams
@@ -44,8 +45,7 @@ class Engine:
         trained, frozen = split_params(state["params"], phase.trains)
         carry = fresh_carry(trained, phase.optimizer)
         if saved is not None:
-            leaves = [saved[str(index)] for index in range(len(saved))]
-            carry = jax.tree.unflatten(jax.tree.structure(carry), leaves)
+            carry = _restored(carry, saved, phase.name)
         feed = self._feed(phase, task, state, context)
         workers = self.workers if feed.table is None else 0
         in_step = phase.frozen_pass.apply if phase.frozen_pass and feed.table is None else None
@@ -120,9 +120,8 @@ class Training:
         return means
 
     def save(self) -> PyTree:
-        """Returns the trained parameters and the optimiser's state, as numbered leaves."""
-        leaves = jax.tree.leaves(self._on_host(self.carry))
-        return {str(index): np.asarray(leaf) for index, leaf in enumerate(leaves)}
+        """Returns the trained parameters and the optimiser's state, each leaf under its path."""
+        return traverse_util.unflatten_dict(_by_path(self._on_host(self.carry)), sep="/")
 
     def params(self) -> PyTree:
         """Returns all parameters as they stand."""
@@ -141,3 +140,24 @@ class Training:
             "No checkpoint was replaced.\nLower that phase's learning rate; a run then "
             "needs a new workdir."
         )
+
+
+def _by_path(carry: Carry) -> dict[str, np.ndarray]:
+    """Names each leaf, as in "optimizer_state/0/0/mu/head/linear/kernel"."""
+    leaves = jax.tree.leaves_with_path(carry)
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
+
+
+def _restored(fresh: Carry, saved: PyTree, phase: str) -> Carry:
+    """Fills `fresh` from what `Training.save` gave, and refuses a save that does not fit it."""
+    wanted, found = _by_path(fresh), traverse_util.flatten_dict(saved, sep="/")
+    if found.keys() == {str(index) for index in range(len(wanted))}:  # Format 1 numbers them.
+        found = {path: found[str(index)] for index, path in enumerate(wanted)}
+    for path in (*wanted, *found):
+        if path not in found or path not in wanted or found[path].shape != np.shape(wanted[path]):
+            raise UserError(
+                f"The save was made inside phase {phase!r} with other parameters or another "
+                f"optimiser: {path} differs.\nGo on with the code that began the run, or choose "
+                "a new --workdir."
+            )
+    return jax.tree.unflatten(jax.tree.structure(fresh), [found[path] for path in wanted])

@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 
 import jax
@@ -13,7 +14,7 @@ from clvit.training.engine import Engine
 from clvit.training.optimizers import Adam
 from clvit.training.phase import FrozenPass, Phase
 from tests.data.test_transforms import PLAIN
-from tests.helpers import numbered_examples
+from tests.helpers import numbered_examples, same
 
 STATE = {"params": {"head": {"w": np.ones((1, 1), "f4")}, "body": {"w": np.full((1, 1), 2, "f4")}}}
 
@@ -106,3 +107,33 @@ def test_each_phase_starts_its_optimiser_afresh():
     second = engine.start(phase, 1, {"params": first.params()})
     assert all(np.any(leaf) for leaf in jax.tree.leaves(first.carry.optimizer_state))
     assert not any(np.any(leaf) for leaf in jax.tree.leaves(second.carry.optimizer_state))
+
+
+def with_two_sums(*fields):
+    """SGD that also sums the gradients and their squares, with the state's fields in any order."""
+    sums = collections.namedtuple("Sums", fields)
+
+    def update(grads, state, params):
+        grad = grads["head/w"]
+        state = sums(total=state.total + grad, squares=state.squares + grad**2)
+        return optax.tree.scale(-0.1, grads), state
+
+    start = sums(*np.zeros((2, 1, 1), "f4"))
+    return lambda rate: optax.GradientTransformation(lambda params: start, update)
+
+
+def test_a_resumed_phase_finds_its_optimisers_leaves_by_path():
+    engine = Engine(0, PLAIN, 0, 1)
+    saved = finish(phase_of(10, optimizer=with_two_sums("total", "squares"))).save()
+    reordered = phase_of(10, optimizer=with_two_sums("squares", "total"))
+    state = engine.start(reordered, 0, STATE, 1, saved).carry.optimizer_state
+    assert (state.total[0].item(), state.squares[0].item()) == pytest.approx((-5, 25))
+    with pytest.raises(UserError, match="optimizer_state/0/count differs"):
+        engine.start(phase_of(10, optimizer=optax.adam), 0, STATE, 1, saved)
+
+
+def test_a_save_with_numbered_leaves_resumes():
+    phase = phase_of(10, optimizer=optax.adam)
+    done = finish(phase)
+    numbered = {str(k): np.array(leaf[0]) for k, leaf in enumerate(jax.tree.leaves(done.carry))}
+    assert same(Engine(0, PLAIN, 0, 1).start(phase, 0, STATE, 1, numbered).carry, done.carry)
