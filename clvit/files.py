@@ -1,28 +1,54 @@
 """Paths on a disk or in a bucket, the cache, and writes that others see whole or not at all."""
 
 import contextlib
+import errno
+import fcntl
 import json
 import os
+import re
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
-import filelock
-from etils import epath
-
 from clvit.errors import UserError
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_PARTIAL = ".clvit-partial"
 
 
 def as_path(text: str | os.PathLike[str]) -> Path:
     """Reads a local path, or a URL such as gs://bucket/name, which `etils.epath` then serves."""
-    text = os.fspath(text)
-    return cast(Path, epath.Path(text)) if "://" in text else Path(text).expanduser()
+    if "://" not in (text := os.fspath(text)):
+        return Path(text).expanduser()
+    from etils import epath
+
+    path = cast(Path, epath.Path(text))
+    if not is_remote(path):  # It would become a local folder named after the scheme.
+        raise UserError(
+            f"{text} is a URL that clvit cannot open. Give a path, or gs://BUCKET/NAME."
+        )
+    return path
 
 
 def is_remote(path: Path) -> bool:
     """Whether `path` is in a bucket."""
     return "://" in os.fspath(path)
+
+
+def resolved(path: Path) -> Path:
+    """Returns the absolute path. Use it for `resolve`, which turns gs://a into $PWD/gs:/a."""
+    return path if is_remote(path) else path.resolve()
+
+
+def refresh(path: Path) -> None:
+    """Forgets a bucket's cached listings, which miss what other processes have written since."""
+    if is_remote(path):
+        # etils has no public way to its fsspec client. Orbax reaches it in this way too.
+        backend = getattr(path, "_backend", None)
+        if backend and hasattr(backend, "fs"):
+            backend.fs(path).invalidate_cache()
 
 
 def cache_dir() -> Path:
@@ -31,31 +57,57 @@ def cache_dir() -> Path:
     return Path(os.environ.get("CLVIT_CACHE") or default).expanduser().absolute()
 
 
-def locked(path: Path) -> filelock.BaseFileLock:
-    """Returns a lock between processes on `path`. It ends with the process that holds it."""
+@contextlib.contextmanager
+def holding(path: Path, wait: bool) -> Iterator[bool]:
+    """Locks a folder, or a file that it creates, and yields whether the file system has locks.
+
+    The kernel frees the lock when its process dies. Unless it may `wait`, it raises
+    `BlockingIOError` if another process has the lock.
+    """
+    if is_remote(path):
+        yield False
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        has_locks = True
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except (BlockingIOError, PermissionError) as error:
+            raise BlockingIOError(errno.EAGAIN, "It is locked") from error
+        except OSError:  # Such as Lustre mounted without `flock`, or NFS without its lock daemon.
+            has_locks = False
+        if has_locks and not path.exists():  # Its last holder deleted it, so it keeps nobody out.
+            raise BlockingIOError(errno.EAGAIN, "It is locked")
+        yield has_locks
+    finally:
+        os.close(descriptor)
+
+
+def locked(path: Path) -> contextlib.AbstractContextManager[bool]:
+    """Waits for the lock that guards `path`, in the cache."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    return filelock.FileLock(path.with_name(f"{path.name}.lock"))
+    return holding(path.with_name(f"{path.name}.lock"), wait=True)
 
 
 def build_once(path: Path, build: Callable[[Path], object]) -> Path:
     """Makes the cached file or folder `path` unless it exists, and returns it.
 
     `build` writes to the path that it is given, which becomes `path` only on success. Of several
-    processes that ask at once, one builds and the others wait.
+    processes that ask at once, one builds and the others wait. Without locks, each builds its own.
     """
     if path.exists():
         return path
-    scratch = path.with_name(f"{path.name}.partial")
+    prefix = f"{partial(path).name}-"
     try:
-        with locked(path):
+        with locked(path) as is_alone:
+            for other in path.parent.iterdir():
+                if is_alone and other.name.startswith(prefix):  # A killed process left it.
+                    shutil.rmtree(other, ignore_errors=True)
             if not path.exists():
-                shutil.rmtree(scratch, ignore_errors=True)  # A killed process may have left it.
-                scratch.mkdir()
-                try:
-                    build(scratch / path.name)
-                    (scratch / path.name).rename(path)
-                finally:
-                    shutil.rmtree(scratch)
+                with tempfile.TemporaryDirectory(prefix=prefix, dir=path.parent) as scratch:
+                    build(built := Path(scratch, path.name))
+                    if not path.exists():
+                        built.rename(path)
     except OSError as error:
         raise UserError(
             f"Could not build {path}: {error}.\n"
@@ -64,22 +116,38 @@ def build_once(path: Path, build: Callable[[Path], object]) -> Path:
     return path
 
 
+def partial(path: Path) -> Path:
+    """Returns the hidden name under which `path` is written until it is whole."""
+    return path.with_name(f".{path.name}{_PARTIAL}")
+
+
 def write_bytes(path: Path, content: bytes) -> None:
     """Replaces `path` in one step, so that a kill leaves the old content or the new."""
-    if is_remote(path):  # A bucket shows an object only once it is whole.
+    # A bucket shows an object only once it is whole, and a device must not be replaced.
+    if is_remote(path) or path.is_char_device() or path.is_fifo():
         path.write_bytes(content)
         return
-    scratch = path.with_name(f"{path.name}.partial")
-    with scratch.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    scratch.replace(path)
+    scratch = partial(path)
+    try:
+        with scratch.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            scratch.unlink()
+        raise
 
 
 def write_json(path: Path, value: Any, indent: int | None = 1) -> None:
     """Replaces `path` in one step."""
-    write_bytes(path, f"{json.dumps(value, indent=indent)}\n".encode())
+    write_bytes(path, as_json_bytes(value, indent))
+
+
+def as_json_bytes(value: Any, indent: int | None = 1) -> bytes:
+    """Returns what `write_json` writes."""
+    return f"{json.dumps(value, indent=indent)}\n".encode()
 
 
 def read_json(path: Path) -> Any:
@@ -87,19 +155,96 @@ def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
 
 
+def read_if_there(path: Path) -> bytes | None:
+    """Returns a file's content, or None if there is no such file."""
+    try:
+        return path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return None
+
+
+@contextlib.contextmanager
+def on_disk(path: Path) -> Iterator[Path]:
+    """Yields the file itself, or a local copy of one in a bucket, for a library that needs that."""
+    if not is_remote(path):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        (copy := Path(scratch, path.name)).write_bytes(path.read_bytes())
+        yield copy
+
+
+def is_real_folder(path: Path) -> bool:
+    """Whether `path` is a folder, and not a link to one."""
+    return path.is_dir() and (is_remote(path) or not path.is_symlink())
+
+
+def listing(folder: Path) -> list[Path]:
+    """Returns what `folder` holds, which is nothing if it is not a folder."""
+    # A bucket may list a placeholder for the folder itself.
+    return sorted(path for path in folder.iterdir() if path != folder) if folder.is_dir() else []
+
+
+def remove_matching(folder: Path, ours: re.Pattern[str], _inside: str = "") -> None:
+    """Deletes the files whose paths within `folder` match, and the folders that this empties.
+
+    It follows no link. Whatever else has been put there stays.
+    """
+    if not is_real_folder(folder):
+        return
+    for path in listing(folder):
+        if ours.fullmatch(name := _inside + path.name):
+            if is_real_folder(path):
+                remove_matching(path, ours, f"{name}/")
+            else:
+                path.unlink(missing_ok=True)
+    remove_if_empty(folder)
+
+
+def remove_if_empty(folder: Path) -> None:
+    """Deletes a folder that holds nothing. In a bucket, a folder ends with its last file."""
+    if not is_remote(folder):
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+
+
 def remove_tree(path: Path) -> None:
     """Deletes a folder and all in it, if it exists."""
-    epath.Path(path).rmtree(missing_ok=True)
+    shutil.rmtree(path, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns a failure to reach `path` into a message."""
+    try:
+        yield
+    except Exception as error:
+        if not _is_failure(error, path):
+            raise
+        fix = "its name and your credentials" if is_remote(path) else "its permissions"
+        raise UserError(f"Cannot read {path}: {_cause(error)}. Check {fix}.") from error
 
 
 @contextlib.contextmanager
 def writing_to(folder: Path) -> Iterator[None]:
     """Creates `folder`, and turns a failure to write there into a message."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        if not is_remote(folder):  # A bucket has no folders but the names of its files.
+            folder.mkdir(parents=True, exist_ok=True)
         yield
-    except OSError as error:
+    except Exception as error:
+        if not _is_failure(error, folder):
+            raise
+        fix = "Make room, or choose" if getattr(error, "errno", 0) in NO_ROOM else "Choose"
         raise UserError(
-            f"Cannot write to {folder}: {error.strerror or error}. "
-            "Make room, or choose another folder."
+            f"Cannot write to {folder}: {_cause(error)}. {fix} another folder."
         ) from error
+
+
+def _is_failure(error: Exception, path: Path) -> bool:
+    # The errors of a bucket's client, its HTTP library and its credentials share no narrower base.
+    return isinstance(error, OSError) or (is_remote(path) and not isinstance(error, UserError))
+
+
+def _cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or " ".join(str(error).split()).rstrip(".")

@@ -12,7 +12,7 @@ import safetensors.numpy
 from flax import traverse_util
 from jaxtyping import Array, Float, UInt8
 
-from clvit import files, store, workdir
+from clvit import files, outputs, store, workdir
 from clvit.data.transforms import Transform
 from clvit.errors import UserError
 from clvit.lifecycle.predictor import Backbone, Predictor
@@ -44,15 +44,10 @@ def write(predictor: Predictor, out: Path) -> list[str]:
     documents["preprocessor_config.json"] = to_transformers.preprocessing(
         backbone.transform, network["mean"], network["std"]
     )
-    _refuse_to_overwrite(out, [WEIGHTS, PROGRAM, *documents])
-    tensors = {name: np.ascontiguousarray(leaf) for name, leaf in tensors.items()}
-    metadata = {"format": "pt", "clvit": json.dumps(about)}
-    with files.writing_to(out):
-        files.write_bytes(out / WEIGHTS, safetensors.numpy.save(tensors, metadata))
-        files.write_bytes(out / PROGRAM, bytes(_program(predictor).serialize()))
-        for name, content in documents.items():
-            files.write_json(out / name, content)
-    return [WEIGHTS, PROGRAM, *documents]
+    others = {name: files.as_json_bytes(content) for name, content in documents.items()}
+    return _write_files(
+        out, tensors, about, {PROGRAM: bytes(_program(predictor).serialize())} | others
+    )
 
 
 def is_export(path: Path) -> bool:
@@ -63,11 +58,8 @@ def is_export(path: Path) -> bool:
 def read(path: Path) -> Predictor:
     """Reads an export's folder, or its weights file alone."""
     path = path if path.is_file() else path / WEIGHTS
-    if not (about := _about(path)):
-        raise UserError(f"{path} is not a model or an export of clvit's. `clvit learn` makes one.")
-    if about["format"] > store.FORMAT:
-        raise UserError(f"{path} was written by a newer clvit. Upgrade clvit to open it.")
-    tensors, model = safetensors.numpy.load_file(path), networks.build(about["network"], "auto")
+    about, tensors = _read_weights(path)
+    model = networks.build(about["network"], "auto")
     if isinstance(spec := model.encoder.spec, vit.Spec):
         params, head = to_transformers.read_back(tensors, spec, model.image_size, str(path))
     else:
@@ -76,20 +68,48 @@ def read(path: Path) -> Predictor:
     return Predictor(Backbone(model, params, Transform(**about["transform"])), head, about["names"])
 
 
-def _about(path: Path) -> dict[str, Any] | None:
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            return json.loads((file.metadata() or {}).get("clvit", "null"))
-    except (OSError, safetensors.SafetensorError):
-        return None
+def _read_weights(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    with files.reading(path), files.on_disk(path) as local:
+        if not (about := _about(local)):
+            raise UserError(
+                f"{path} is damaged, or is not a model or an export of clvit's. "
+                "`clvit export` makes one."
+            )
+        if about["format"] > store.FORMAT:
+            raise UserError(f"{path} was written by a newer clvit. Upgrade clvit to open it.")
+        return about, safetensors.numpy.load_file(local)
 
 
-def _refuse_to_overwrite(out: Path, names: list[str]) -> None:
+def _write_files(
+    out: Path, tensors: dict[str, np.ndarray], about: dict[str, Any], others: dict[str, bytes]
+) -> list[str]:
+    """Replaces an older export in one step. The weights file notes the digests of the `others`."""
     if workdir.has_save(out):
         raise UserError(f"{out} holds a model or a run. Choose another --out.")
-    taken = [name for name in names if (out / name).exists()]
-    if taken and not _about(out / WEIGHTS):
-        raise UserError(f"{out} holds another program's {taken[0]}. Choose another --out.")
+    tensors = {name: np.ascontiguousarray(leaf) for name, leaf in tensors.items()}
+    metadata = {"format": "pt", "clvit": json.dumps(about | {"files": outputs.digests(others)})}
+    contents = {WEIGHTS: safetensors.numpy.save(tensors, metadata)} | others
+    outputs.replace(out, contents, _older_files(out))
+    return [*contents]
+
+
+def _older_files(out: Path) -> list[str]:
+    """Returns the files of the export that is in `out`, if there is one."""
+    if not (about := _about(out / WEIGHTS)):
+        return []
+    if "files" in about:
+        return [WEIGHTS, *outputs.unchanged(out, about["files"])]
+    names = [WEIGHTS, PROGRAM, "classes.json", "preprocessor_config.json"]  # Format 1 noted none.
+    names += ["config.json"] if about["network"]["kind"] == "vit" else []
+    return [name for name in names if (out / name).exists()]
+
+
+def _about(path: Path) -> dict[str, Any] | None:
+    try:
+        with files.on_disk(path) as local, safetensors.safe_open(local, "numpy") as file:
+            return json.loads((file.metadata() or {}).get("clvit", "null"))
+    except (OSError, ValueError, safetensors.SafetensorError):
+        return None
 
 
 def _program(predictor: Predictor) -> jax.export.Exported:

@@ -1,0 +1,78 @@
+"""Writes, reads and deletes one Orbax checkpoint: a folder of arrays by name.
+
+Orbax sees only local folders. In a bucket it would bring two more clients beside `etils.epath`,
+each with its own credentials, and with writes that the others' cached listings miss.
+"""
+
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from clvit import files
+from clvit.store.records import Damaged
+
+UNFINISHED = ".orbax-checkpoint-tmp"  # Orbax adds it to the folder's name while it writes.
+_ORBAX_FILES = re.compile(
+    r"_CHECKPOINT_METADATA|_METADATA|_sharding|commit_success\.txt|array_metadatas(/process_\d+)?"
+    r"|ocdbt\.process_\d+|(ocdbt\.process_\d+/)?(d|d/[0-9a-f]{32}|manifest\.ocdbt)(\.__lock)?"
+)
+
+
+def write(folder: Path, arrays: dict[str, np.ndarray]) -> None:
+    """Makes the checkpoint `folder`."""
+    if not files.is_remote(folder):
+        _checkpointer().save(folder, arrays)
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        _checkpointer().save(local := Path(scratch, folder.name), arrays)
+        for name in _files_in(local):
+            files.write_bytes(folder / name, (local / name).read_bytes())
+
+
+def read(folder: Path) -> dict[str, np.ndarray]:
+    """Returns what `write` was given."""
+    if not files.is_remote(folder):
+        return _restored(folder, folder)
+    # A bucket that cannot be reached is not damage, and must not send a run back to an older save.
+    with files.reading(folder), tempfile.TemporaryDirectory() as scratch:
+        local = Path(scratch, folder.name)
+        for name in _files_in(folder):
+            (local / name).parent.mkdir(parents=True, exist_ok=True)
+            (local / name).write_bytes((folder / name).read_bytes())
+        return _restored(local, folder)
+
+
+def remove(folder: Path) -> None:
+    """Deletes Orbax's files in `folder`, and the folder unless something else was put there."""
+    files.remove_matching(folder, _ORBAX_FILES)
+
+
+def _restored(local: Path, folder: Path) -> dict[str, np.ndarray]:
+    checkpointer = _checkpointer()
+    try:
+        return {key: np.asarray(leaf) for key, leaf in checkpointer.restore(local).items()}
+    except Exception as error:  # Orbax's and TensorStore's errors share no narrower base.
+        raise Damaged(f"{folder} is damaged or missing.") from error
+
+
+def _files_in(folder: Path) -> Iterator[str]:
+    for path in files.listing(folder):
+        if path.is_dir():
+            yield from (f"{path.name}/{name}" for name in _files_in(path))
+        else:
+            yield path.name
+
+
+def _checkpointer() -> Any:
+    import jax
+    import orbax.checkpoint as ocp
+
+    # The arrays are on the host, so no other process of a run takes part or is waited for.
+    own = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
+    handler = ocp.StandardCheckpointHandler(multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)

@@ -1,0 +1,205 @@
+"""Keeps a folder's last two commits, and changes them in one step.
+
+1. `PENDING` notes the record that is about to be replaced, and the checkpoints that are ours.
+2. The arrays that no kept checkpoint holds yet are written.
+3. `RECORD` is replaced. This is the step: the noted record counts as `PREVIOUS` from here on.
+4. That is written out, the noted checkpoints that neither record needs go, and so does `PENDING`.
+
+After a kill, the next change begins with the fourth part.
+"""
+
+import contextlib
+import hashlib
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from clvit import files
+from clvit.errors import UserError
+from clvit.store import checkpoints, records
+from clvit.store.records import Damaged, Json
+
+RECORD, PREVIOUS, PENDING = "record.json", "previous.json", "record.pending.json"
+
+Arrays = dict[str, Any]  # Entries, each a nested dict of arrays on the host.
+
+
+class Store:
+    """The last two commits in one folder. Only the process that has claimed it may write."""
+
+    def __init__(self, folder: Path):
+        self._folder, self._root = folder, files.resolved(folder) / "checkpoints"
+        self._whole: Json = {}  # The "arrays" of the last record that was read or written whole.
+        # Arrays are replaced and never changed in place, so each is digested once.
+        self._digests: dict[int, tuple[np.ndarray, str]] = {}
+
+    def record(self, name: str = RECORD) -> Json | None:
+        """Returns `RECORD` or `PREVIOUS`, if it exists."""
+        with files.reading(self._folder):
+            if (content := self._content(name)) is not None:
+                return records.decode(content, self._folder / name)
+            if self._content(PREVIOUS) is not None:
+                raise Damaged(f"{self._folder} is damaged: its {RECORD} is missing.")
+        return None
+
+    def arrays(self, record: Json, only: Collection[str] | None = None) -> Arrays:
+        """Reads and verifies a record's entries, or `only` some. The next commit follows it."""
+        from flax import traverse_util
+
+        places = {name: keys for name, keys in record["arrays"].items() if not only or name in only}
+        folders = sorted(records.checkpoints_of({"arrays": places}))
+        contents = {folder: checkpoints.read(self._root / folder) for folder in folders}
+        entries = {}
+        for name, keys in places.items():
+            for key, (folder, digest) in keys.items():
+                if key not in contents[folder] or self._digest(contents[folder][key]) != digest:
+                    raise Damaged(f"{self._root / folder} is damaged: its {key} has changed.")
+            flat = {key: contents[folder][key] for key, (folder, _) in keys.items()}
+            entries[name] = traverse_util.unflatten_dict(flat, sep="/")
+        if not only:
+            self._whole = record["arrays"]
+        return entries
+
+    def commit(self, notes: Json, entries: Arrays) -> None:
+        """Makes `notes` and `entries` the newest commit, and deletes what only older ones need."""
+        newest = self._readable(RECORD)
+        if newest and not self._whole:  # Nothing is reused unread.
+            with contextlib.suppress(Damaged):
+                self.arrays(newest)
+        flats = {name: _flattened(name, tree) for name, tree in entries.items()}
+        places, new = self._placed(flats)
+        # A damaged commit is just replaced, and the one before it stays.
+        keeps_newest = newest is not None and newest["arrays"] == self._whole
+        with self._changing(keeps_newest, new):
+            for folder, arrays in new.items():
+                checkpoints.write(self._root / folder, arrays)
+            record = {"format": records.FORMAT, **notes, "arrays": places}
+            files.write_bytes(self._folder / RECORD, records.encode(record))
+            self._whole = places
+        live = {id(leaf) for flat in flats.values() for leaf in flat.values()}
+        self._digests = {key: pair for key, pair in self._digests.items() if key in live}
+
+    def restore_previous(self) -> None:
+        """Swaps the two commits. The newest may be damaged; the other must not be."""
+        previous, content = self.record(PREVIOUS), self._content(PREVIOUS)
+        assert previous is not None and content is not None
+        self.arrays(previous)
+        with self._changing(keeps_newest=True):
+            files.write_bytes(self._folder / RECORD, content)
+
+    def erase(self) -> None:
+        """Deletes every commit. The caller must know that clvit made the folder for them alone."""
+        for name in (PENDING, PREVIOUS, RECORD):
+            for path in (self._folder / name, files.partial(self._folder / name)):
+                path.unlink(missing_ok=True)
+        for path in files.listing(self._root):
+            if re.fullmatch(r".+-\d+", path.name.removesuffix(checkpoints.UNFINISHED)):
+                checkpoints.remove(path)
+        files.remove_if_empty(self._root)
+
+    def _placed(self, flats: dict[str, Arrays]) -> tuple[Json, dict[str, Arrays]]:
+        """Returns each array's checkpoint and digest, and the checkpoints that are to be made."""
+        with files.reading(self._folder):
+            taken = " ".join([*self._needed(), *(path.name for path in files.listing(self._root))])
+        number = max(map(int, re.findall(r"-(\d{1,9})\b", taken)), default=0) + 1
+        known = {
+            (key, digest): folder
+            for keys in self._whole.values()
+            for key, (folder, digest) in keys.items()
+        }
+        places: Json = {name: {} for name in flats}
+        new: dict[str, Arrays] = {}
+        for name, flat in flats.items():
+            for key, leaf in flat.items():
+                if (key, digest := self._digest(leaf)) not in known:
+                    known[key, digest] = f"{name}-{number}"
+                    new.setdefault(known[key, digest], {})[key] = leaf
+                places[name][key] = [known[key, digest], digest]
+        return places, new
+
+    @contextlib.contextmanager
+    def _changing(self, keeps_newest: bool, new: Collection[str] = ()) -> Iterator[None]:
+        """Surrounds the writing of `new` checkpoints and of `RECORD`."""
+        try:
+            self._settle()
+            outgoing = self._content(RECORD) if keeps_newest else None
+            pending = {
+                "outgoing": None if outgoing is None else outgoing.decode("latin-1"),
+                "checkpoints": sorted({*self._needed(), *new}),
+            }
+            files.write_json(self._folder / PENDING, pending, indent=None)
+            yield
+        except Exception as error:  # TensorStore reports a full disk as a ValueError.
+            if not (isinstance(error, OSError | ValueError) or files.is_remote(self._folder)):
+                raise
+            cause = getattr(error, "strerror", None) or str(error).partition(" [")[0]
+            fix = "Check the bucket" if files.is_remote(self._folder) else "Make room"
+            raise UserError(
+                f"Could not save to {self._folder}: {cause}.\n"
+                f"The last save is whole. {fix}, and repeat the command."
+            ) from error
+        finally:
+            # Whether the change counts is decided. If tidying fails, the next change tries again.
+            with contextlib.suppress(UserError), files.reading(self._folder):
+                self._settle()
+
+    def _settle(self) -> None:
+        if not (pending := self._pending()):
+            return
+        if (outgoing := self._replaced(pending)) is not None:
+            files.write_bytes(self._folder / PREVIOUS, outgoing)
+        unneeded = set(pending["checkpoints"]) - self._needed()
+        for path in files.listing(self._root):
+            if path.name.removesuffix(checkpoints.UNFINISHED) in unneeded:
+                with contextlib.suppress(OSError):  # It only takes room.
+                    checkpoints.remove(path)
+        files.remove_if_empty(self._root)
+        (self._folder / PENDING).unlink()
+
+    def _pending(self) -> Json | None:
+        with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError):
+            pending = files.read_json(self._folder / PENDING)
+            return {key: pending[key] for key in ("outgoing", "checkpoints")}
+        return None
+
+    def _replaced(self, pending: Json | None) -> bytes | None:
+        """Returns the record that a pending change has replaced, if it has come that far."""
+        if not pending or pending["outgoing"] is None:
+            return None
+        outgoing = pending["outgoing"].encode("latin-1")
+        return outgoing if outgoing != self._content(RECORD) else None
+
+    def _content(self, name: str) -> bytes | None:
+        if name == PREVIOUS and (outgoing := self._replaced(self._pending())) is not None:
+            return outgoing
+        return files.read_if_there(self._folder / name)
+
+    def _readable(self, name: str) -> Json | None:
+        with contextlib.suppress(Damaged):
+            return self.record(name)
+        return None
+
+    def _needed(self) -> set[str]:
+        """Returns the checkpoints that the two records name."""
+        kept = filter(None, map(self._readable, (RECORD, PREVIOUS)))
+        return {name for record in kept for name in records.checkpoints_of(record)}
+
+    def _digest(self, leaf: np.ndarray) -> str:
+        if id(leaf) not in self._digests:
+            digest = hashlib.sha256(f"{leaf.dtype}{leaf.shape}".encode())
+            digest.update(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
+            self._digests[id(leaf)] = leaf, digest.hexdigest()[:32]
+        return self._digests[id(leaf)][1]
+
+
+def _flattened(name: str, tree: Any) -> dict[str, np.ndarray]:
+    from flax import traverse_util
+
+    flat = traverse_util.flatten_dict(tree, sep="/")
+    arrays = {key: np.asarray(leaf) for key, leaf in flat.items()}
+    if empty := [key for key, leaf in arrays.items() if not leaf.size]:
+        raise TypeError(f"Orbax cannot store the empty array {name}/{empty[0]}. Leave it out.")
+    return arrays
