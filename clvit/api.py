@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,10 @@ from PIL import Image
 
 from clvit import files, workdir
 from clvit.config import load_config
+from clvit.data import reading
+from clvit.data.hints import Hints
 from clvit.data.images import InMemory, Picture
+from clvit.data.labelled import Source
 from clvit.errors import UserError
 from clvit.lifecycle import editing, evaluation, exports, lessons, recipes, saved, serving
 from clvit.lifecycle.evaluation import Evaluation
@@ -23,6 +26,7 @@ from clvit.lifecycle.predictor import Predictor, predictor_of
 
 _Path = str | os.PathLike[str]
 _Image = _Path | InMemory
+_Source = _Path | Iterable[Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,12 +58,34 @@ class Model:
         """The names that it can answer with, in the order of learning."""
         return [*self._predictor.classes] if self._predictor else []
 
-    def learn(self, folder: _Path) -> Lesson:
-        """Learns the new images in a folder of class folders. If that fails, nothing changes."""
+    def learn(
+        self,
+        folder: _Source,
+        labels: Iterable[Any] | None = None,
+        *,
+        layout: str = "auto",
+        images: _Path | None = None,
+        path_column: str | int | None = None,
+        label_column: str | int | None = None,
+    ) -> Lesson:
+        """Learns the images that are new to it. If that fails, nothing changes.
+
+        Args:
+            folder: The path of a folder, an archive or a table. Or images in memory: any that
+                `predict` takes, with `labels`; (image, label) pairs; a dict from each class to its
+                images; or a Hugging Face data set.
+            labels: Each image's class, as a name or a whole number.
+            layout: What the folder's subfolders are, as `--layout` says it.
+            images: The folder or archive of a table's images.
+            path_column: The column of a table or a data set that holds the images.
+            label_column: The column that holds their classes.
+        """
         before = self._whole() if self._predictor else None
         recipe = recipes.choose(before, self._config, {})
+        hints = _hints(layout, images, path_column, label_column)
+        source = _source(folder, labels, hints, before.columns if before else ())
         with tempfile.TemporaryDirectory() as scratch:
-            trained, lesson = lessons.teach(before, recipe, files.as_path(folder), Path(scratch))
+            trained, lesson = lessons.teach(before, recipe, source, Path(scratch))
         self._become(trained)
         return lesson
 
@@ -80,10 +106,20 @@ class Model:
         rankings = (predictor.ranking(embedding, top_k) for _, embedding in stream)
         return [Prediction(*next(iter(top.items())), top) for top in rankings]
 
-    def evaluate(self, folder: _Path) -> Evaluation:
-        """Scores it on a folder of class folders, or on its test/ if it has one."""
-        scored = evaluation.folder_to_score(files.as_path(folder))
-        return evaluation.summary(evaluation.evaluate(self._ready(), scored, self._trained))
+    def evaluate(
+        self,
+        folder: _Source,
+        labels: Iterable[Any] | None = None,
+        *,
+        layout: str = "auto",
+        images: _Path | None = None,
+        path_column: str | int | None = None,
+        label_column: str | int | None = None,
+    ) -> Evaluation:
+        """Scores it on whatever `learn` takes, or on the test split of that if it has one."""
+        predictor, hints = self._ready(), _hints(layout, images, path_column, label_column)
+        source = _source(folder, labels, hints, evaluation.known_names(predictor, self._trained))
+        return evaluation.evaluate(predictor, source, self._trained)
 
     def rename(self, old: str, new: str) -> None:
         """Renames a class. A folder that has the old name goes on feeding it."""
@@ -145,12 +181,26 @@ def run(config: str | ConfigDict, workdir: _Path) -> dict[str, Any]:
     return results
 
 
+def _hints(layout: str, *others: _Path | int | None) -> Hints:
+    return Hints(layout, *("" if value is None else str(value) for value in others))
+
+
+def _source(
+    given: _Source, labels: Iterable[Any] | None, hints: Hints, known: Collection[str]
+) -> Source:
+    if labels is not None:
+        return reading.source_in_memory(_each(given), labels, hints)
+    if isinstance(given, str | os.PathLike):
+        return reading.source_at(files.as_path(given), hints, known)
+    return reading.source_in_memory(given, None, hints)
+
+
 def _each(images: _Image | Iterable[_Image]) -> Iterable[Any]:
     if isinstance(images, str | os.PathLike | bytes | bytearray | memoryview | Image.Image):
         return [images]
     if hasattr(images, "read"):  # A file object would iterate over its lines.
         return [images]
-    if hasattr(images, "shape"):
+    if len(getattr(images, "shape", ())) > 1:  # A column of paths has a shape too.
         is_one = len(images.shape) == 2 or (len(images.shape) == 3 and images.shape[-1] <= 4)
         return [np.asarray(images)] if is_one else np.asarray(images)
     return images

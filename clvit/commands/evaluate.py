@@ -1,8 +1,9 @@
-"""Scores a model on a folder of class folders, or on its test/ if it has one."""
+"""Scores a model on labelled images, or on their test split if they have one."""
 
 import argparse
 import dataclasses
 import json
+from collections.abc import Mapping
 
 from clvit.commands import options
 from clvit.reports.formats import Cell, Number, Table, as_text
@@ -13,50 +14,48 @@ _CONFUSIONS = 10
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares `evaluate`."""
     options.add_model(parser, takes_exports=True)
-    parser.add_argument(
-        "folder",
-        type=options.path,
-        metavar="FOLDER",
-        help="holds a folder of images for each class",
-    )
+    options.add_source(parser)
     parser.add_argument(
         "--format", choices=("text", "json"), default="text", help="json has one object"
     )
+    options.add_hints(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     """Prints the accuracy in all, by class and by addition, and the commonest confusions."""
+    from clvit.data import reading
     from clvit.lifecycle import evaluation, serving
     from clvit.lifecycle.predictor import ENTRIES
 
-    folder = evaluation.folder_to_score(arguments.folder)
+    hints = options.hints(arguments)
     predictor, model = serving.open_model(arguments.model, (*ENTRIES, "learned"))
-    scores = evaluation.evaluate(predictor, folder, model)
+    source = reading.source_at(arguments.folder, hints, evaluation.known_names(predictor, model))
+    result = evaluation.evaluate(predictor, source, model)
     if arguments.format == "json":
-        print(json.dumps(dataclasses.asdict(evaluation.summary(scores))))
+        print(json.dumps(dataclasses.asdict(result)))
         return
-
-    def rows(heading: str, groups: dict[str, list[str]]) -> list[dict[str, Cell]]:
-        parts = {name: scores.of(members) for name, members in groups.items()}
-        return [
-            {
-                heading: name,
-                "Images": Number(len(part), style=",d"),
-                "Accuracy": Number(part.accuracy),
-            }
-            for name, part in parts.items()
-            if len(part)
-        ]
-
-    additions = {str(k): names for k, names in enumerate(model.additions if model else (), start=1)}
-    confusions: list[dict[str, Cell]] = [
-        {"Class": truth, "Taken for": answer, "Images": Number(count, style=",d")}
-        for truth, answer, count in scores.confusions(_CONFUSIONS)
-    ]
     print(
-        f"Accuracy is {scores.accuracy:.1f}% and the calibration error "
-        f"{scores.calibration_error:.1f} points, on {len(scores):,} images."
+        f"Accuracy is {result.accuracy:.1f}% and the calibration error "
+        f"{result.calibration_error:.1f} points, on {result.images:,} images."
     )
-    by_class = rows("Class", {name: [name] for name in scores.classes})
-    for table in filter(None, (by_class, rows("Addition", additions), confusions)):
+    confusions: list[dict[str, Cell]] = [
+        {"Class": one["label"], "Taken for": one["taken_for"], "Images": _count(one["images"])}
+        for one in result.confusions[:_CONFUSIONS]
+    ]
+    by_class = _rows("Class", result.images_by_class, result.by_class)
+    by_addition = _rows("Addition", result.images_by_addition, result.by_addition)
+    for table in filter(None, (by_class, by_addition, confusions)):
         print(f"\n{as_text(Table('', '', table))}")
+
+
+def _rows(
+    heading: str, images: Mapping[str, int], accuracies: Mapping[str, float]
+) -> list[dict[str, Cell]]:
+    return [
+        {heading: name, "Images": _count(images[name]), "Accuracy": Number(accuracy)}
+        for name, accuracy in accuracies.items()
+    ]
+
+
+def _count(images: int) -> Number:
+    return Number(images, style=",d")

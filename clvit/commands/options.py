@@ -6,6 +6,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from clvit.data.hints import LAYOUTS, Hints
+
 _OVERRIDE = "--config."
 
 
@@ -44,8 +46,40 @@ def add_images(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=path,
         metavar="PATH",
-        help="an image, or a folder with images under it",
+        help="an image, or a folder or an archive with images in it",
     )
+
+
+def add_source(parser: argparse.ArgumentParser) -> None:
+    """Adds SOURCE."""
+    parser.add_argument(
+        "folder",
+        type=path,
+        metavar="SOURCE",
+        help="a folder or archive with a folder for each class, or a table of labels",
+    )
+
+
+def add_hints(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags that say how to read SOURCE, which `hints` gathers."""
+    parser.add_argument(
+        "--layout",
+        choices=LAYOUTS,
+        default="auto",
+        metavar="L",
+        help=f"what its subfolders are: {', '.join(LAYOUTS)}",
+    )
+    for flag, metavar, purpose in (
+        ("--images", "DIR", "the folder or archive of a table's images"),
+        ("--path-column", "C", "the column that names them"),
+        ("--label-column", "C", "the column of their classes"),
+    ):
+        parser.add_argument(flag, default="", metavar=metavar, help=purpose)
+
+
+def hints(arguments: argparse.Namespace) -> Hints:
+    """Returns what the flags of `add_hints` say."""
+    return Hints(arguments.layout, arguments.images, arguments.path_column, arguments.label_column)
 
 
 def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:

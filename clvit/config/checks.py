@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 from clvit.config.defaults import default_config
 from clvit.config.loading import flatten
 from clvit.data.autoaugment import POLICIES
+from clvit.data.hints import LAYOUTS
 from clvit.errors import UserError
 from clvit.heads import HEADS
 from clvit.learners.finetune import BACKBONE_PARAMETERS
@@ -63,6 +64,7 @@ _RULES = {
     "batch_size": _POSITIVE,
     "micro_batches": _POSITIVE,
     "data.source": _Rule(bool, "a data set's name or a path"),
+    "data.layout": _one_of(LAYOUTS),
     "data.num_tasks": _POSITIVE,
     "data.task_sizes": _each((int,), _POSITIVE, "a list of whole numbers above 0"),
     "data.class_order": _each((int, str), _ANY, "a list of class names or labels"),
@@ -122,6 +124,8 @@ def check(config: ConfigDict) -> None:
             raise UserError(
                 f"{key}={values[key]} will not do: it must be {rule.expected or 'set'}."
             )
+    if config.data.domains and config.data.layout not in ("auto", "domains"):
+        raise UserError(f"data.domains means data.layout=domains, not {config.data.layout}.")
     if bool(config.data.train_list) != bool(config.data.test_list):
         raise UserError("Give both data.train_list and data.test_list, or neither.")
     if (

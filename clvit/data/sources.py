@@ -1,45 +1,53 @@
 """Turns `data.source`, a name or a path, into a data set."""
 
+import logging
 from collections.abc import Collection
+from pathlib import Path
 
 import numpy as np
 
 from clvit import files
-from clvit.data import folders, images, listings
+from clvit.data import archives, images, listings, names, reading
 from clvit.data.examples import Dataset, Examples, with_seeded_test_split
+from clvit.data.hints import Hints
+from clvit.data.labelled import Classes, Source, as_examples
 from clvit.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_NO_HINTS = Hints()
+_CIFAR_FILES = {"train.bin", "test.bin", "fine_label_names.txt", "coarse_label_names.txt"}
 
 
 def load(
     source: str,
     decoding: images.Decoding,
     lists: tuple[str, str] = ("", ""),
-    domains: bool = False,
+    hints: Hints = _NO_HINTS,
     only: Collection[str] = (),
 ) -> Dataset:
-    """Opens a data set without decoding its images, preparing it first if need be.
+    """Opens a data set without keeping its images, preparing it first if need be.
 
-    A folder may be split by `lists` of its training and test files, or hold a folder for each of
-    several `domains`. `only` names the classes that will be used, if those are known.
+    A folder or an archive may be split by `lists` of its training and test files. `only` names the
+    classes that will be used, if those are known.
     """
     path = files.as_path(source)
     path = path if files.is_remote(path) else path.absolute()
-    if any(lists) or domains:
-        if not path.is_dir():
-            raise UserError(
-                f"data.source={source} does not exist as a folder. Set it to the images' root."
-            )
-        if any(lists):
-            train, test = map(files.as_path, lists)
-            return listings.load(path, train, test, decoding)
-        return folders.load_domains(path, decoding)
-    if path.is_dir() and not (path / "dataset_info.json").exists():
-        return folders.load(path, decoding, only)
+    is_cifar = not _CIFAR_FILES.isdisjoint(archives.first_names(path))
+    place = path if is_cifar else archives.enter(path)
+    if (any(lists) or hints.layout == "domains") and not place.is_dir():
+        raise UserError(
+            f"data.source={source} does not exist as a folder. Set it to the images' root."
+        )
+    if any(lists):
+        train, test = (archives.enter(files.as_path(name)) for name in lists)
+        return listings.load(place, train, test, hints, decoding)
+    if place.exists() and not is_cifar and not _is_prepared(place):
+        return _dataset(reading.source_at(place, hints), decoding, only)
     if source == "digits":
         return _digits()
-    if not path.exists() and (
-        source.startswith(("/", ".", "~")) or source.endswith((".gz", "/")) or "://" in source
-    ):
+    is_path = source.startswith(("/", ".", "~")) or source.endswith((".gz", "/")) or "://" in source
+    if not path.exists() and (is_path or reading.is_named_as_source(path)):
         raise UserError(f"data.source={source} does not exist. Set it to where the data is.")
 
     from clvit.data import catalog  # tfds takes seconds to import.
@@ -51,6 +59,35 @@ def load(
     return catalog.load_named(source, decoding)
 
 
+def _is_prepared(path: Path) -> bool:
+    """Whether tfds has written the folder."""
+    return not archives.is_member(path) and path.is_dir() and (path / "dataset_info.json").exists()
+
+
+def _dataset(source: Source, decoding: images.Decoding, only: Collection[str]) -> Dataset:
+    """Reads the source's images, and makes a test split if it has none."""
+    reading.announce(source)
+    for name, other in names.twins(sorted(source.train.classes), ()).items():
+        log.warning("%r and %r are two classes. If they are one, spell them alike.", other, name)
+    train = _counted(reading.list_images(source.train, only))
+    order = tuple(train)
+    if not source.test:
+        return with_seeded_test_split(as_examples(train, order, decoding), order)
+    test = _counted(reading.list_images(source.test, only, for_scoring=True))
+    if unknown := sorted(set(test) - set(train)):
+        raise UserError(
+            f"{source.test.name} has classes that {source.train.name} lacks: "
+            f"{names.listed(unknown, 20)}. Give each the same name in both."
+        )
+    return Dataset(order, *(as_examples(split, order, decoding) for split in (train, test)))
+
+
+def _counted(listing: reading.Listing) -> Classes:
+    if listing.skipped:
+        log.warning("%d file(s) were skipped.", listing.skipped)
+    return listing.classes
+
+
 def _digits() -> Dataset:
     """The UCI handwritten digits (Alpaydin and Kaynak, 1998) that scikit-learn ships: 8x8, grey."""
     from sklearn.datasets import load_digits
@@ -58,5 +95,5 @@ def _digits() -> Dataset:
     digits = load_digits()
     grey = np.round(digits.images * 255 / 16).astype(np.uint8)
     pixels = np.repeat(grey[..., None], 3, axis=-1)
-    names = [str(name) for name in digits.target_names]
-    return with_seeded_test_split(Examples(pixels.__getitem__, digits.target), names)
+    order = [str(name) for name in digits.target_names]
+    return with_seeded_test_split(Examples(pixels.__getitem__, digits.target), order)

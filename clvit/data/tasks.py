@@ -7,8 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 from ml_collections import ConfigDict
 
-from clvit.data import folders, images, orders, sources
+from clvit.data import images, orders, sources
 from clvit.data.examples import Dataset, Examples, hold_out, split_each_class
+from clvit.data.hints import Hints
+from clvit.data.names import class_name
 from clvit.errors import UserError, did_you_mean
 
 log = logging.getLogger(__name__)
@@ -39,9 +41,11 @@ def open_dataset(config: ConfigDict) -> Dataset:
     """Returns the classes and images that `config` asks for, classes in the order of learning."""
     data = config.data
     listed, lists = data.class_order, (data.train_list, data.test_list)
-    listed = [folders.class_name(entry) if isinstance(entry, str) else entry for entry in listed]
+    listed = [class_name(entry) if isinstance(entry, str) else entry for entry in listed]
     only = listed if all(isinstance(entry, str) for entry in listed) else []
-    dataset = sources.load(data.source, images.Decoding.of(config), lists, data.domains, only)
+    layout = "domains" if data.domains and not any(lists) else data.layout
+    hints = Hints(layout, data.images, data.path_column, data.label_column)
+    dataset = sources.load(data.source, images.Decoding.of(config), lists, hints, only)
     if data.largest_classes:
         largest = np.argsort(-np.bincount(dataset.train.labels), kind="stable")[
             : data.largest_classes

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from clvit import files, heads
 from clvit.config.loading import OPERATIONAL, as_json, flatten
-from clvit.data import folders, images
+from clvit.data import images, labelled
 from clvit.data.examples import Dataset, Examples, split_each_class
 from clvit.data.tasks import Task, cached
 from clvit.errors import UserError
@@ -38,7 +38,7 @@ _MOST_HELD_OUT = 20  # Of one class, in one addition.
 
 
 def learn(
-    before: Trained | None, config: ConfigDict, new: folders.Classes, scratch: Path
+    before: Trained | None, config: ConfigDict, new: labelled.Classes, scratch: Path
 ) -> tuple[Trained, Scores | None]:
     """Returns the model with the `new` images, and its scores on images that it held out.
 
@@ -48,7 +48,7 @@ def learn(
     first_columns = [
         name if model.columns.get(name or "") == k else None for k, name in enumerate(model.names)
     ]
-    examples = folders.as_examples(new, first_columns, images.Decoding.of(config))
+    examples = labelled.as_examples(new, first_columns, images.Decoding.of(config))
     _refuse_what_cannot_work(model, learner, examples)
     trains = any(isinstance(stage, Phase) for stage in learner.stages(_task(model, examples)))
     is_closed_form = config.head in heads.CLOSED_FORM

@@ -2,32 +2,31 @@
 
 import collections
 import dataclasses
-from pathlib import Path
 
 import numpy as np
 from jaxtyping import UInt8
 
 from clvit.data.examples import Examples
-from clvit.data.folders import Classes
+from clvit.data.labelled import Classes, ImageRef
 from clvit.lifecycle.saved import Trained
 from clvit.store import Arrays
 
 
 @dataclasses.dataclass(frozen=True)
-class News:
-    """What a folder holds for a model.
+class Triage:
+    """A source's images, sorted by what a model is to do with them.
 
     Attributes:
-        classes: The images to learn, by the name that the model has for their class.
+        new: The images to learn, by the name that the model has for their class.
         known: How many were learned before, or are copies of a new one.
         moved: Images that were learned as another class, with that class.
-        doubled: The files of each image that stands in several classes.
+        doubled: The names of each image that stands in several classes.
     """
 
-    classes: Classes
+    new: Classes
     known: int
-    moved: dict[Path, str]
-    doubled: list[list[Path]]
+    moved: dict[ImageRef, str]
+    doubled: list[list[str]]
 
 
 def digests_of(examples: Examples) -> UInt8[np.ndarray, "examples 16"]:
@@ -54,24 +53,24 @@ def present_names(model: Trained) -> dict[str, str]:
     return {old: name for old, column in model.columns.items() if (name := model.names[column])}
 
 
-def news(model: Trained | None, classes: Classes) -> News:
-    """Sorts a folder's images into those to learn and those to leave."""
+def triage(model: Trained | None, classes: Classes) -> Triage:
+    """Sorts a source's images into those to learn and those to leave."""
     learned, names = (learned_as(model), present_names(model)) if model else ({}, {})
-    places: dict[bytes, dict[Path, str]] = collections.defaultdict(dict)
-    for folder, files in classes.items():
-        for path, digest in files.items():
-            places[digest][path] = names.get(folder, folder)
+    copies: dict[bytes, list[tuple[ImageRef, str]]] = collections.defaultdict(list)
+    for given, images in classes.items():
+        for image in images:
+            copies[image.digest].append((image, names.get(given, given)))
     new: Classes = {}
     known, moved, doubled = 0, {}, []
-    for digest, own in places.items():
-        path, name = next(iter(own.items()))
-        if len(set(own.values())) > 1:
-            doubled.append(list(own))
+    for digest, own in copies.items():
+        image, name = own[0]
+        if any(other != name for _, other in own):
+            doubled.append([copy.name for copy, _ in own])
         elif digest not in learned:
-            new.setdefault(name, {})[path] = digest
+            new.setdefault(name, []).append(image)
             known += len(own) - 1
         elif learned[digest] == name:
             known += len(own)
         else:
-            moved[path] = learned[digest]
-    return News(new, known, moved, doubled)
+            moved[image] = learned[digest]
+    return Triage(new, known, moved, doubled)

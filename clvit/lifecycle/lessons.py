@@ -1,13 +1,16 @@
-"""One call of `learn`, from a folder to the model and an account of what it took in."""
+"""One call of `learn`, from a source to the model and an account of what it learned."""
 
 import dataclasses
 import logging
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
 from ml_collections import ConfigDict
 
 from clvit.config.loading import as_json, method_name
-from clvit.data import folders
+from clvit.data import names, reading
+from clvit.data.labelled import Source
 from clvit.errors import UserError
 from clvit.lifecycle import evaluation, learning, ledger, recipes
 from clvit.lifecycle.predictor import predictor_of
@@ -69,28 +72,33 @@ class Lesson:
 
 
 def teach(
-    before: Trained | None, recipe: ConfigDict, folder: Path, scratch: Path
+    before: Trained | None, recipe: ConfigDict, source: Source, scratch: Path
 ) -> tuple[Trained, Lesson]:
-    """Returns the model after learning what is new in `folder`. That may be `before` itself."""
-    train, test = folders.splits(folder)
-    listing = folders.list_classes(train)
-    if not before:
-        _refuse_a_level_too_high(train, listing.classes)
-    news = ledger.news(before, listing.classes)
-    _report(news)
-    counts = {name: len(files) for name, files in news.classes.items()}
-    known = {
+    """Learns what is new in `source` as one task. If nothing is, `before` itself comes back."""
+    reading.announce(source)
+    _warn_of_twins(before, sorted(source.train.classes))
+    listing = reading.list_images(source.train)
+    triage = ledger.triage(before, listing.classes)
+    _report_conflicts(triage)
+    counts = {name: len(images) for name, images in triage.new.items()}
+    improved = {
         name: counts.pop(name) for name in (before.classes if before else ()) if name in counts
     }
-    skipped = listing.skipped + len(news.moved) + sum(map(len, news.doubled))
-    lesson = Lesson(counts, known, news.known, skipped)
-    if not news.classes:
+    skipped = listing.skipped + len(triage.moved) + sum(map(len, triage.doubled))
+    lesson = Lesson(counts, improved, triage.known, skipped)
+    if not triage.new:
         if before:
             return before, lesson
-        raise UserError(f"Every image in {folder} stands in two classes. Keep each in one.")
+        raise UserError(f"Every image in {source.name} stands in two classes. Keep each in one.")
+    if not before and len(counts) == 1:
+        log.warning(
+            "The model will have only one class, %s, and so answer that for every image with "
+            "probability 1, until it learns a second.",
+            *counts,
+        )
 
     config = recipes.for_addition(recipe, [*counts.values()])
-    total = sum(map(len, news.classes.values()))
+    total = sum(map(len, triage.new.values()))
     log.info(
         "Learning %s images by %s on %s, under the %s head, on %s in %s.",
         f"{total:,}",
@@ -100,32 +108,39 @@ def teach(
         devices.describe(),
         networks.resolve_precision(config.precision),
     )
-    model, scores = learning.learn(before, config, news.classes, scratch)
-    change = f"learning {total:,} images from {folder.resolve().name}"
+    model, held_out = learning.learn(before, config, triage.new, scratch)
+    change = f"learning {total:,} images from {Path(source.name).resolve().name}"
     model = dataclasses.replace(model, config=as_json(recipe), change=change)
     lesson = dataclasses.replace(lesson, method=method_name(config))
-    if test:
+    if test := source.test:
         try:
-            return model, _scored(
-                lesson, evaluation.evaluate(predictor_of(model), test, model), f"images in {test}"
-            )
+            scores = evaluation.score(predictor_of(model), test, model)
         except UserError as error:  # The learning is good, whatever is wrong with these.
-            log.warning("%s was not scored: %s", test, error)
-    if not scores:
+            log.warning("%s was not scored: %s", test.name, error)
+        else:
+            return model, _scored(lesson, scores, f"images in {test.name}")
+    if not held_out:
         return model, lesson
-    covered = len(set(scores.truth.tolist()))
+    covered = len(set(held_out.truth.tolist()))
     return model, _scored(
-        lesson, scores, f"held-out images of {covered} of the {len(model.classes)} classes"
+        lesson, held_out, f"held-out images of {covered} of the {len(model.classes)} classes"
     )
 
 
-def _refuse_a_level_too_high(folder: Path, classes: folders.Classes) -> None:
-    places = [path.relative_to(folder).parts for own in classes.values() for path in own]
-    if len(classes) == 1 and min(map(len, places)) > 2 and len({one[1] for one in places}) > 1:
-        inner = folder / places[0][0]
-        raise UserError(
-            f"{folder} has one class, and that holds only folders. If those are the classes, give "
-            f"{inner}. Otherwise put an image directly in it."
+def _warn_of_twins(model: Trained | None, given: Sequence[str]) -> None:
+    """Names each new class that is spelled nearly as another. It may be meant, as A beside a."""
+    known = ledger.present_names(model) if model else {}
+    for name, other in names.twins(given, [*known]).items():
+        other = known.get(other, other)
+        merge = shlex.join(
+            ["clvit", "classes", "MODEL_DIR", "merge", other, name, f"--into={other}"]
+        )
+        log.warning(
+            "%r becomes a class of its own, beside %r. If they are one, stop and spell them alike, "
+            "or afterwards run: %s",
+            name,
+            other,
+            merge,
         )
 
 
@@ -139,12 +154,12 @@ def _scored(lesson: Lesson, scores: Scores, images: str) -> Lesson:
     )
 
 
-def _report(news: ledger.News) -> None:
-    for paths in news.doubled:
-        log.warning("Skipped one image that is in two classes: %s.", " and ".join(map(str, paths)))
-    for path, name in news.moved.items():
-        log.warning("Skipped %s, which has moved class: it was learned as %s.", path, name)
-    if news.moved:
+def _report_conflicts(triage: ledger.Triage) -> None:
+    for copies in triage.doubled:
+        log.warning("Skipped one image that is in two classes: %s.", " and ".join(copies))
+    for image, name in triage.moved.items():
+        log.warning("Skipped %s, which has moved class: it was learned as %s.", image.name, name)
+    if triage.moved:
         log.warning(
             "If a class has a new name, use `clvit classes MODEL_DIR rename`. To correct images, "
             "remove the class that they were learned as, and learn the folder again."
@@ -152,6 +167,4 @@ def _report(news: ledger.News) -> None:
 
 
 def _listed(counts: dict[str, int]) -> str:
-    shown = [f"{name} ({count:,})" for name, count in counts.items()][:_MOST_LISTED]
-    more = f" and {len(counts) - len(shown)} more" if len(counts) > len(shown) else ""
-    return ", ".join(shown) + more
+    return names.listed((f"{name} ({count:,})" for name, count in counts.items()), _MOST_LISTED)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float
 
-from clvit.data import images, scans
+from clvit.data import archives, images, scans
 from clvit.data.examples import Pixels
 from clvit.errors import UserError
 from clvit.lifecycle import exports, saved
@@ -28,15 +28,17 @@ def open_model(
 
 
 def require_paths(paths: Sequence[Path]) -> None:
-    """Raises if a path does not exist."""
-    if missing := [path for path in paths if not path.exists()]:
-        raise UserError(f"{missing[0]} does not exist. Give image files, or folders of them.")
+    """Raises if a path does not exist. One that leads into an archive is checked later."""
+    for path in paths:
+        if not archives.around(path):
+            _require(path)
 
 
 def embeddings(
     predictor: Predictor, paths: Sequence[Path]
 ) -> Iterator[tuple[Path, Float[np.ndarray, " width"]]]:
     """Streams the images at `paths` and under them. An unreadable one is named and skipped."""
+    paths = [*map(_require, archives.enter_all(paths))]
     named, skipped, count = set(paths), [], 0
 
     def load(path: Path) -> Pixels | None:
@@ -56,3 +58,9 @@ def embeddings(
         raise UserError(f"There is no image that can be read in {', '.join(map(str, paths[:3]))}.")
     if skipped:
         log.warning("%d file(s) were skipped.", len(skipped))
+
+
+def _require(path: Path) -> Path:
+    if not path.exists():
+        raise UserError(f"{path} does not exist. Give image files, folders or archives.")
+    return path

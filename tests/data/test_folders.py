@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from clvit.data import folders, images, scans, sources
+from clvit.data import images, reading, scans, sources
+from clvit.data.hints import Hints
 from clvit.data.images import Decoding
 from clvit.errors import UserError
 from tests.helpers import shared_data, write_images
@@ -52,22 +53,28 @@ def test_clutter_is_passed_over_and_broken_files_are_named(tmp_path, caplog):
     assert all(text in caplog.text for text in ("broken.jpg", "cut.PNG", "gone.jpg", "3 file(s)"))
 
 
-def test_links_are_followed_but_not_in_circles(tmp_path):
+def test_links_are_followed_but_not_in_circles(tmp_path, caplog):
     write_images(tmp_path, {"set/a": 2, "elsewhere": 3})
     (tmp_path / "set/b").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "set/a/again").symlink_to(tmp_path / "set/a")
-    assert [*map(len, folders.list_classes(tmp_path / "set").classes.values())] == [2, 3]
+    (tmp_path / "set/a/siblings").symlink_to("..")
+    (tmp_path / "set/a/all").symlink_to("../..")
+    (tmp_path / "set/itself").symlink_to(".")
+    listing = reading.list_images(reading.source_at(tmp_path / "set", Hints()).train)
+    assert {name: len(own) for name, own in listing.classes.items()} == {"a": 2, "b": 3}
+    for link in ("a/again", "a/siblings", "a/all", "itself"):
+        assert caplog.text.count(f"Passed over {tmp_path}/set/{link}: it links back") == 1
 
 
 def test_a_file_is_read_again_only_when_it_has_changed(tmp_path, monkeypatch):
     write_images(tmp_path, {"a": 2})
-    (before, _), decoded, decode = scans.scan(tmp_path), [], images.decode
+    (before, _), decoded, decode = scans.scan_folder(tmp_path), [], images.decode
     monkeypatch.setattr(
         images, "decode", lambda path, *rest: decoded.append(path.name) or decode(path, *rest)
     )
     (tmp_path / "a/0.png").unlink()
     shutil.copy2(tmp_path / "a/1.png", tmp_path / "a/0.png")
-    assert set(scans.scan(tmp_path)[0].values()) == {before[tmp_path / "a/1.png"]}
+    assert {image.digest for image in scans.scan_folder(tmp_path)[0]} == {before[1].digest}
     assert decoded == ["0.png"]
 
 

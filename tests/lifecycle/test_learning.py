@@ -208,5 +208,4 @@ def test_a_frozen_backbone_keeps_its_probes_and_counts_them_once(tmp_path):
 
 def test_a_folder_one_level_too_high(tmp_path):
     write_digits(tmp_path / "all" / "digits", dict.fromkeys("01", 2))
-    with pytest.raises(UserError, match=r"give .*all/digits\."):
-        small_model().learn(tmp_path / "all")
+    assert small_model().learn(tmp_path / "all").new_classes == {"0": 2, "1": 2}

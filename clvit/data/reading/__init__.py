@@ -1,0 +1,110 @@
+"""The one reader of labelled images, for `learn`, `evaluate` and benchmark runs.
+
+`source_at` and `source_in_memory` work out where the labels come from, without opening an image.
+`announce` tells the user, and `list_images` then checks the images of one split.
+"""
+
+import dataclasses
+import logging
+from collections.abc import Collection
+from pathlib import Path
+
+from clvit.data import archives, names, scans
+from clvit.data.hints import Hints
+from clvit.data.labelled import Classes, ImageRef, Source, Split
+from clvit.data.reading import discovery, layouts, sheets, tables
+from clvit.data.reading.in_memory import source_in_memory
+from clvit.errors import UserError
+
+__all__ = [
+    "Listing",
+    "announce",
+    "is_named_as_source",
+    "list_images",
+    "refuse_among_classes",
+    "source_at",
+    "source_in_memory",
+]
+
+log = logging.getLogger(__name__)
+
+MAX_CLASSES = 25_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Listing:
+    """The images of a split that decode, by class in the order of the names, and how many don't."""
+
+    classes: Classes
+    skipped: int
+
+
+def source_at(path: Path, hints: Hints, known: Collection[str] = ()) -> Source:
+    """Reads a folder, an archive or a table. A model's `known` classes help to settle a layout."""
+    path = archives.enter(path)
+    if path.is_dir():
+        return layouts.read(path, hints, known)
+    if not path.is_file() or not (sheets.is_named_as_table(path) or hints.is_for_table):
+        raise UserError(
+            f"{path} is not a folder, a zip or tar file, or a table "
+            f"({', '.join(sheets.SUFFIXES)}). {layouts.EXPECTED}"
+        )
+    if hints.layout not in ("auto", "table"):
+        raise UserError(f"{path} is a table, and the layout {hints.layout} is for a folder.")
+    return tables.read(path, discovery.lookup_for(path.parent, hints), hints)
+
+
+def is_named_as_source(path: Path) -> bool:
+    """Whether `path` ends as an archive or a table does."""
+    return archives.is_named_as_archive(path) or sheets.is_named_as_table(path)
+
+
+def refuse_among_classes(target: Path, source: Source) -> None:
+    """Raises if a new folder at `target` would be read as a class, or as a part of one."""
+    places = (place for own in source.train.classes.values() for place in own)
+    for parent in {place.parent for place in places if not isinstance(place, ImageRef)}:
+        if target.resolve().is_relative_to(parent.resolve()):
+            raise UserError(f"{target} would pass for a class of {parent}. Keep it outside.")
+
+
+def announce(source: Source) -> None:
+    """Logs how the source is read, and what is in doubt."""
+    classes = sorted(source.train.classes)
+    log.info("Reading %s. %d class(es): %s.", source.reading, len(classes), names.listed(classes))
+    for warning in source.warnings:
+        log.warning("%s", warning)
+
+
+def list_images(split: Split, only: Collection[str] = (), for_scoring: bool = False) -> Listing:
+    """Decodes each image once, and names those that fail.
+
+    If `only` names some classes, the others are left empty. A class with no image is an error,
+    unless the split is `for_scoring`.
+    """
+    if len(split.classes) > MAX_CLASSES:
+        raise UserError(
+            f"{split.name} has {len(split.classes):,} classes, and the limit is {MAX_CLASSES:,}. "
+            "Check that its folders or labels name classes, and not single images."
+        )
+    for warning in split.warnings:
+        log.warning("%s", warning)
+    classes: Classes = {}
+    skipped, empty = split.skipped, []
+    for name, places in sorted(split.classes.items()):
+        classes[name] = []
+        if only and name not in only:
+            continue
+        folders = [place for place in places if not isinstance(place, ImageRef)]
+        scanned = [*map(scans.scan_folder, folders)]
+        if single := [place for place in places if isinstance(place, ImageRef)]:
+            scanned.append(scans.scan(single, f"{split.name}/{name}"))
+        classes[name] = [image for found, _ in scanned for image in found]
+        skipped += sum(broken for _, broken in scanned)
+        if not classes[name]:
+            empty.append(folders[0] if folders else f"The class {name} of {split.name}")
+            del classes[name]
+    if empty and not (for_scoring and any(classes.values())):
+        raise UserError(f"{empty[0]} holds no images. {layouts.EXPECTED}")
+    if empty:
+        log.warning("Not scored, for lack of images: %s.", names.listed(empty, 10))
+    return Listing(classes, skipped)
