@@ -10,12 +10,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from clvit.errors import UserError
+from clvit.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from clvit.api import Evaluation, Lesson, Model, Prediction, load, run
 
 __all__ = ["Evaluation", "Lesson", "Model", "Prediction", "UserError", "load", "run"]
-__version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> Any:

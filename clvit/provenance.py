@@ -6,7 +6,7 @@ import importlib.metadata
 import platform
 from pathlib import Path
 
-import clvit
+from clvit.version import __version__
 
 _PACKAGES = ("arcl_jax", "clvit", "hc2d_jax")
 _LIBRARIES = (
@@ -27,7 +27,7 @@ _LIBRARIES = (
 @functools.cache
 def code_sha256() -> str:
     """Digests the source. It is the same in a checkout and in the wheel that was built from it."""
-    root, digest = Path(clvit.__file__).parents[1], hashlib.sha256()
+    root, digest = Path(__file__).parents[1], hashlib.sha256()
     for path in sorted(path for package in _PACKAGES for path in (root / package).rglob("*.py")):
         if path.parent.name != "configs":  # Only the wheel has them here.
             digest.update(path.relative_to(root).as_posix().encode() + path.read_bytes())
@@ -36,5 +36,5 @@ def code_sha256() -> str:
 
 def versions() -> dict[str, str]:
     """Returns the versions of clvit, Python and the libraries that shape results."""
-    own = {"clvit": clvit.__version__, "python": platform.python_version()}
+    own = {"clvit": __version__, "python": platform.python_version()}
     return own | {name: importlib.metadata.version(name) for name in _LIBRARIES}

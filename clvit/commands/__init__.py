@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
+from clvit import files
 from clvit.commands import (
     classes,
     evaluate,
@@ -42,16 +43,34 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         command, arguments = _parse(list(sys.argv[1:] if argv is None else argv))
         process.configure()
-        return command.run(arguments) or 0
+        status = command.run(arguments) or 0
+        sys.stdout.flush()  # At exit, a failure would be past our reach.
+        return status
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt as stop:
         print("Stopped. The same command goes on from the last save.", file=sys.stderr)
         return 128 + (stop.signal if isinstance(stop, Stopped) else signal.SIGINT)
-    except BrokenPipeError:  # As after `| head`. Python would complain again when it flushes.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # As after `| head`.
         return 128 + signal.SIGPIPE
+    except OSError as error:
+        if error.errno not in files.NO_ROOM:
+            raise
+        place = error.filename or "the output"
+        advice = "Make room, and repeat the command."
+        print(f"error: Cannot write {place}: {error.strerror}. {advice}", file=sys.stderr)
+        return 2
+    finally:
+        _drop_what_stdout_refuses()
+
+
+def _drop_what_stdout_refuses() -> None:
+    """Otherwise Python would try it again at exit, and complain."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _parse(argv: list[str]) -> tuple[ModuleType, argparse.Namespace]:

@@ -52,7 +52,8 @@ def write(predictor: Predictor, out: Path) -> list[str]:
 
 def is_export(path: Path) -> bool:
     """Whether `path` is a weights file, or a folder that has one and no model of ours."""
-    return path.is_file() or ((path / WEIGHTS).exists() and not workdir.has_save(path))
+    with files.reading(path):
+        return not workdir.has_save(path) and (path.is_file() or (path / WEIGHTS).exists())
 
 
 def read(path: Path) -> Predictor:

@@ -11,7 +11,6 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.ticker import MaxNLocator
 
-from clvit import files
 from clvit.reports import style
 from clvit.reports.runs import Variant
 from clvit.reports.style import Drawing
@@ -39,8 +38,7 @@ def comparisons(variants: Sequence[Variant], baseline: Variant | None) -> Iterat
 def losses(variant: Variant) -> Iterator[Drawing]:
     """Draws each loss term of each phase, for the variant's first run."""
     run = variant.runs[0]
-    record = run.beside("record.json")
-    logged = files.read_json(record)["run"]["losses"] if record else []
+    logged = run.losses()
     series: dict[tuple[str, str], dict[int, list[tuple[int, float]]]] = {}
     for entry in logged:
         terms = sorted(entry.keys() - {"task", "phase", "step", "loss", "grad_norm"})

@@ -4,19 +4,22 @@ import base64
 import dataclasses
 import io
 import itertools
+import json
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-import clvit
-from clvit import files
+from clvit import files, outputs
 from clvit.errors import UserError, did_you_mean
 from clvit.reports import figures, formats, pictures, style, tables
 from clvit.reports.runs import Protocol, Run, Variant, find, group
 from clvit.reports.style import Drawing
+from clvit.version import __version__
 
+_INDEX = "index.html"
 _WRITERS = {"md": formats.as_markdown, "csv": formats.as_csv, "tex": formats.as_latex}
 
 
@@ -32,51 +35,66 @@ def write_report(runs: Sequence[Run], out: Path, baseline: str = "") -> Path:
             f"--baseline={baseline} is none of: {'; '.join(labels)}."
             + did_you_mean(baseline, labels)
         )
-    with files.writing_to(out):
-        for folder in ("tables", "figures"):
-            (out / folder).mkdir(exist_ok=True)
-        (out / "index.html").write_bytes(_render(protocols, baseline, out).encode(errors="replace"))
-    return out / "index.html"
+    others: dict[str, bytes] = {}
+    page = _render(protocols, baseline, others)
+    page += f"\n<!-- files: {json.dumps(outputs.digests(others))} -->\n"
+    with files.reading(out):
+        older = _older_files(out, [*others])
+    outputs.replace(out, {_INDEX: page.encode(errors="replace")} | others, older)
+    return out / _INDEX
+
+
+def _older_files(out: Path, names: Sequence[str]) -> list[str]:
+    """Returns the files of the report that is in `out`, if there is one."""
+    page = files.read_if_there(out / _INDEX) or b""
+    if b"<title>clvit report</title>" not in page:
+        return []
+    if noted := re.search(rb"<!-- files: (\{.*\}) -->", page):
+        return [_INDEX, *outputs.unchanged(out, json.loads(noted[1]))]
+    return [_INDEX, *(name for name in names if (out / name).exists())]  # Release 0.1 noted none.
 
 
 def run_page(workdir: Path) -> Path:
     """Returns the path of a finished run's own page, which it writes if that is not there."""
     if (page := workdir / "report.html").exists():
         return page
-    runs = [dataclasses.replace(run, name=workdir.resolve().name) for run in find([workdir])]
+    runs = [dataclasses.replace(run, name=files.resolved(workdir).name) for run in find([workdir])]
     with files.writing_to(workdir):
         files.write_bytes(page, _render(group(runs)).encode(errors="replace"))
     return page
 
 
-def _render(protocols: Sequence[Protocol], baseline: str = "", out: Path | None = None) -> str:
+def _render(
+    protocols: Sequence[Protocol], baseline: str = "", out: dict[str, bytes] | None = None
+) -> str:
+    """Returns the page, and adds its tables and figures to `out` as files, by name."""
     sections = []
     with style.drawing():
         for number, protocol in enumerate(protocols, start=1):
             prefix = f"protocol{number}-" if len(protocols) > 1 else ""
             sections.append(_section(protocol, baseline, out, prefix))
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
-    return templates.get_template("page.html").render(sections=sections, version=clvit.__version__)
+    return templates.get_template("page.html").render(sections=sections, version=__version__)
 
 
-def _section(protocol: Protocol, label: str, out: Path | None, prefix: str) -> dict[str, Any]:
+def _section(
+    protocol: Protocol, label: str, out: dict[str, bytes] | None, prefix: str
+) -> dict[str, Any]:
     baseline = next((variant for variant in protocol.variants if variant.label == label), None)
     made = tables.tables(protocol, baseline)
-    if out:
+    if out is not None:
         for table, (suffix, write) in itertools.product(made, _WRITERS.items()):
-            path = out / "tables" / f"{prefix}{table.name}.{suffix}"
-            path.write_bytes(write(table).encode(errors="replace"))
+            out[f"tables/{prefix}{table.name}.{suffix}"] = write(table).encode(errors="replace")
     shown = []
     for drawing in _drawings(protocol.variants, baseline):
         png = io.BytesIO()
         drawing.figure.savefig(png, format="png")
-        if out:
-            stem = out / "figures" / f"{prefix}{drawing.name}"
-            stem.with_suffix(".png").write_bytes(png.getvalue())
+        if out is not None:
             drawing.figure.savefig(
                 pdf := io.BytesIO(), format="pdf", metadata={"CreationDate": None}
             )
-            stem.with_suffix(".pdf").write_bytes(pdf.getvalue())
+            stem = f"figures/{prefix}{drawing.name}"
+            out |= {f"{stem}.png": png.getvalue(), f"{stem}.pdf": pdf.getvalue()}
         shown.append(
             {
                 "name": prefix + drawing.name,

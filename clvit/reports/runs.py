@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from clvit import files, provenance, workdir
+from clvit import files, provenance, store, workdir
 from clvit.config import default_config, load_config
 from clvit.config.loading import OPERATIONAL, as_json, flatten
 from clvit.data import scans
@@ -52,6 +52,15 @@ class Run:
         path = self.path.with_name(name)
         return path if self.path.name == "results.json" and path.exists() else None
 
+    def losses(self) -> list[dict[str, Any]]:
+        """Returns the loss terms that its workdir's record holds, if that is there and whole."""
+        try:
+            record = store.Store(self.path.parent).record() if self.beside(store.RECORD) else None
+        except store.Damaged as damage:
+            log.warning("%s Its losses are left out.", damage)
+            return []
+        return record["run"]["losses"] if record else []
+
 
 @dataclasses.dataclass(frozen=True)
 class Variant:
@@ -82,7 +91,7 @@ def find(paths: Sequence[Path]) -> list[Run]:
         runs = [run for file in _candidates(path) if (run := _read(file))]
         if not runs:
             log.warning("Left out %s, which holds no finished run.", path)
-        found |= {run.path.resolve(): run for run in runs}
+        found |= {files.resolved(run.path): run for run in runs}
     if not found:
         raise UserError(
             "There is no finished run to report. Repeat a run's command to finish it, "
@@ -112,7 +121,7 @@ def _candidates(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
         if path.suffix == ".json":
             yield path
     elif not (path / workdir.MARK).exists():
-        if (real := path.resolve()) not in above:
+        if (real := files.resolved(path)) not in above:
             for child in scans.children(path):
                 yield from _candidates(child, (*above, real))
     elif (path / "results.json").exists():

@@ -82,6 +82,10 @@ class Store:
         live = {id(leaf) for flat in flats.values() for leaf in flat.values()}
         self._digests = {key: pair for key, pair in self._digests.items() if key in live}
 
+    def has_two_versions(self) -> bool:
+        """Whether `PREVIOUS` exists and is more than a copy of `RECORD`."""
+        return self._content(PREVIOUS) not in (None, self._content(RECORD))
+
     def restore_previous(self) -> None:
         """Swaps the two commits. The newest may be damaged; the other must not be."""
         previous, content = self.record(PREVIOUS), self._content(PREVIOUS)
