@@ -6,10 +6,17 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
 
 OUT ?= runs/bench.json
+# The build of JAX for this machine: cpu, cuda12, cuda13 or tpu.
+ifndef ACCELERATOR
+ACCELERATOR := $(shell $(PYTHON) -I clvit/commands/accelerators.py)
+endif
+JAX := $(VENV)/.installed-jax-$(ACCELERATOR)
 
-.PHONY: bench demo test test-all test-slow lint format lock
+.PHONY: bench demo install test test-all test-slow lint format lock
 
-demo: $(VENV)/.installed
+install: $(JAX)
+
+demo: $(JAX)
 	$(BIN)/python main.py --config=configs/demo.py
 
 test: $(VENV)/.installed-dev
@@ -44,9 +51,12 @@ $(VENV)/.installed: requirements.txt
 	$(BIN)/python -m pip install --quiet --requirement=requirements.txt
 	@touch $@
 
-$(VENV)/.installed-bench: benchmarks/requirements.txt $(VENV)/.installed
-	$(BIN)/python -m pip install --quiet --requirement=benchmarks/requirements.txt \
-	    $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),'jax[cuda13]')
+$(JAX): $(VENV)/.installed
+	$(if $(filter-out cpu,$(ACCELERATOR)),$(BIN)/python -m pip install --requirement=requirements.txt 'jax[$(ACCELERATOR)]')
+	@touch $@
+
+$(VENV)/.installed-bench: benchmarks/requirements.txt $(JAX)
+	$(BIN)/python -m pip install --quiet --requirement=benchmarks/requirements.txt
 	@touch $@
 
 $(VENV)/.installed-dev: requirements-dev.txt $(VENV)/.installed

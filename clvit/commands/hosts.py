@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from clvit.commands import accelerators, process
 from clvit.errors import UserError
 
 
@@ -27,6 +28,11 @@ def join(arguments: argparse.Namespace) -> None:
 
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM for itself.
     jax.distributed.initialize(**settings)
+    # Only process 0 writes compiled programs, and JAX needs all to read the same ones. Our
+    # folder may be each host's own.
+    is_ours = jax.config.jax_compilation_cache_dir == str(process.compiled_programs())
+    if is_ours and jax.process_count() > 1:
+        jax.config.update("jax_enable_compilation_cache", False)
     if jax.process_index():
         logging.getLogger("clvit").setLevel(logging.ERROR)
 
@@ -51,7 +57,7 @@ def find(arguments: argparse.Namespace, environment: Mapping[str, str]) -> dict[
             "num_processes": tasks,
             "local_device_ids": _slurm_gpus(environment, tasks),
         }
-    return {} if _has_tpu(environment) else None
+    return {} if _has_tpu(environment) and not _is_one_tpu_host(environment) else None
 
 
 def _slurm_gpus(environment: Mapping[str, str], tasks: int) -> list[int] | None:
@@ -66,7 +72,18 @@ def _slurm_gpus(environment: Mapping[str, str], tasks: int) -> list[int] | None:
 
 
 def _has_tpu(environment: Mapping[str, str]) -> bool:
-    """On a TPU VM, JAX asks the platform how many hosts there are, and one is a valid answer."""
     is_allowed = "tpu" in (environment.get("JAX_PLATFORMS") or "tpu")
-    chips = [*Path("/dev").glob("accel[0-9]*"), *Path("/dev").glob("vfio/[0-9]*")]
-    return is_allowed and bool(chips) and importlib.util.find_spec("libtpu") is not None
+    return is_allowed and accelerators.has_tpu() and importlib.util.find_spec("libtpu") is not None
+
+
+def _is_one_tpu_host(environment: Mapping[str, str]) -> bool:
+    """Reads the variables as JAX does, which would wait 300 s for Kaggle's host, called "local".
+
+    Where none is set, as on a plain TPU VM, JAX asks the platform, and one host is a valid answer.
+    """
+    if int(environment.get("MEGASCALE_NUM_SLICES") or 1) > 1:
+        return False
+    hosts = environment.get("TPU_PROCESS_ADDRESSES", environment.get("TPU_WORKER_HOSTNAMES"))
+    if hosts is not None:
+        return "," not in hosts
+    return "TPU_SKIP_MDS_QUERY" in environment or environment.get("TPU_PROCESS_BOUNDS") == "1,1,1"

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import importlib.util
 import io
 import logging
 import os
@@ -130,6 +131,7 @@ def _prepare(name: str) -> str:
     except Exception as error:
         raise _failed_to_prepare(name, error) from error
     _feature_keys(builder.info)  # Refuse the wrong kind of set before downloading it.
+    _refuse_without_archives(name, builder, data_dir / "downloads" / "manual")
     log.info("Preparing %s in %s. This happens once.", name, data_dir)
     try:
         with files.locked(data_dir / builder.name):
@@ -139,6 +141,23 @@ def _prepare(name: str) -> str:
     except Exception as error:  # Each builder is other people's code, and fails in its own way.
         raise _failed_to_prepare(name, error) from error
     return builder.data_dir
+
+
+def _refuse_without_archives(name: str, builder: tfds.core.DatasetBuilder, folder: Path) -> None:
+    """Names at once all that a set such as ImageNet needs. tfds would fail for each in turn."""
+    if not (instructions := builder.MANUAL_DOWNLOAD_INSTRUCTIONS) or any(folder.glob("*")):
+        return
+    lines = [
+        f"tfds cannot download {name}. The simplest way is a plain folder, with train/<class>/ "
+        "and val/<class>/: --config.data.source=PATH.",
+        "If tfds has prepared it elsewhere, set TFDS_DATA_DIR. To prepare it here:",
+        f"  {' '.join(instructions.split()).replace('manual_dir', str(folder))}",
+    ]
+    if str(folder) not in lines[-1]:
+        lines.append(f"  The files go in {folder}.")
+    if importlib.util.find_spec("tensorflow") is None:
+        lines.append("  It needs TensorFlow too. In clvit's checkout: pip install '.[tensorflow]'")
+    raise UserError("\n".join(lines))
 
 
 def _failed_to_prepare(name: str, error: Exception) -> UserError:

@@ -1,4 +1,5 @@
 import concurrent.futures
+import importlib.util
 import io
 import json
 import time
@@ -135,3 +136,12 @@ def test_runs_that_start_together_build_an_index_once(tmp_path):
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         seen = pool.map(lambda _: files.build_once(tmp_path / "index", build).read_text(), range(4))
     assert (list(seen), len(builds)) == (["whole"] * 4, 1)
+
+
+def test_all_that_imagenet_needs_is_said_in_one_message(cache):
+    with pytest.raises(UserError) as refusal:
+        sources.load("imagenet2012", Decoding(16))
+    needs = ["data.source=PATH", "ILSVRC2012_img_train.tar", "ILSVRC2012_img_val.tar"]
+    needs += [str(cache / "tfds/downloads/manual")]
+    needs += [] if importlib.util.find_spec("tensorflow") else ["'.[tensorflow]'"]
+    assert [need for need in needs if need not in str(refusal.value)] == []

@@ -4,6 +4,8 @@ import argparse
 import contextlib
 import signal
 import socket
+import sys
+from unittest import mock
 
 import jax
 import numpy as np
@@ -11,6 +13,7 @@ import pytest
 
 from clvit import files
 from clvit.commands import hosts
+from clvit.commands.process import compiled_programs
 from clvit.data.examples import Examples
 from clvit.data.streams import Pool, Sampling, Share
 from clvit.errors import UserError
@@ -128,3 +131,32 @@ def test_slurms_gpus_are_all_used(nodes, local, more, gpus):
 def test_flags_come_together():
     with pytest.raises(UserError, match="need all of"):
         hosts.find(argparse.Namespace(coordinator=None, num_processes=2, process_id=0), JOB)
+
+
+@pytest.mark.parametrize(
+    ("environment", "joins"),
+    [
+        ({"TPU_PROCESS_ADDRESSES": "local", "TPU_WORKER_HOSTNAMES": "localhost"}, False),  # Kaggle.
+        ({"TPU_PROCESS_ADDRESSES": "localhost:8476", "TPU_WORKER_HOSTNAMES": "a,b"}, False),
+        ({"TPU_WORKER_HOSTNAMES": "localhost"}, False),
+        ({"TPU_SKIP_MDS_QUERY": "1"}, False),
+        ({"TPU_PROCESS_BOUNDS": "1,1,1"}, False),
+        ({"TPU_WORKER_HOSTNAMES": "a,b"}, True),
+        ({"TPU_WORKER_HOSTNAMES": "a", "MEGASCALE_NUM_SLICES": "2"}, True),
+        ({}, True),
+    ],
+)
+def test_one_tpu_host_joins_no_cluster(monkeypatch, environment, joins):
+    monkeypatch.setattr(hosts, "_has_tpu", lambda environment: True)
+    assert hosts.find(NO_FLAGS, environment) == ({} if joins else None)
+
+
+@pytest.mark.parametrize(("is_chosen", "count"), [(False, 2), (True, 2), (False, 1)])
+def test_several_hosts_keep_compiled_programs_only_where_the_user_says(is_chosen, count):
+    fake = mock.Mock(process_count=lambda: count, process_index=lambda: 0)
+    folder = "/shared/compiled" if is_chosen else str(compiled_programs())
+    fake.config.jax_compilation_cache_dir = folder
+    with mock.patch.dict(sys.modules, jax=fake), mock.patch.object(hosts, "find", return_value={}):
+        hosts.join(NO_FLAGS)
+    is_off = mock.call("jax_enable_compilation_cache", False) in fake.config.update.call_args_list
+    assert is_off == (count > 1 and not is_chosen)
