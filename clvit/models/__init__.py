@@ -1,1 +1,5 @@
-"""The networks, in Flax Linen."""
+"""The networks, in Flax Linen. A method of your own may add these adapters to its model."""
+
+from clvit.models.adapters import Bottleneck, LoRA, Prefix, with_adapters
+
+__all__ = ["Bottleneck", "LoRA", "Prefix", "with_adapters"]

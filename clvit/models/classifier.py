@@ -1,6 +1,10 @@
 """A backbone and a head, cut where the learners need to freeze and share."""
 
 import dataclasses
+import functools
+import operator
+import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import flax.linen as nn
@@ -12,6 +16,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PyTree, UInt8
 from ml_collections import ConfigDict
 
 from clvit.models import convit, layers, task_tokens, vit
+from clvit.models.adapting import Adapter
 from clvit.models.layers import ClassAttention, Features, Seeds, Tokens
 from clvit.models.pretrained import Pretrained
 
@@ -58,6 +63,21 @@ class Classifier(nn.Module):
     def class_tokens(self) -> int:
         """How many tokens read the patches in the last block."""
         return self.readout.count if isinstance(self.readout, task_tokens.Readout) else 1
+
+    @property
+    def prefix_tokens(self) -> int:
+        """How many tokens stand before the patches in `attention_maps`."""
+        return self.encoder.spec.prefix_tokens
+
+    @property
+    def qkv_kernels(self) -> tuple[str, ...]:
+        """The path of each block's [Wq Wk Wv], if its blocks take adapters and ARCL's attention."""
+        return tuple(f"{block}/qkv_kernel" for block in self.encoder.spec.blocks)
+
+    @property
+    def adapters(self) -> tuple[Adapter, ...]:
+        """Those that `with_adapters` gave it."""
+        return self.encoder.spec.adapters
 
     @nn.nowrap
     def using(self, params: PyTree) -> "Classifier":
@@ -141,8 +161,28 @@ def initial_params(model: Classifier, seed: int, pretrained: Pretrained | None =
     key = jax.random.key(seed)
     if pretrained:
         head = model.head.init(key, jnp.zeros((1, model.head.width)))["params"]
-        return pretrained.params | {"head": jax.device_get(head)}
+        return with_adapter_params(pretrained.params | {"head": jax.device_get(head)}, model, seed)
     # It runs once, so optimising it would only cost time.
     init = jax.jit(model.init, compiler_options={"xla_backend_optimization_level": 0})
     pixels = np.zeros((1, model.image_size, model.image_size, 3), np.uint8)
     return jax.device_get(init(key, pixels, 1)["params"])
+
+
+def with_adapter_params(params: PyTree, model: Classifier, seed: int) -> PyTree:
+    """Returns `params`, with fresh ones for those of the model's adapters that have none yet."""
+    params = jax.tree.map(lambda leaf: leaf, params)  # The copy's dicts are changed.
+    for adapter, layer, block in adapted_blocks(model, params):
+        if adapter.name not in block.setdefault("adapters", {}):
+            # By name, so that one adapter's values do not depend on which others there are.
+            place = zlib.crc32(f"{adapter.name}/{layer}".encode())
+            key = jax.random.fold_in(jax.random.key(seed), place)
+            block["adapters"][adapter.name] = jax.device_get(adapter.draw(key, model.head.width))
+    return params
+
+
+def adapted_blocks(model: Classifier, params: PyTree) -> Iterator[tuple[Adapter, int, PyTree]]:
+    """Yields each adapter with each block that it is in: that block's number and parameters."""
+    for adapter in model.adapters:
+        for layer, path in enumerate(model.encoder.spec.blocks):
+            if adapter.is_in(layer):
+                yield adapter, layer, functools.reduce(operator.getitem, path.split("/"), params)

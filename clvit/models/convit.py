@@ -6,6 +6,7 @@ The residual stream, the norms and every softmax are float32; `dtype` is that of
 import dataclasses
 import functools
 import math
+from typing import ClassVar
 
 import einops
 import flax.linen as nn
@@ -30,9 +31,14 @@ class Spec:
     depth: int
     mlp_ratio: int
     drop_path: float
-    stem: str = "linear"
+    stem: str
     dtype: DTypeLike = jnp.float32
     remat: bool = False
+
+    # Its blocks are not the ViT's, so neither adapters nor another attention routine fit them.
+    blocks: ClassVar[tuple[str, ...]] = ()
+    adapters: ClassVar[tuple[()]] = ()
+    prefix_tokens: ClassVar[int] = 1
 
 
 def patch_offsets(side: int) -> Float[np.ndarray, "queries keys 3"]:

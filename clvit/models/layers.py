@@ -15,6 +15,8 @@ from clvit.models.products import product
 
 Images = Float[Array, "batch side side 3"]
 Tokens = Float[Array, "batch tokens width"]
+# All tokens of a batch as one matrix, on which dense layers are fastest.
+Rows = Float[Array, "rows width"]
 Features = Float[Array, "batch features"]
 # From each class token to the patches alone, in the last block. Only DyTox has several.
 ClassAttention = Float[Array, "batch class_tokens heads patches"]

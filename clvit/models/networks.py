@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from ml_collections import ConfigDict
 
 from clvit.errors import UserError
-from clvit.models import classifier, convit, task_tokens, vit
+from clvit.models import adapters, classifier, convit, self_attention, task_tokens, vit
 from clvit.models.classifier import Classifier, Head
 
 Network = dict[str, Any]
-_HOW = ("dtype", "attention", "fused_attention", "remat")  # How a spec is computed is not stored.
+# How a spec is computed is not stored, and its adapters are stored beside it.
+_NOT_SIZES = ("dtype", "attention", "fused_attention", "remat", "adapters")
 
 
 def resolve_precision(precision: str) -> str:
@@ -34,17 +35,30 @@ def for_training(model: Classifier, config: ConfigDict) -> Classifier:
 def describe(model: Classifier) -> Network:
     """Returns all that `build` needs, as JSON holds it."""
     spec, head = model.encoder.spec, model.head
-    names = (field.name for field in dataclasses.fields(spec))
+    if getattr(spec, "attention", self_attention.plain) is not self_attention.plain:
+        raise UserError(
+            "A model with an attention routine of its own cannot be saved, because a saved model "
+            "names no code.\nUse the routine inside the loss alone, as ARCL does, or an adapter."
+        )
     task_sizes = list(head.task_sizes) if isinstance(head, task_tokens.Heads) else []
-    return {
+    network = {
         "kind": "vit" if isinstance(spec, vit.Spec) else "convit",
-        "spec": {name: getattr(spec, name) for name in names if name not in _HOW},
+        "spec": _sizes(spec),
         "columns": head.classes if isinstance(head, Head) else sum(task_sizes),
         "task_tokens": task_sizes,
         "image_size": model.image_size,
         "mean": list(model.mean),
         "std": list(model.std),
     }
+    if model.adapters:
+        network["adapters"] = [adapters.describe(adapter) for adapter in model.adapters]
+    return network
+
+
+def _sizes(spec: Any) -> dict[str, Any]:
+    """An optional part is named only where it is used, so a new one changes no description."""
+    fields = (field for field in dataclasses.fields(spec) if field.name not in _NOT_SIZES)
+    return {f.name: value for f in fields if (value := getattr(spec, f.name)) != f.default}
 
 
 def build(network: Network, precision: str) -> Classifier:
@@ -60,5 +74,6 @@ def build(network: Network, precision: str) -> Classifier:
         tuple(network["mean"]),
         tuple(network["std"]),
     )
+    model = adapters.with_adapters(model, *map(adapters.build, network.get("adapters", ())))
     sizes = tuple(network["task_tokens"])
     return classifier.with_task_tokens(model, sizes) if sizes else model

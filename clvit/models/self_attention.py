@@ -1,7 +1,8 @@
-"""The ViT's own attention routines. ARCL's has the same arguments."""
+"""The ViT's own attention routines. ARCL puts another in the place of `plain`."""
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import einops
 import jax
@@ -18,27 +19,28 @@ Keys = Float[Array, "batch keys heads depth"]
 Attend = Callable[[Array, Array, Array], Array]
 
 
-def plain(
-    layer: int,
-    x: Tokens,
-    kernel: Kernel,
-    bias: Bias,
-    *,
-    num_heads: int,
-    queries: int | None = None,
-    attend: Attend | None = None,
-) -> Float[Array, "batch queries width"]:
-    """Self-attention before the output projection, for the first `queries` tokens or for all."""
-    q, k, v = project(x, kernel, bias, num_heads, queries)
+class QKV(NamedTuple):
+    """What attends. The queries may be those of the first tokens alone."""
+
+    query: Queries
+    key: Keys
+    value: Keys
+
+
+# Returns the part of a block's `QKV` that is linear in its kernel, for another kernel. No gradient
+# reaches the tokens through it.
+Reproject = Callable[[Array], QKV]
+
+
+def plain(layer: int, qkv: QKV, reproject: Reproject, attend: Attend | None) -> Queries:
+    """Softmax attention, or `attend` if there is one. Other routines need the other arguments."""
     if attend:
-        return einops.rearrange(attend(q, k, v), "b n h d -> b n (h d)")
-    mixed = softmax(scores(q, k)).astype(v.dtype) @ v.swapaxes(1, 2)
-    return einops.rearrange(mixed, "b h n d -> b n (h d)")
+        return attend(*qkv)
+    weights = softmax(scores(qkv.query, qkv.key)).astype(qkv.value.dtype)
+    return (weights @ qkv.value.swapaxes(1, 2)).swapaxes(1, 2)
 
 
-def project(
-    x: Tokens, kernel: Kernel, bias: Bias, heads: int, queries: int | None
-) -> tuple[Queries, Keys, Keys]:
+def project(x: Tokens, kernel: Kernel, bias: Bias, heads: int, queries: int | None) -> QKV:
     """Returns the queries of the first `queries` tokens, or of all, and all keys and values."""
 
     def dense(x: Array, columns: slice) -> Array:
@@ -50,8 +52,7 @@ def project(
         qkv = jnp.split(dense(x, slice(None)), 3, axis=-1)
     else:
         qkv = [dense(x[:, :queries], slice(width)), *jnp.split(dense(x, slice(width, None)), 2, -1)]
-    q, k, v = (einops.rearrange(part, "b n (h d) -> b n h d", h=heads) for part in qkv)
-    return q, k, v
+    return QKV(*(einops.rearrange(part, "b n (h d) -> b n h d", h=heads) for part in qkv))
 
 
 def scores(query: Queries, key: Keys) -> Float[Array, "batch heads queries keys"]:
@@ -60,15 +61,18 @@ def scores(query: Queries, key: Keys) -> Float[Array, "batch heads queries keys"
     return jnp.einsum("bhqd,bhkd->bhqk", query, key, preferred_element_type=jnp.float32)
 
 
-def fused(query: Keys, key: Keys, value: Keys) -> Keys:
+def fused(query: Queries, key: Keys, value: Keys) -> Queries:
     """Attends by cuDNN's kernel on a GPU, which keeps no matrix of tokens by tokens."""
-    batch, tokens = query.shape[:2]
     # Its backward pass takes even lengths only, and a ViT's class token makes them odd.
-    padding = (0, 0), (0, tokens % 2), (0, 0), (0, 0)
-    lengths = jnp.full(batch, tokens, jnp.int32)
+    even = (lengthened(x, x.shape[1] + x.shape[1] % 2) for x in (query, key, value))
     return jax.nn.dot_product_attention(
-        *(jnp.pad(x, padding) for x in (query, key, value)),
-        query_seq_lengths=lengths,
-        key_value_seq_lengths=lengths,
+        *even,
+        query_seq_lengths=jnp.full(len(query), query.shape[1], jnp.int32),
+        key_value_seq_lengths=jnp.full(len(key), key.shape[1], jnp.int32),
         implementation="cudnn" if jax.default_backend() == "gpu" else "xla",
-    )[:, :tokens]
+    )[:, : query.shape[1]]
+
+
+def lengthened(x: Keys, tokens: int) -> Float[Array, "batch tokens heads depth"]:
+    """Appends zeros, up to that many tokens."""
+    return jnp.pad(x, ((0, 0), (0, tokens - x.shape[1]), (0, 0), (0, 0)))

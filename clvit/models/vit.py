@@ -1,20 +1,24 @@
-"""A standard Vision Transformer, for pretrained weights.
+"""A Vision Transformer, with the optional parts that the pretrained families need.
 
 The residual stream, the norms and the softmax are float32; `dtype` is that of the products.
 """
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable
 
 import einops
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
-from clvit.models import layers, self_attention
-from clvit.models.layers import ClassAttention, Features, Images, Seeds, Tokens, small_normal
+from clvit.models import layers, rotary, self_attention
+from clvit.models.adapting import Adapter
+from clvit.models.layers import ClassAttention, Features, Images, Rows, Seeds, Tokens, small_normal
+from clvit.models.self_attention import QKV
 
 # Takes the arguments of `self_attention.plain`.
 AttentionFn = Callable[..., Array]
@@ -31,7 +35,17 @@ ACTIVATIONS = {
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
-    """A ViT's size and parts. `depth` counts all blocks. From `dtype` on, it is how to compute."""
+    """A ViT's size and parts. From `dtype` on, it is how to compute.
+
+    Attributes:
+        depth: The number of blocks, the last one included.
+        hidden: The MLP's width.
+        class_token: Whether one leads the tokens. Without it, the family's readout pools them.
+        registers: How many learned tokens follow it. They have no position.
+        rope_theta: The base of rotary positions. With 0, positions are learned.
+        pre_norm: Whether a norm comes before the first block.
+        gated: Whether the MLP multiplies its activation by a second projection, as SwiGLU does.
+    """
 
     patch_size: int
     width: int
@@ -41,53 +55,128 @@ class Spec:
     activation: str
     epsilon: float
     layer_scale: bool
+    class_token: bool = True
+    registers: int = 0
+    rope_theta: float = 0.0
+    pre_norm: bool = False
+    gated: bool = False
+    adapters: tuple[Adapter, ...] = ()
     dtype: DTypeLike = jnp.float32
     attention: AttentionFn = self_attention.plain
     fused_attention: bool = False
     remat: bool = False
 
+    @property
+    def prefix_tokens(self) -> int:
+        """How many tokens stand before the patches."""
+        return self.class_token + self.registers
+
+    @property
+    def blocks(self) -> tuple[str, ...]:
+        """The path of each block's parameters."""
+        return (*(f"encoder/block{layer}" for layer in range(self.depth - 1)), "readout/block")
+
+
+def mlp(spec: Spec) -> layers.Mlp:
+    """Returns a block's MLP. A gated one has both projections in one matrix, the gate's first."""
+    activation = ACTIVATIONS[spec.activation]
+
+    def gated(both: Array) -> Array:
+        gate, value = jnp.split(both, 2, axis=-1)
+        return activation(gate) * value
+
+    hidden, function = (2 * spec.hidden, gated) if spec.gated else (spec.hidden, activation)
+    return layers.Mlp(hidden, spec.dtype, function, name="mlp")
+
 
 class Block(nn.Module):
-    """A pre-norm block. In the last one, only the class token attends and goes on."""
+    """A pre-norm block. If `class_only`, only the class token attends and goes on."""
 
     spec: Spec
     layer: int
+    class_only: bool = False
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "rows width"], batch: int
+        self, x: Rows, batch: int
     ) -> tuple[Float[Array, "kept_rows width"], ClassAttention]:
-        spec = self.spec
+        spec, adapters = self.spec, self._adapters()
         norm = functools.partial(nn.LayerNorm, epsilon=spec.epsilon, dtype=spec.dtype)
-        kernel = self.param("qkv_kernel", small_normal, (spec.width, 3 * spec.width))
-        bias = self.param("qkv_bias", nn.initializers.zeros, (3 * spec.width,))
         normed = norm(name="norm1")(x).reshape(batch, -1, spec.width)
-        inputs = normed, kernel.astype(spec.dtype), bias.astype(spec.dtype)
-        queries = 1 if self.layer == spec.depth - 1 else None
-        attend = self_attention.fused if spec.fused_attention and not queries else None
-        mixed = spec.attention(
-            self.layer, *inputs, num_heads=spec.heads, queries=queries, attend=attend
-        )
-
-        # The routine keeps its probabilities to itself. XLA drops these lines unless their results
-        # are used, and then shares the projection with it.
-        q, k, _ = self_attention.project(*inputs, spec.heads, queries)
-        over_patches = nn.softmax(self_attention.scores(q[:, :1], k[:, 1:])).swapaxes(1, 2)
-        if self.is_mutable_collection("intermediates"):
-            q = self_attention.project(*inputs, spec.heads, None)[0]
-            self.sow("intermediates", "attention", nn.softmax(self_attention.scores(q, k)))
-
-        if queries:
+        mixed, attention = self._attend(normed, adapters)
+        if self.class_only:
             x = x.reshape(normed.shape)[:, 0]
         out = layers.dense(spec.width, dtype=spec.dtype, name="out")
         x += self._scaled("scale1", out(mixed.reshape(x.shape)))
-        mlp = layers.Mlp(spec.hidden, spec.dtype, ACTIVATIONS[spec.activation], name="mlp")
-        return x + self._scaled("scale2", mlp(norm(name="norm2")(x))), over_patches
+        branch = self._scaled("scale2", mlp(spec)(norm(name="norm2")(x)))
+        for adapter, own in adapters:
+            branch = adapter.beside_mlp(own, x, branch)
+        return x + branch, attention
 
-    def _scaled(self, name: str, branch: Float[Array, "rows width"]) -> Float[Array, "rows width"]:
+    def _attend(
+        self, normed: Tokens, adapters: list[tuple[Adapter, PyTree]]
+    ) -> tuple[self_attention.Queries, ClassAttention]:
+        spec, queries = self.spec, 1 if self.class_only else None
+        kernel = self.param("qkv_kernel", small_normal, (spec.width, 3 * spec.width))
+        bias = self.param("qkv_bias", nn.initializers.zeros, (3 * spec.width,))
+        kernel, bias = kernel.astype(spec.dtype), bias.astype(spec.dtype)
+
+        def project(queries: int | None) -> QKV:
+            qkv = self_attention.project(normed, kernel, bias, spec.heads, queries)
+            for adapter, own in adapters:
+                qkv = adapter.projected(own, normed, qkv)
+            return _positioned(qkv, spec)
+
+        attending = project(queries)
+        for adapter, own in adapters:
+            attending = adapter.extended(own, attending)
+
+        def reproject(other: Array) -> QKV:
+            inputs = jax.lax.stop_gradient(normed), other.astype(spec.dtype), jnp.zeros_like(bias)
+            qkv = _positioned(self_attention.project(*inputs, spec.heads, queries), spec)
+            return QKV(*map(self_attention.lengthened, qkv, (x.shape[1] for x in attending)))
+
+        attend = self_attention.fused if spec.fused_attention and not self.class_only else None
+        if "kernel" in inspect.signature(spec.attention).parameters:  # It projects for itself.
+            assert not adapters and not spec.rope_theta
+            options = {"num_heads": spec.heads, "queries": queries, "attend": attend}
+            mixed = spec.attention(self.layer, normed, kernel, bias, **options)
+            mixed = mixed.reshape(attending.query.shape)
+        else:
+            mixed = spec.attention(self.layer, attending, reproject, attend)
+
+        # The routine keeps its probabilities to itself. XLA drops these lines unless their results
+        # are used, and then shares the projection with it.
+        q, k, _ = project(queries)
+        over_patches = nn.softmax(self_attention.scores(q[:, :1], k[:, spec.prefix_tokens :]))
+        if self.is_mutable_collection("intermediates"):
+            among_tokens = nn.softmax(self_attention.scores(project(None).query, k))
+            self.sow("intermediates", "attention", among_tokens)
+        return mixed, over_patches.swapaxes(1, 2)
+
+    def _adapters(self) -> list[tuple[Adapter, PyTree]]:
+        """Returns this block's adapters, each with its parameters."""
+        if not (here := [one for one in self.spec.adapters if one.is_in(self.layer)]):
+            return []
+
+        def draw(key: Array) -> PyTree:
+            keys = zip(here, jax.random.split(key, len(here)), strict=True)
+            return {adapter.name: adapter.draw(own, self.spec.width) for adapter, own in keys}
+
+        params = self.param("adapters", draw)
+        return [(adapter, params[adapter.name]) for adapter in here]
+
+    def _scaled(self, name: str, branch: Rows) -> Rows:
         if not self.spec.layer_scale:
             return branch
         return branch * self.param(name, nn.initializers.ones, (self.spec.width,))[None]
+
+
+def _positioned(qkv: QKV, spec: Spec) -> QKV:
+    if not spec.rope_theta:
+        return qkv
+    query, key = (rotary.rotated(x, spec.prefix_tokens, spec.rope_theta) for x in qkv[:2])
+    return QKV(query, key, qkv.value)
 
 
 class Encoder(nn.Module):
@@ -98,24 +187,38 @@ class Encoder(nn.Module):
     @nn.compact
     def __call__(self, images: Images, seeds: Seeds = None) -> Tokens:
         spec, batch = self.spec, len(images)
-        embed = nn.Dense(spec.width, dtype=spec.dtype, name="embed")
-        patches = embed(layers.to_patches(images, spec.patch_size)).reshape(batch, -1, spec.width)
-        class_token = self.param("class_token", small_normal, (spec.width,))
-        x = jnp.concatenate([einops.repeat(class_token, "w -> b 1 w", b=batch), patches], axis=1)
-        x = (x + self.param("positions", small_normal, x.shape[1:])[None]).reshape(-1, spec.width)
+        x = self._tokens(images).reshape(-1, spec.width)
+        if spec.pre_norm:
+            x = nn.LayerNorm(epsilon=spec.epsilon, name="pre_norm")(x)
         block = nn.remat(Block, static_argnums=(2,)) if spec.remat else Block
         for layer in range(spec.depth - 1):
             x, _ = block(spec, layer, name=f"block{layer}")(x, batch)
         return x.reshape(batch, -1, spec.width)
 
+    def _tokens(self, images: Images) -> Tokens:
+        """Returns the class token, the registers and the patches, in that order."""
+        spec, batch = self.spec, len(images)
+        embed = nn.Dense(spec.width, dtype=spec.dtype, name="embed")
+        x = embed(layers.to_patches(images, spec.patch_size)).reshape(batch, -1, spec.width)
+        if spec.class_token:
+            class_token = self.param("class_token", small_normal, (spec.width,))
+            x = jnp.concatenate([einops.repeat(class_token, "w -> b 1 w", b=batch), x], axis=1)
+        if not spec.rope_theta:
+            x += self.param("positions", small_normal, x.shape[1:])[None]
+        if spec.registers:
+            registers = self.param("registers", small_normal, (spec.registers, spec.width))
+            before, after = jnp.split(x, [int(spec.class_token)], axis=1)
+            x = jnp.concatenate([before, jnp.tile(registers[None], (batch, 1, 1)), after], axis=1)
+        return x
+
 
 class Readout(nn.Module):
-    """The last block and the final norm."""
+    """The last block and the final norm. The features are the class token."""
 
     spec: Spec
 
     @nn.compact
     def __call__(self, tokens: Tokens, seeds: Seeds = None) -> tuple[Features, ClassAttention]:
-        block = Block(self.spec, self.spec.depth - 1, name="block")
+        block = Block(self.spec, self.spec.depth - 1, class_only=True, name="block")
         class_token, attention = block(tokens.reshape(-1, self.spec.width), len(tokens))
         return nn.LayerNorm(epsilon=self.spec.epsilon, name="norm")(class_token), attention

@@ -10,7 +10,9 @@ from clvit.models import classifier, convit, layers
 from tests.helpers import golden, tiny_config
 
 GOLDEN = golden("dytox")
-SPEC = convit.Spec(patch_size=4, width=24, heads=4, depth=2, mlp_ratio=4, drop_path=0.1)
+SPEC = convit.Spec(
+    patch_size=4, width=24, heads=4, depth=2, mlp_ratio=4, drop_path=0.1, stem="linear"
+)
 
 
 def dense(name):

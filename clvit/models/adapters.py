@@ -1,0 +1,189 @@
+"""Adapters: small trainable parts inside a pretrained ViT. They are data, and saved with a model.
+
+A learner adds them in its constructor, by `with_adapters`, and trains the pattern "*/adapters/*".
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import einops
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+from clvit.errors import UserError
+from clvit.models import classifier, layers
+from clvit.models.adapting import Adapter
+from clvit.models.classifier import Classifier
+from clvit.models.layers import Rows, Tokens
+from clvit.models.self_attention import QKV
+
+_PROJECTIONS = ("query", "key", "value")
+
+
+@dataclasses.dataclass(frozen=True)
+class LoRA(Adapter):
+    """Adds `scale * down @ up`, of that `rank`, to each projection in `targets` (Hu et al., 2022).
+
+    A block's parameters are TARGET/down [width, rank] and TARGET/up [rank, width], which starts
+    at zero. The paper's alpha is `scale * rank`.
+    """
+
+    rank: int = 8
+    targets: Sequence[str] = ("query", "value")
+    scale: float = 1.0
+    name: str = dataclasses.field(default="lora", kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_size(self, "rank")
+        if not self.targets or not set(self.targets) <= set(_PROJECTIONS):
+            raise UserError(f"LoRA's targets are some of {_PROJECTIONS}, not {self.targets!r}.")
+
+    def draw(self, key: Array, width: int) -> PyTree:
+        keys = dict(zip(_PROJECTIONS, jax.random.split(key, 3), strict=True))
+        return {target: _down_and_up(keys[target], width, self.rank) for target in self.targets}
+
+    def projected(self, own: PyTree, normed: Tokens, qkv: QKV) -> QKV:
+        # The thin factors are applied in turn, so no gradient of a whole kernel is computed.
+        def adapted(target: str, part: Array) -> Array:
+            if target not in own:
+                return part
+            rows = normed[:, : part.shape[1]].reshape(-1, normed.shape[-1])
+            down, up = (own[target][name].astype(rows.dtype) for name in ("down", "up"))
+            return part + ((rows @ down) * self.scale @ up).reshape(part.shape)
+
+        return QKV(*map(adapted, _PROJECTIONS, qkv))
+
+    def folded(
+        self, own: PyTree, qkv_kernel: Float[Array, "width three_width"]
+    ) -> Float[Array, "width three_width"]:
+        kernels = dict(zip(_PROJECTIONS, jnp.split(qkv_kernel, 3, axis=1), strict=True))
+        for target, factors in own.items():
+            change = jnp.matmul(factors["down"], factors["up"], precision="highest")
+            kernels[target] += self.scale * change
+        return jnp.hstack([*kernels.values()])
+
+
+@dataclasses.dataclass(frozen=True)
+class Bottleneck(Adapter):
+    """A narrow ReLU network beside the MLP, as in AdaptFormer (Chen et al., 2022).
+
+    A block's parameters are down [width, hidden], up [hidden, width], down_bias and up_bias. All
+    but the first start at zero. Its output is multiplied by `scale`.
+    """
+
+    hidden: int = 64
+    scale: float = 0.1
+    name: str = dataclasses.field(default="bottleneck", kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_size(self, "hidden")
+
+    def draw(self, key: Array, width: int) -> PyTree:
+        biases = {"down_bias": jnp.zeros(self.hidden), "up_bias": jnp.zeros(width)}
+        return _down_and_up(key, width, self.hidden) | biases
+
+    def beside_mlp(self, own: PyTree, x: Rows, output: Rows) -> Rows:
+        hidden = jax.nn.relu(x @ own["down"] + own["down_bias"][None])
+        return output + self.scale * (hidden @ own["up"] + own["up_bias"][None])
+
+
+@dataclasses.dataclass(frozen=True)
+class Prefix(Adapter):
+    """`length` more keys and as many values, for all tokens to attend to (Li and Liang, 2021).
+
+    A block's parameters are key and value, each [length, width]. They start uniform in ±1, so,
+    unlike the other adapters, a new one changes the features.
+    """
+
+    length: int = 5
+    name: str = dataclasses.field(default="prefix", kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_size(self, "length")
+
+    def draw(self, key: Array, width: int) -> PyTree:
+        keys, values = jax.random.uniform(key, (2, self.length, width), minval=-1)
+        return {"key": keys, "value": values}
+
+    def extended(self, own: PyTree, qkv: QKV) -> QKV:
+        def longer(part: Array, prompts: Array) -> Array:
+            by_head = einops.repeat(prompts, "n (h d) -> b n h d", b=len(part), h=part.shape[2])
+            return jnp.concatenate([part, by_head.astype(part.dtype)], axis=1)
+
+        return QKV(qkv.query, longer(qkv.key, own["key"]), longer(qkv.value, own["value"]))
+
+
+KINDS: dict[str, type[Adapter]] = {"lora": LoRA, "bottleneck": Bottleneck, "prefix": Prefix}
+
+
+def with_adapters(model: Classifier, *adapters: Adapter) -> Classifier:
+    """Returns the model with `adapters` too. One that it has already is not added again."""
+    if not adapters:
+        return model
+    if not model.qkv_kernels:
+        raise UserError("Adapters need a pretrained ViT, and this is a ConViT. Set model.weights.")
+    by_name, depth = {one.name: one for one in model.adapters}, len(model.qkv_kernels)
+    for adapter in adapters:
+        describe(adapter)  # What cannot be saved is refused now, and not after its training.
+        if not adapter.name.isidentifier():
+            raise UserError(f"An adapter's name is one word, such as lora_2, not {adapter.name!r}.")
+        if adapter.layers is not None and not set() < set(adapter.layers) <= set(range(depth)):
+            raise UserError(f"{adapter} must name some of the model's layers, 0 to {depth - 1}.")
+        if by_name.setdefault(adapter.name, adapter) != adapter:
+            raise UserError(
+                f"The model has {by_name[adapter.name]}, so it cannot take {adapter}.\n"
+                "Keep its settings, or give the new adapter another name."
+            )
+    return classifier.with_spec(model, adapters=tuple(by_name.values()))
+
+
+def describe(adapter: Adapter) -> dict[str, Any]:
+    """Returns the adapter as JSON holds it."""
+    if (kind := next((k for k, cls in KINDS.items() if type(adapter) is cls), None)) is None:
+        raise UserError(
+            f"{type(adapter).__name__} cannot be saved, because a saved model names no code.\n"
+            "Use LoRA, Bottleneck or Prefix, or give it a row in clvit/models/adapters.py."
+        )
+    values = vars(adapter).items()
+    return {"kind": kind} | {k: list(v) if isinstance(v, tuple) else v for k, v in values}
+
+
+def build(description: dict[str, Any]) -> Adapter:
+    """Undoes `describe`."""
+    settings = dict(description)
+    if (kind := settings.pop("kind")) not in KINDS:
+        raise UserError(f"The model has a {kind} adapter, which this clvit lacks. Upgrade clvit.")
+    return KINDS[kind](**settings)
+
+
+def fold(model: Classifier, params: PyTree) -> tuple[Classifier, PyTree]:
+    """Returns a model with the same answers, whose kernels have taken in the adapters that can."""
+    if not model.adapters:
+        return model, params
+    params, kept = jax.tree.map(lambda leaf: leaf, params), set()  # The copy's dicts are changed.
+    for adapter, _, block in classifier.adapted_blocks(model, params):
+        kernel = adapter.folded(block["adapters"][adapter.name], jnp.asarray(block["qkv_kernel"]))
+        if kernel is None:
+            kept.add(adapter)
+            continue
+        block["qkv_kernel"] = jax.device_get(kernel)
+        del block["adapters"][adapter.name]
+        if not block["adapters"]:
+            del block["adapters"]
+    remaining = tuple(adapter for adapter in model.adapters if adapter in kept)
+    return classifier.with_spec(model, adapters=remaining), params
+
+
+def _down_and_up(key: Array, width: int, narrow: int) -> dict[str, Array]:
+    down = layers.fan_in_uniform(width)(key, (width, narrow))
+    return {"down": down, "up": jnp.zeros((narrow, width))}
+
+
+def _require_size(adapter: Adapter, field: str) -> None:
+    if not isinstance(size := getattr(adapter, field), int) or size < 1:
+        raise UserError(f"{type(adapter).__name__}'s {field} is an int of 1 or more, not {size!r}.")
