@@ -228,6 +228,9 @@ def reading(path: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def writing_to(folder: Path) -> Iterator[None]:
     """Creates `folder`, and turns a failure to write there into a message."""
+    if is_remote(folder) and re.search(r"[*?\[#]", os.fspath(folder)):
+        # Its client would take the name for a pattern, and delete whatever matches.
+        raise UserError(f"{folder} has one of * ? [ # in its name. Choose another folder.")
     try:
         if not is_remote(folder):  # A bucket has no folders but the names of its files.
             folder.mkdir(parents=True, exist_ok=True)

@@ -19,10 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Learns, saves, and prints what was learned."""
-    from clvit import files, workdir
+    from clvit import workdir
     from clvit.data import reading
     from clvit.errors import UserError
-    from clvit.lifecycle import exports, lessons, recipes, saved
+    from clvit.lifecycle import attempts, exports, lessons, recipes, saved
 
     target, scratch = arguments.model, arguments.model / "learning"
     if exports.is_export(target):
@@ -32,12 +32,11 @@ def run(arguments: argparse.Namespace) -> None:
     known = saved.load(target, ["learned"]).columns if workdir.has_save(target) else {}
     source = reading.source_at(arguments.folder, options.hints(arguments), known)
     reading.refuse_among_classes(target, source)
-    with workdir.claim(target):
+    with workdir.claim(target), attempts.tidying(scratch):
         before = saved.load(target) if workdir.has_save(target) else None
         recipe = recipes.choose(before, arguments.config, arguments.overrides)
         model, lesson = lessons.teach(before, recipe, source, scratch)
         if model is not before:
             saved.save(model, target)
-        files.remove_tree(scratch)
     print(lesson)
     print(f"{target} knows {len(model.classes)} class(es).")
