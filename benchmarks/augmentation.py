@@ -19,9 +19,8 @@ def rate(name: str, source: str) -> float:
     examples = tasks.open_dataset(config).train.in_memory()
     transform = Transform(config.model.image_size, **config.augment)
     positions, seeds = np.arange(_IMAGES) % len(examples), streams.example_seeds(0, _IMAGES)
-    times = timeit.repeat(
-        lambda: streams.load_batch(examples, positions, transform, seeds), number=1, repeat=5
-    )
+    load = streams.load_crops if transform.sends_crops else streams.load_batch
+    times = timeit.repeat(lambda: load(examples, positions, transform, seeds), number=1, repeat=5)
     return _IMAGES / statistics.median(times)
 
 

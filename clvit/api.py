@@ -169,13 +169,19 @@ def run(config: str | ConfigDict, workdir: _Path) -> dict[str, Any]:
     """Takes a config through its tasks, or resumes it, and returns what `results.json` holds.
 
     `config` is a shipped config's name, a file or a `ConfigDict`. On several hosts, call
-    `jax.distributed.initialize` first.
+    `jax.distributed.initialize` first. Worker processes import the calling script again, so only
+    a `data.workers` above 0 starts any.
     """
     from clvit import experiment  # A program that only predicts need not wait for these.
+    from clvit.config.loading import overridden
+    from clvit.data.workers import AUTO
     from clvit.reports.page import run_page
 
     folder = files.as_path(workdir)
-    results = experiment.run(load_config(config) if isinstance(config, str) else config, folder)
+    config = load_config(config) if isinstance(config, str) else config
+    if config.data.workers == AUTO:
+        config = overridden(config, {"data.workers": "0"})
+    results = experiment.run(config, folder)
     if jax.process_index() == 0:
         run_page(folder)
     return results

@@ -12,6 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from jaxtyping import Int, UInt8
 
+from clvit.data.held import HeldImages
+
 log = logging.getLogger(__name__)
 
 Pixels = UInt8[np.ndarray, "height width 3"]
@@ -65,7 +67,7 @@ class Examples:
 
     def in_memory(self) -> "Examples":
         """Decodes every image now."""
-        return dataclasses.replace(self, read=[self.read(i) for i in range(len(self))].__getitem__)
+        return dataclasses.replace(self, read=HeldImages(map(self.read, range(len(self)))))
 
     def digests(self) -> list[bytes]:
         """Returns the digest of each image's file, or of its pixels if it has none."""

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 import os
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -123,6 +124,25 @@ def load_batch(
     return {"image": np.stack(views), "label": examples.labels[positions]}
 
 
+def load_crops(examples: Examples, positions: Indices, transform: Transform, seeds: Seeds) -> Batch:
+    """Is `load_batch`, but leaves it to the devices to enlarge images below the model's size.
+
+    Each crop then lies in the top left corner of its "image", and "crop_shape" says how far.
+    """
+    images, labels = [*map(examples.read, positions.tolist())], examples.labels[positions]
+    longest = max(max(image.shape[:2]) for image in images)
+    side = 1 << (longest - 1).bit_length()  # Few sizes mean few compilations.
+    if side >= transform.size:
+        views = [*map(transform.augmented, images, seeds.tolist())]
+        return {"image": np.stack(views), "label": labels}
+    crops = [*map(transform.cropped, images, seeds.tolist())]
+    canvases = np.zeros((len(crops), side, side, 3), np.uint8)
+    for canvas, crop in zip(canvases, crops, strict=True):
+        canvas[: crop.shape[0], : crop.shape[1]] = crop
+    shapes = np.array([crop.shape[:2] for crop in crops], np.int32)
+    return {"image": canvases, "crop_shape": shapes, "label": labels}
+
+
 def mixup_partners(size: int, shards: int) -> Indices:
     """Pairs each shard's part of a batch with its own reverse."""
     partners = np.arange(size)
@@ -159,12 +179,22 @@ def in_order(
     return prefetched(load, range(0, len(examples), share.batch_size))
 
 
-def prefetched(load: Callable[[int], Batch], keys: range, workers: int = 0) -> Iterator[Batch]:
+def cores() -> int:
+    """Returns how many cores this process may use. Under Slurm, the node has more."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def prefetched(
+    load: Callable[[int], Batch], keys: range, workers: int = 0, shared_memory: bool = True
+) -> Iterator[Batch]:
     """Yields `load(key)` in order, made ahead by threads or by `workers` processes."""
     # Pillow frees the GIL only for part of its work, so many threads just get in each other's way.
-    threads = 1 if workers else min(8, max(1, (os.cpu_count() or 1) // 4))
+    threads = 1 if workers else min(8, max(1, cores() // 4))
     options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads + 3)
     batches = grain.MapDataset.source(keys).map(load).to_iter_dataset(options)
+    if not shared_memory:
+        pipes = grain.experimental.DatasetOptions(min_shm_size=sys.maxsize)
+        batches = grain.experimental.WithOptionsIterDataset(batches, pipes)
     if workers:
         batches = batches.mp_prefetch(
             grain.MultiprocessingOptions(num_workers=workers), _leave_the_process_group

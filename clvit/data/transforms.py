@@ -25,6 +25,7 @@ class Transform:
     magnitude: float
     eval_crop: float
     eval_stretch: bool = False
+    on_device: bool = False
 
     def plain(self, pixels: Pixels) -> Pixels:
         """Scales the short side, or stretches both, to `size / eval_crop`, and keeps the centre."""
@@ -39,8 +40,7 @@ class Transform:
     def augmented(self, pixels: Pixels, seed: int) -> Pixels:
         """Crops, flips and applies the policy. The result depends on the image and `seed` alone."""
         rng = random.Random(seed)
-        if self.policy in autoaugment.POLICIES:  # ARCL's recipe has it first, and DyTox's last.
-            pixels = np.asarray(autoaugment.auto_augment(Image.fromarray(pixels), rng, self.policy))
+        pixels = self._first_policy(pixels, rng)
         if self.crop == "resized":
             pixels = _resized_crop(pixels, self.size, rng)
         else:
@@ -50,6 +50,25 @@ class Transform:
         if self.policy == "randaugment":
             pixels = np.asarray(policies.rand_augment(Image.fromarray(pixels), rng, self.magnitude))
         return pixels
+
+    @property
+    def sends_crops(self) -> bool:
+        """Whether the devices resize small images. RandAugment would have to follow them."""
+        return self.on_device and self.crop == "resized" and self.policy != "randaugment"
+
+    def cropped(self, pixels: Pixels, seed: int) -> Pixels:
+        """Makes the draws of `augmented`, and leaves the crop at its own size."""
+        rng = random.Random(seed)
+        pixels = self._first_policy(pixels, rng)
+        if (crop := _random_crop(pixels, rng)) is None:
+            crop = _square(pixels, min(pixels.shape[:2]))
+        return crop[:, ::-1] if self.flip and rng.random() < 0.5 else crop
+
+    def _first_policy(self, pixels: Pixels, rng: random.Random) -> Pixels:
+        """ARCL's recipe has its policy before the crop, and DyTox's after it."""
+        if self.policy not in autoaugment.POLICIES:
+            return pixels
+        return np.asarray(autoaugment.auto_augment(Image.fromarray(pixels), rng, self.policy))
 
 
 def _square(pixels: Pixels, side: int) -> Pixels:
@@ -67,7 +86,13 @@ def _padded_crop(pixels: Pixels, padding: int, rng: random.Random) -> Pixels:
 
 
 def _resized_crop(pixels: Pixels, size: int, rng: random.Random) -> Pixels:
-    """Takes 8% to 100% of the area at an aspect of 3/4 to 4/3, or the centre if ten tries fail."""
+    if (crop := _random_crop(pixels, rng)) is None:
+        return _square(pixels, size)
+    return np.asarray(Image.fromarray(crop).resize((size, size), _BICUBIC))
+
+
+def _random_crop(pixels: Pixels, rng: random.Random) -> Pixels | None:
+    """Takes 8% to 100% of the area at an aspect of 3/4 to 4/3, or gives up after ten tries."""
     full_height, full_width = pixels.shape[:2]
     for _ in range(10):
         area = full_height * full_width * rng.uniform(0.08, 1)
@@ -75,6 +100,5 @@ def _resized_crop(pixels: Pixels, size: int, rng: random.Random) -> Pixels:
         height, width = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
         if 0 < height <= full_height and 0 < width <= full_width:
             top, left = rng.randint(0, full_height - height), rng.randint(0, full_width - width)
-            crop = Image.fromarray(pixels[top : top + height, left : left + width])
-            return np.asarray(crop.resize((size, size), _BICUBIC))
-    return _square(pixels, size)
+            return pixels[top : top + height, left : left + width]
+    return None

@@ -10,11 +10,11 @@ import numpy as np
 from flax import traverse_util
 from jaxtyping import PyTree
 
-from clvit.data import streams
+from clvit.data import streams, workers
 from clvit.data.streams import Batch, seed_for
 from clvit.data.transforms import Transform
 from clvit.errors import UserError
-from clvit.training import devices, feeds
+from clvit.training import devices, feeds, resizing
 from clvit.training.phase import FlatParams, Phase, State
 from clvit.training.step import (
     Carry,
@@ -47,13 +47,13 @@ class Engine:
         if saved is not None:
             carry = _restored(carry, saved, phase.name)
         feed = self._feed(phase, task, state, context)
-        workers = self.workers if feed.table is None else 0
+        processes = self.workers if feed.table is None else 0
         in_step = phase.frozen_pass.apply if phase.frozen_pass and feed.table is None else None
         take_step = compile_step(
             phase.loss, phase.differentiate, phase.optimizer, in_step, self.micro_batches
         )
         return Training(
-            phase, take_step, feed, workers, step, devices.replicate(carry), frozen, context
+            phase, take_step, feed, processes, step, devices.replicate(carry), frozen, context
         )
 
     def _feed(self, phase: Phase, task: int, state: State, context: PyTree) -> feeds.Feed:
@@ -95,18 +95,24 @@ class Training:
 
     def steps(self) -> Iterator[int]:
         """Takes the remaining steps, and yields the number done after each."""
-        phase, sampling = self.phase, self.phase.sampling
-        constants = devices.replicate((self.frozen, self.context))
-        for batch in streams.prefetched(self.feed, range(self.step, sampling.steps), self.workers):
-            rate = devices.replicate(
-                np.float32(phase.schedule(self.step / sampling.steps_per_epoch))
-            )
-            self.carry, metrics = self.take_step(self.carry, *constants, rate, devices.shard(batch))
-            # One step in flight keeps the devices busy. More would hide their pace from the clock.
-            jax.block_until_ready(self._unread[-1:])
-            self._unread.append(metrics)
-            self.step += 1
+        remaining = range(self.step, self.phase.sampling.steps)
+        for batch in workers.batches(self.feed, remaining, self.workers):
+            self.take(batch)
             yield self.step
+
+    def take(self, batch: Batch) -> None:
+        """Starts the next step, on a batch from `feed`."""
+        self.carry, metrics = self.take_step(*self.arguments(batch))
+        # One step in flight keeps the devices busy. More would hide their pace from the clock.
+        jax.block_until_ready(self._unread[-1:])
+        self._unread.append(metrics)
+        self.step += 1
+
+    def arguments(self, batch: Batch) -> tuple[PyTree, ...]:
+        """Returns what `take_step` takes next, on the devices."""
+        rate = np.float32(self.phase.schedule(self.step / self.phase.sampling.steps_per_epoch))
+        batch = resizing.at_full_size(devices.shard(batch), self.feed.transform.size)
+        return self.carry, *self._constants, devices.replicate(rate), batch
 
     def read_metrics(self) -> dict[str, float]:
         """Returns each term's mean since the last call, and stops the run if one is not finite."""
@@ -126,6 +132,10 @@ class Training:
     def params(self) -> PyTree:
         """Returns all parameters as they stand."""
         return join_params(self._on_host(self.carry.trained), self.frozen)
+
+    @functools.cached_property
+    def _constants(self) -> tuple[FlatParams, PyTree]:
+        return devices.replicate((self.frozen, self.context))
 
     def _on_host(self, tree: PyTree) -> PyTree:
         tree = devices.unreplicate(tree)

@@ -60,7 +60,10 @@ class Feed:
     def _load(self, positions: Indices, seeds: Seeds) -> Batch:
         examples = self.pool.examples
         if self.view_seeds is None:
-            return streams.load_batch(examples, positions, self.transform, seeds)
+            # Mixup blends images at their full size.
+            sends_crops = self.transform.sends_crops and not self.sampling.mixup
+            load = streams.load_crops if sends_crops else streams.load_batch
+            return load(examples, positions, self.transform, seeds)
         chosen = seeds % len(self.view_seeds), positions
         if self.table is None:
             return streams.load_batch(examples, positions, self.transform, self.view_seeds[chosen])

@@ -1,0 +1,70 @@
+"""Decoded images in memory, which worker processes map instead of copying."""
+
+import mmap
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterable
+from multiprocessing import reduction
+from typing import Any
+
+import numpy as np
+from jaxtyping import UInt8
+
+from clvit.errors import UserError
+
+_Pixels = UInt8[np.ndarray, "height width 3"]
+
+
+class HeldImages:
+    """Returns the image at a position.
+
+    The first time that it is pickled, it moves its pixels to a temporary file, and from then on
+    only a handle to that file travels. The file has no name, so not even a kill leaves it behind.
+    """
+
+    def __init__(self, images: Iterable[_Pixels]):
+        self._images = list(images)
+        self._descriptor: int | None = None
+        self._lock = threading.Lock()  # grain starts each worker from a thread of its own.
+
+    def __call__(self, position: int) -> _Pixels:
+        return self._images[position]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not self._images:  # An empty file cannot be mapped.
+            return HeldImages, ([],)
+        shapes = np.array([image.shape for image in self._images])
+        with self._lock:
+            if self._descriptor is None:
+                self._map(_written(self._images), shapes)
+        return _received, (reduction.DupFd(self._descriptor), shapes)  # type: ignore[arg-type]
+
+    def _map(self, descriptor: int, shapes: np.ndarray) -> None:
+        weakref.finalize(self, os.close, descriptor)
+        pixels = np.frombuffer(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ), np.uint8)
+        parts = np.split(pixels, np.cumsum(shapes.prod(axis=1))[:-1])
+        self._images = [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+        self._descriptor = descriptor
+
+
+def _written(images: list[_Pixels]) -> int:
+    """Returns the descriptor of a new file that holds the images' pixels, one after another."""
+    try:
+        with tempfile.TemporaryFile() as file:
+            file.writelines(image.tobytes() for image in images)
+            file.flush()
+            return os.dup(file.fileno())
+    except OSError as error:
+        megabytes = sum(image.nbytes for image in images) / 2**20
+        raise UserError(
+            f"The workers share {megabytes:,.0f} MB of images through {tempfile.gettempdir()}: "
+            f"{error.strerror}.\nSet TMPDIR to a folder with room, or add --config.data.workers=0."
+        ) from error
+
+
+def _received(handle: Any, shapes: np.ndarray) -> HeldImages:
+    held = HeldImages([])
+    held._map(handle.detach(), shapes)
+    return held

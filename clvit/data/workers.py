@@ -1,0 +1,77 @@
+"""Decides who makes a phase's batches: background threads, or how many worker processes."""
+
+import functools
+import itertools
+import logging
+import math
+import shutil
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from clvit.data import streams
+from clvit.data.streams import Batch
+
+log = logging.getLogger(__name__)
+
+AUTO = -1  # The value of `data.workers` that leaves their number to `choose`.
+TRIAL_STEPS = 6
+_START_SECONDS = 10  # Each worker imports the libraries anew.
+_MOST_WORKERS = 32
+_SHARED_MEMORY = Path("/dev/shm")
+
+
+def batches(load: Callable[[int], Batch], steps: range, workers: int) -> Iterator[Batch]:
+    """Yields `load(step)` in order, made ahead by `workers` processes, or by threads if 0."""
+    if not workers:
+        yield from streams.prefetched(load, steps)
+        return
+    # The first batches are made before any is used, so that making and using are timed apart.
+    start = time.perf_counter()
+    first = [load(step) for step in steps[: TRIAL_STEPS if workers == AUTO else 1]]
+    times, rest = [time.perf_counter()], steps[len(first) :]
+    for batch in first:
+        yield batch
+        times.append(time.perf_counter())
+    if not rest:
+        return
+    if workers == AUTO:
+        # The first step is compiled, and the second is the first that is waited for.
+        using = statistics.median(b - a for a, b in itertools.pairwise(times[2:]))
+        workers = choose((times[0] - start) / len(first), using, len(rest), streams.cores())
+    batch_bytes = sum(leaf.nbytes for leaf in first[0].values())
+    del first
+    is_shared = not workers or _fits_shared_memory(batch_bytes, workers)
+    yield from streams.prefetched(load, rest, workers, is_shared)
+
+
+def choose(making: float, using: float, steps: int, cores: int) -> int:
+    """Returns how many workers keep up, from the seconds to make a batch and to train on one."""
+    # Python runs one thread at a time, and the steps need part of that time too.
+    if steps * (making - using / 2) < _START_SECONDS:
+        return 0
+    count = min(math.ceil(2 * making / using), cores - 1, _MOST_WORKERS)
+    return count if count > 1 else 0  # One worker is no faster than a thread.
+
+
+def _fits_shared_memory(batch_bytes: int, workers: int) -> bool:
+    """A worker that overfills it dies of a bus error, and Docker gives it only 64 MB."""
+    if not _SHARED_MEMORY.exists():  # macOS sets it no size.
+        return True
+    # grain's queues hold up to four batches for each worker, and the steps a few more.
+    needed = batch_bytes * 4 * (workers + 1)
+    if needed <= shutil.disk_usage(_SHARED_MEMORY).free:
+        return True
+    _warn_of_pipes(math.ceil(needed / 2**30))
+    return False
+
+
+@functools.cache  # Once a run, and not once a phase.
+def _warn_of_pipes(gigabytes: int) -> None:
+    log.warning(
+        "%s is too small for the workers' batches, so they go through pipes, which is slower. "
+        "Under Docker, add --shm-size=%dg.",
+        _SHARED_MEMORY,
+        gigabytes,
+    )
