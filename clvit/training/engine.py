@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 
 import jax
 import numpy as np
@@ -93,20 +93,25 @@ class Training:
     context: PyTree
     _unread: list[Metrics] = dataclasses.field(default_factory=list)
 
-    def steps(self) -> Iterator[int]:
+    def steps(self) -> Generator[int, None, None]:
         """Takes the remaining steps, and yields the number done after each."""
         remaining = range(self.step, self.phase.sampling.steps)
         for batch in workers.batches(self.feed, remaining, self.workers):
             self.take(batch)
             yield self.step
 
-    def take(self, batch: Batch) -> None:
+    def take(self, batch: Batch) -> Metrics:
         """Starts the next step, on a batch from `feed`."""
         self.carry, metrics = self.take_step(*self.arguments(batch))
         # One step in flight keeps the devices busy. More would hide their pace from the clock.
-        jax.block_until_ready(self._unread[-1:])
+        self.wait()
         self._unread.append(metrics)
         self.step += 1
+        return metrics
+
+    def wait(self) -> None:
+        """Returns when the steps that `take` has counted are done."""
+        jax.block_until_ready(self._unread[-1:])
 
     def arguments(self, batch: Batch) -> tuple[PyTree, ...]:
         """Returns what `take_step` takes next, on the devices."""
