@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from clvit import files
-from clvit.data import archives, images, names
+from clvit.data import archives, images, names, ranges
 from clvit.data.examples import digest
 from clvit.data.labelled import ImageRef
 from clvit.errors import UserError
@@ -121,7 +121,8 @@ def scan(
         if (stamp := _stamp(image)) and stamp in known:
             return stamp, known[stamp]
         try:
-            image.read(images.Decoding(short_side=8))
+            with contextlib.suppress(ranges.Unknown):  # Any range would give a picture.
+                image.read(images.Decoding(8, ranges.MEASURE))
         except images.Unreadable as error:
             return error
         return stamp, image.identify().hex()
