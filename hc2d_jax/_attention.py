@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import ArrayLike, Bool, Float, Real
 
+from ._mass import checks_mass, nan_unless_share
+
 Attention = Float[ArrayLike, "batch *tokens heads patches"]
 Weight = Real[ArrayLike, " batch"] | Real[ArrayLike, "batch _"]
 Coefficient = Real[ArrayLike, ""]
@@ -24,6 +26,7 @@ _EPSILON = 1e-8
 _ROUNDING = 5e-7
 
 
+@checks_mass
 @jax.jit
 def top_mass_mask(
     attention: Float[ArrayLike, "*rows patches"], mass: Coefficient
@@ -66,10 +69,11 @@ def introspection_terms(
         "core": core,
         "uniformity": uniformity,
         "cosine": cosine,
-        "introspection": alpha * core + beta * uniformity + gamma * cosine,
+        "introspection": nan_unless_share(alpha * core + beta * uniformity + gamma * cosine, mass),
     }
 
 
+@checks_mass
 @jax.jit
 def introspection_loss(
     student: Attention,
@@ -106,6 +110,7 @@ def positive_loss(
     return mean_over_batch((theirs * (_log(theirs) - _log(ours))).sum(-1), weight)
 
 
+@checks_mass
 @functools.partial(jax.jit, static_argnames="per_head")
 def asymmetric_loss(
     student: Attention,
@@ -128,7 +133,7 @@ def asymmetric_loss(
     anchor = top_mass_mask(theirs if per_head else theirs.mean(axis=-2, keepdims=True), mass)
     ours, theirs = _restrict(ours, anchor), _restrict(theirs, anchor)
     shortfall = jnp.where(ours < theirs, theirs * (_log(theirs) - _log(ours)), 0)
-    return mean_over_batch(shortfall.sum(-1), weight)
+    return nan_unless_share(mean_over_batch(shortfall.sum(-1), weight), mass)
 
 
 def mean_over_batch(values: Float[jax.Array, "..."], weight: Weight | None) -> Scalar:

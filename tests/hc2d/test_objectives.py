@@ -1,4 +1,7 @@
+import pickle
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -63,3 +66,69 @@ def test_own_classification_loss_and_weights():
         classification_loss=lambda logits, labels: 10.0 * labels,
     )
     assert terms["classification"] == pytest.approx(2.5)
+
+
+def with_noise_and_state(params, inputs, key=None, calls=0):
+    logits = params["logits"] if key is None else jax.random.normal(key, (3, 2))
+    return logits, jnp.roll(params["attention"], calls, axis=-1), calls + 1
+
+
+def test_each_network_gets_its_own_keys_and_state():
+    key = jax.random.key(1)
+    own = {
+        "student": {"key": key, "calls": 2},
+        "snapshot": {"calls": 1},
+        "hippocampal": {"calls": 3},
+    }
+    batch = BATCH | {f"{name}_kwargs": options for name, options in own.items()}
+    student, snapshot, hippocampal = (np.roll(GOLDEN[k], own[k]["calls"], -1) for k in own)
+    logits = np.asarray(jax.random.normal(key, (3, 2)))
+    cross_entropy = np.log(np.exp(logits).sum(1)) - logits[range(3), BATCH["label"]]
+
+    _, first = hc2d_jax.separation_loss(STUDENT, SNAPSHOT, batch, apply_fn=with_noise_and_state)
+    _, second = hc2d_jax.consolidation_loss(
+        STUDENT, SNAPSHOT, HIPPOCAMPAL, batch, apply_fn=with_noise_and_state
+    )
+    for terms in (first, second):
+        assert terms["state"] == 3
+        assert terms["classification"] == pytest.approx(cross_entropy.mean(), rel=1e-5)
+    np.testing.assert_allclose(
+        [first["introspection"], second["positive"], second["asymmetric"]],
+        [
+            hc2d_jax.introspection_loss(student, snapshot),
+            hc2d_jax.positive_loss(student, snapshot),
+            hc2d_jax.asymmetric_loss(student, hippocampal),
+        ],
+        rtol=1e-5,
+    )
+
+
+WITH_MASS = {
+    "introspection": lambda mass: hc2d_jax.introspection_loss(*[GOLDEN["student"]] * 2, mass=mass),
+    "asymmetric": lambda mass: hc2d_jax.asymmetric_loss(*[GOLDEN["student"]] * 2, mass=mass),
+    "separation": lambda mass: hc2d_jax.separation_loss(
+        STUDENT, SNAPSHOT, BATCH, apply_fn=apply_fn, mass=mass
+    )[0],
+    "consolidation": lambda mass: hc2d_jax.consolidation_loss(
+        STUDENT, SNAPSHOT, HIPPOCAMPAL, BATCH, apply_fn=apply_fn, mass=mass
+    )[0],
+    "mask": lambda mass: hc2d_jax.top_mass_mask(GOLDEN["student"], mass),
+}
+
+
+@pytest.mark.parametrize("name", WITH_MASS)
+def test_a_mass_that_is_no_share_is_refused(name):
+    for mass in (80, -0.1, float("nan"), jnp.float32(1.5)):
+        with pytest.raises(ValueError, match="mass must be a share"):
+            WITH_MASS[name](mass)
+
+
+@pytest.mark.parametrize("name", ["separation", "consolidation"])
+def test_a_traced_mass_that_is_no_share_gives_nan(name):
+    loss = jax.jit(WITH_MASS[name])
+    assert np.isnan(loss(80.0)) and np.isfinite(loss(1.0))
+
+
+def test_checked_functions_still_behave_as_jitted_ones():
+    assert "sort" in hc2d_jax.top_mass_mask.lower(GOLDEN["student"], 0.8).as_text()
+    assert pickle.loads(pickle.dumps(hc2d_jax.separation_loss)) is hc2d_jax.separation_loss
