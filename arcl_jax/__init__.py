@@ -1,15 +1,18 @@
 """The mathematics of ARCL-ViT: continual learning by masking attention's gradients.
 
 Equation numbers are those of "Attention Retention for Continual Learning with Vision Transformers"
-(Lu et al., 2026). This folder works when copied alone; it needs jax, optax, numpy, einops and
+(Lu et al., 2026). This folder works alone; it needs jax, optax, numpy, einops and
 jaxtyping. The adapters `arcl_jax.linen` and `arcl_jax.nnx` also need Flax.
 """
 
 from ._attention import paired_attention, retained_attention, retained_attention_qkv
+from ._lanes import paired_value_and_grad
 from ._masks import MaskMean, image_masks, update_mask_mean
+from ._optimizer import accumulate_paired_gradients, paired_optimizer
+from ._protection import protected_attention
 from ._rollout import attention_drift, rollout
 from ._thresholds import threshold
-from ._transform import accumulate_paired_gradients, scale_by_gradient_ratio
+from ._transform import scale_by_gradient_ratio
 
 __all__ = [
     "MaskMean",
@@ -17,6 +20,9 @@ __all__ = [
     "attention_drift",
     "image_masks",
     "paired_attention",
+    "paired_optimizer",
+    "paired_value_and_grad",
+    "protected_attention",
     "retained_attention",
     "retained_attention_qkv",
     "rollout",

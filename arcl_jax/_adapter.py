@@ -1,218 +1,227 @@
 """What the Linen and NNX adapters share.
 
-An adapter lends each attention layer a few extra arrays, as if they were its parameters, and swaps
-its `attention_fn`. Because they travel as parameters, scan slices them and remat and sharding carry
-them, with no change to the model. Results come back out the same way, as those arrays' gradients.
+An adapter lends each attention layer one array, as if it were among its parameters, and swaps its
+`attention_fn`. Scan then slices that array and remat and sharding carry it, with no change to the
+model. A mask goes in that way, and the attention comes out, as the lent array's gradient.
+
+Each adapter has two ways to lend. The first is out of the loss's sight, so that it may compare
+or merge whole trees of parameters. The second is among the parameters themselves, which reaches the
+layers even where the loss slices or routes them by hand.
 """
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple
 
 import einops
 import jax
 import jax.numpy as jnp
-from jax.lax import stop_gradient
 from jaxtyping import Array, ArrayLike, Float, PyTree, Shaped
 
-from ._attention import Attend, paired_attention
+from . import _lanes
+from ._attention import AXES, Attend
+from ._options import check_choice
+from ._protection import Sow, probabilities, protect
 
 PROJECTIONS = ("query", "key", "value")
-Extras = dict[str, Array]
 Masks = Shaped[ArrayLike, "layers *mask_heads tokens"]
+Where = Callable[[str], bool] | None
+
+# Part of the key of JAX's caches. A jitted function's earlier trace would have other hooks in it.
+_RUN = jax.make_user_context()
 
 
-@dataclasses.dataclass(frozen=True)
-class Call:
-    """One call of an attention layer.
+class Layer(NamedTuple):
+    """An attention layer as it is being called."""
 
-    Attributes:
-        layer: Its number among the `Host`'s layers.
-        inputs: What it projects to Q, K and V.
-        extras: The arrays that it was lent.
-        is_standard: Whether it uses Flax's own `attention_fn`.
-        normalizes_qk: Whether a norm stands between the projections and the attention.
-    """
-
-    layer: int
-    inputs: tuple[Array, Array, Array]
-    extras: Extras
-    is_standard: bool
-    normalizes_qk: bool
+    name: str  # Its path.
+    lent: Array
+    sample: Array  # One of its own parameters. Its shape shows which axes a scan has taken off.
+    is_standard: bool  # Whether it uses Flax's own `attention_fn`.
 
 
-# Stands in for a layer's attention_fn: (call, the layer's own routine, query, key, value).
-Hook = Callable[[Call, Attend, Array, Array, Array], Array]
+# Stands in for a layer's attention_fn: (layer, its own routine, its sowing, query, key, value).
+Hook = Callable[[Layer, Attend, Sow | None, Array, Array, Array], Array]
+# Maps a layer's name and its sample, before any scan, to what it is lent. None leaves it alone.
+Lend = Callable[[str, Array], Array | None]
+# Runs the user's function on some parameters. Returns its output, and the state that it changed.
+Run = Callable[[PyTree, Lend, Hook], tuple[Any, PyTree]]
 
 
-@runtime_checkable
-class Host(Protocol):
-    """A user's function of a model, as an adapter presents it."""
-
-    @property
-    def kernels(self) -> Sequence[dict[str, Array]]:
-        """The projections' kernels of each layer that may be masked, by `PROJECTIONS`."""
-
-    def trace(self, hook: Hook) -> None:
-        """Runs the function abstractly, with `hook` in every such layer."""
-
-    def differentiate(
-        self, hook: Hook, extras: dict[int, Extras], finish: Callable[[Any], tuple[Any, Any]]
-    ) -> tuple[tuple[Any, Any], PyTree, dict[int, Extras]]:
-        """Runs it with `hook` in the layers that have `extras`, then `finish`: (scalar, aux).
-
-        Returns those two, the scalar's gradient for the model, and that for the extras.
-        """
-
-
-def resolve_inputs(
-    inputs_q: Array, inputs_k: Any = None, inputs_v: Any = None, **options: Any
-) -> tuple[Array, Array, Array]:
-    """Applies Flax's defaults to the arguments of a call."""
-    inputs_k = options.get("inputs_kv") if inputs_k is None else inputs_k
-    inputs_k = inputs_q if inputs_k is None else inputs_k
-    return inputs_q, inputs_k, inputs_k if inputs_v is None else inputs_v
-
-
-def hooked(attention_fn: Attend, hook: Hook, call: Call) -> Attend:
+def hooked(attention_fn: Attend, hook: Hook, layer: Layer) -> Attend:
     """Returns an `attention_fn` that hands the layer's own to `hook`."""
 
     @functools.wraps(attention_fn)  # Linen reads the signature to choose the options it passes.
     def replacement(query: Array, key: Array, value: Array, **options: Any) -> Array:
-        if options.get("module") is not None:  # Let it sow, once and with its true inputs.
-            attention_fn(query, key, value, **options)
-            options["module"] = None
-        return hook(call, functools.partial(attention_fn, **options), query, key, value)
+        if (module := options.get("module")) is None:
+            return hook(layer, functools.partial(attention_fn, **options), None, query, key, value)
+
+        def sow(query: Array, key: Array, value: Array, change: Callable[[Array], Array]) -> None:
+            attention_fn(query, key, value, **options | {"module": _Sower(module, change)})
+
+        attend = functools.partial(attention_fn, **options | {"module": None})
+        return hook(layer, attend, sow, query, key, value)
 
     return replacement
 
 
-def attention_maps(host: Host) -> Float[Array, "batch layers heads tokens tokens"]:
-    """Returns every self-attention layer's probabilities."""
-    layers = _find_layers(host)
-    if len({layer.map_shape for layer in layers}) > 1:
+def attention_maps(
+    runs: Sequence[Run], params: PyTree
+) -> tuple[Float[Array, "batch layers heads tokens tokens"], PyTree]:
+    """Returns every self-attention layer's probabilities, and the changed state."""
+    # Among the parameters first, which keeps a teacher's attention out of the student's maps.
+    run, found = _find_layers(runs[::-1], params)
+    shapes = [layer.attention for layer in found.values()]
+    if len(set(shapes)) > 1:
         raise ValueError(
-            f"The attention layers differ in shape: {[layer.map_shape for layer in layers]}. "
+            f"The attention layers differ in shape: {shapes}. "
             "Choose layers of one shape with where=."
         )
 
-    def hook(call: Call, attend: Attend, query: Array, key: Array, value: Array) -> Array:
-        probabilities = _probabilities(attend, query, key, value)
-        return _leak(attend(query, key, value), call.extras["tap"], stop_gradient(probabilities))
+    def hook(layer: Layer, attend: Attend, sow: Sow | None, *qkv: Array) -> Array:
+        return _leak(_as_usual(attend, sow, *qkv), layer.lent, probabilities(attend, *qkv))
 
-    def touch_all(output: PyTree) -> tuple[Array, None]:
+    def touch_all(taps: dict[str, Array]) -> tuple[Array, PyTree]:
+        output, state = run(params, lambda name, _: taps.get(name), hook)
         floats = [
             leaf
             for leaf in jax.tree.leaves(output)
             if jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
         ]
-        return sum((jnp.sum(leaf, dtype=jnp.float32) for leaf in floats), jnp.zeros(())), None
+        return sum((jnp.sum(leaf, dtype=jnp.float32) for leaf in floats), jnp.zeros(())), state
 
     # A tap's gradient does not depend on the cotangent, so under jit no backward pass remains.
-    taps = {layer.number: {"tap": jnp.zeros(layer.stack + layer.map_shape)} for layer in layers}
-    _, _, leaked = host.differentiate(hook, taps, touch_all)
-    maps = jnp.concatenate(
-        [leaked[layer.number]["tap"].reshape(-1, *layer.map_shape) for layer in layers]
-    )
+    taps = {name: jnp.zeros(layer.stack + layer.attention) for name, layer in found.items()}
+    with _RUN(object()):
+        leaked, state = jax.grad(touch_all, has_aux=True)(taps)
+    maps = jnp.concatenate([leaked[name].reshape(-1, *shapes[0]) for name in found])
     # A layer that runs several times leaks the sum of its maps, which this averages. One that no
     # gradient reaches leaks zeros, which this turns to NaN so that they cannot pass for a map.
     maps /= maps.sum(axis=-1, keepdims=True)
-    return einops.rearrange(maps, "l ... h q k -> (...) l h q k")
+    return einops.rearrange(maps, "l ... h q k -> (...) l h q k"), state
 
 
 def paired_gradients(
-    host: Host, masks: Masks | None, axis: str, has_aux: bool
-) -> tuple[Any, PyTree, dict[int, Extras]]:
-    """Returns the function's value, its plain gradient, and each layer's masked gradients."""
+    runs: Sequence[Run], params: PyTree, masks: Masks | None, axis: str, has_aux: bool
+) -> tuple[Any, PyTree, PyTree, PyTree]:
+    """Returns the function's value, its plain and its masked gradient, and the changed state."""
+    check_choice("axis", axis, AXES)
     if hasattr(masks, "mask"):
         raise ValueError("masks must be an array. Pass the running mean's .mask.")
-    layers = _find_layers(host)
-    extras = (
-        {} if masks is None else _probes_and_masks(host, layers, jnp.asarray(masks, jnp.float32))
-    )
+    run, found = _find_layers(runs, params)
+    own_masks = {} if masks is None else _share_out(jnp.asarray(masks, jnp.float32), found)
 
-    def hook(call: Call, attend: Attend, query: Array, key: Array, value: Array) -> Array:
-        if call.normalizes_qk or (axis == "key" and not call.is_standard):
+    def lend(name: str, _: Array) -> Array | None:
+        # Zeros in the plain lane, and under a mask of ones: a norm of all leaves is then unmoved.
+        return _lanes.by_lane(0.0, 1 - own_masks[name]) if name in own_masks else None
+
+    def hook(layer: Layer, attend: Attend, sow: Sow | None, *qkv: Array) -> Array:
+        if axis == "key" and not layer.is_standard:
             raise ValueError(
-                "The adapter cannot see into a layer with normalize_qk, nor with axis='key' into "
-                "one with its own attention_fn. Call arcl_jax.paired_attention in that layer."
+                "With axis='key' the adapter cannot see into a layer with its own attention_fn. "
+                "Call arcl_jax.protected_attention in that layer."
             )
-        probes = [
-            jnp.tensordot(
-                stop_gradient(x).astype(like.dtype), call.extras[name].astype(like.dtype), 1
-            )
-            for name, x, like in zip(PROJECTIONS, call.inputs, (query, key, value), strict=True)
-        ]
-        return paired_attention(
-            query, key, value, probes, call.extras["mask"], axis=axis, attend=attend
+        query, key, value = qkv
+        return protect(attend, query, key, value, 1 - _lanes.of_lane(1, layer.lent), axis, sow)
+
+    def loss(params: PyTree) -> tuple[Array, tuple[Any, PyTree]]:
+        output, state = run(params, lend, hook)
+        return output[0] if has_aux else output, (output, state)
+
+    with _RUN(object()):
+        (_, (value, state)), grads, masked = _lanes.paired_value_and_grad(loss, has_aux=True)(
+            params
         )
-
-    (loss, aux), grads, masked = host.differentiate(
-        hook, extras, lambda out: out if has_aux else (out, None)
-    )
-    return (loss, aux) if has_aux else loss, grads, masked
+    return value, grads, masked, state
 
 
-@dataclasses.dataclass(frozen=True)
-class _Layer:
-    number: int
-    stack: tuple[int, ...]  # The leading axes that a scan gives its kernels.
-    map_shape: tuple[int, ...]
+def is_projection_bias(path: Sequence[Any]) -> bool:
+    """ARCL trains no biases, so the adapters give them no masked gradient."""
+    return len(path) > 1 and path[-2] in PROJECTIONS and path[-1] == "bias"
 
 
-def _find_layers(host: Host) -> list[_Layer]:
+class _Shapes(NamedTuple):
+    stack: tuple[int, ...]  # The leading axes that a scan gives the layer's parameters.
+    attention: tuple[int, ...]
+
+
+def _find_layers(runs: Sequence[Run], params: PyTree) -> tuple[Run, dict[str, _Shapes]]:
+    """Returns the first of two ways to run that suits the function, and the layers it finds."""
+    preferred, other = runs
+    try:
+        return preferred, _trace(preferred, params)
+    except ValueError:
+        return other, _trace(other, params)
+
+
+def _trace(run: Run, params: PyTree) -> dict[str, _Shapes]:
     """Returns the self-attention layers in the order in which they first run."""
-    found: dict[int, _Layer] = {}
+    whole_shapes, found = {}, {}
 
-    def hook(call: Call, attend: Attend, query: Array, key: Array, value: Array) -> Array:
-        *batch, tokens, heads, depth = query.shape
-        if key.shape[-3] == tokens:  # Otherwise it is cross-attention, such as a pooling head.
-            shape = host.kernels[call.layer]["query"].shape
-            if shape[-3:] != (call.inputs[0].shape[-1], heads, depth):
-                raise ValueError(f"Kernels must be stacked on their leading axes; got {shape}.")
-            found[call.layer] = _Layer(call.layer, shape[:-3], (*batch, heads, tokens, tokens))
-        return attend(query, key, value)
+    def lend(name: str, sample: Array) -> Array:
+        whole_shapes[name] = sample.shape
+        return jnp.zeros_like(sample)
 
-    host.trace(hook)
+    def hook(layer: Layer, attend: Attend, sow: Sow | None, *qkv: Array) -> Array:
+        *batch, tokens, heads, _ = qkv[0].shape
+        if qkv[1].shape[-3] == tokens:  # Otherwise it is cross-attention, such as a pooling head.
+            whole, own = whole_shapes[layer.name], layer.sample.shape
+            stack = whole[: len(whole) - len(own)]
+            if whole != stack + own or layer.lent.shape != own:
+                raise ValueError(
+                    f"A layer's parameters must all be stacked on their leading axes; got {whole} "
+                    f"for {own} in {layer.name!r}."
+                )
+            if layer.name in found and found[layer.name].attention[-1] != tokens:
+                raise ValueError(f"{layer.name!r} runs on two numbers of tokens, so no mask fits.")
+            found[layer.name] = _Shapes(stack, (*batch, heads, tokens, tokens))
+        return _as_usual(attend, sow, *qkv)
+
+    with _RUN(object()):
+        jax.eval_shape(lambda: run(params, lend, hook))
     if not found:
         raise ValueError(
             "Found no self-attention layer. The adapter sees Flax's multi-head attention layers "
-            "that the function runs with the parameters that it is given, and that where= admits. "
-            "It cannot see into a jitted function, so jit around the adapter instead. "
-            "For attention of your own, call arcl_jax.retained_attention_qkv."
+            "that the function runs, and that where= admits. "
+            "For attention of your own, call arcl_jax.protected_attention."
         )
-    return list(found.values())
+    return found
 
 
-def _probes_and_masks(host: Host, layers: list[_Layer], masks: Array) -> dict[int, Extras]:
-    counts = [math.prod(layer.stack) for layer in layers]
+def _share_out(masks: Array, found: dict[str, _Shapes]) -> dict[str, Array]:
+    counts = [math.prod(layer.stack) for layer in found.values()]
     if masks.ndim not in (2, 3) or len(masks) != sum(counts):
         raise ValueError(
             f"masks must be [{sum(counts)}, tokens] or [{sum(counts)}, heads, tokens], one for "
             f"each self-attention layer; got {list(masks.shape)}."
         )
-    extras = {}
-    for layer, count in zip(layers, counts, strict=True):
-        own, masks = masks[:count].reshape(layer.stack + masks.shape[1:]), masks[count:]
-        extras[layer.number] = jax.tree.map(jnp.zeros_like, host.kernels[layer.number]) | {
-            "mask": own
-        }
-    return extras
+    shares = {}
+    for (name, layer), count in zip(found.items(), counts, strict=True):
+        shares[name], masks = masks[:count].reshape(layer.stack + masks.shape[1:]), masks[count:]
+    return shares
 
 
-def _probabilities(attend: Attend, query: Array, key: Array, value: Array) -> Array:
-    """Reads the probabilities out of any routine, by having it average columns of the identity."""
-    tokens, depth = value.shape[-3], value.shape[-1]
-    identity = jnp.eye(tokens, depth * math.ceil(tokens / depth), dtype=value.dtype)
-    columns = einops.rearrange(identity, "k (c d) -> c k 1 d", d=depth)
-    pieces = jax.vmap(lambda piece: attend(query, key, jnp.broadcast_to(piece, value.shape)))(
-        columns
-    )
-    return einops.rearrange(pieces, "c ... q h d -> ... h q (c d)")[..., :tokens].astype(
-        jnp.float32
-    )
+def _as_usual(attend: Attend, sow: Sow | None, *qkv: Array) -> Array:
+    query, key, value = qkv
+    if sow:
+        sow(query, key, value, lambda sown: sown)
+    return attend(query, key, value)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sower:
+    """A module, except that what it sows is changed first."""
+
+    module: Any
+    change: Callable[[Array], Array]
+
+    def sow(self, collection: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.module.sow(collection, name, jax.tree.map(self.change, value), *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.module, name)
 
 
 @jax.custom_vjp

@@ -12,10 +12,12 @@ import einops
 import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
+from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Shaped
 
 from ._options import check_choice
 
+AXES = ("key", "query")
 Attend = Callable[..., Array]
 Mask = Shaped[ArrayLike, "*mask_heads tokens"]
 Tokens = Float[ArrayLike, "*batch tokens width"]
@@ -26,7 +28,7 @@ def paired_attention(
     key: Array,
     value: Array,
     probes: Sequence[Array],
-    mask: Mask,
+    mask: Mask | None,
     *,
     axis: str,
     attend: Attend | None = None,
@@ -42,19 +44,16 @@ def paired_attention(
         probes: Three arrays shaped like those. Their values are ignored, so under jit whatever
             computes them is not run. Make each as `stop_gradient(x) @ kernel_probe`, and the
             gradient of `kernel_probe` is that kernel's masked gradient.
-        mask: [tokens] or [heads, tokens]. It is 1 where gradient passes.
+        mask: [tokens] or [heads, tokens]. It is 1 where gradient passes. None lets all pass.
         axis: Whether the mask multiplies the attention matrix's "key" columns, as in the paper, or
             its "query" rows, as in the authors' released code.
         attend: A routine in place of plain softmax attention, such as a fused kernel. Any will do
             for "query". For "key" it is given twice the depth, so it must be a dot product scaled
             by 1/√depth, though it may add a bias, a mask or dropout.
     """
-    check_choice("axis", axis, ("key", "query"))
+    check_choice("axis", axis, AXES)
     tokens, heads = key.shape[-3:-1]
-    mask = stop_gradient(jnp.asarray(mask, value.dtype))
-    if mask.shape not in ((tokens,), (heads, tokens)):
-        raise ValueError(f"mask must be [{tokens}] or [{heads}, {tokens}]; got {list(mask.shape)}.")
-    mask = jnp.atleast_2d(mask).T[..., None]
+    mask = token_mask(jnp.ones(tokens) if mask is None else mask, tokens, heads, value.dtype)
     if attend is None:
         return _opened(query, key, value, probes, mask, axis)
     return _unopened(query, key, value, probes, mask, axis, attend)
@@ -65,7 +64,7 @@ def retained_attention_qkv(
     kernels: Sequence[Float[ArrayLike, "width inner"]],
     biases: Sequence[Float[ArrayLike, " inner"] | None],
     probes: Sequence[Float[ArrayLike, "width inner"]],
-    mask: Mask,
+    mask: Mask | None,
     *,
     num_heads: int,
     axis: str,
@@ -93,7 +92,7 @@ def retained_attention(
     kernel: Float[ArrayLike, "width three_inner"],
     bias: Float[ArrayLike, " three_inner"] | None,
     probe: Float[ArrayLike, "width three_inner"],
-    mask: Mask,
+    mask: Mask | None,
     *,
     num_heads: int,
     axis: str,
@@ -119,22 +118,39 @@ def retained_attention(
     return _attend_by_head(qkv, shadows, mask, num_heads, axis, attend)
 
 
+def token_mask(
+    mask: Mask, tokens: int, heads: int, dtype: DTypeLike
+) -> Float[Array, "tokens #heads 1"]:
+    """Checks a layer's mask, and lays it out as the queries and keys are."""
+    mask = stop_gradient(jnp.asarray(mask, dtype))
+    if mask.shape not in ((tokens,), (heads, tokens)):
+        raise ValueError(f"mask must be [{tokens}] or [{heads}, {tokens}]; got {list(mask.shape)}.")
+    return jnp.atleast_2d(mask).T[..., None]
+
+
+def softmax_attention(query: Array, key: Array, value: Array) -> Array:
+    """Plain attention, with the softmax in float32."""
+    return _mix(_softmax(_scores(query, key)), value)
+
+
 def _opened(
     query: Array, key: Array, value: Array, probes: Sequence[Array], mask: Array, axis: str
 ) -> Array:
     """Softmax attention. Both gradients share ∇A, so the masked one adds one or two products."""
     query_probe, key_probe, value_probe = probes
     if axis == "query":  # ∇Q' = m ⊙ ∇Q, ∇K' = ∇Aᵀ·(m ⊙ Q) and ∇V' = Sᵀ·(m ⊙ ∇F).
-        shadow = _scores(_masked(stop_gradient(query), mask), key_probe)
-        query = _graft(query, _masked(query_probe, mask))
+        shadow = _scores(masked_tokens(stop_gradient(query), mask), key_probe)
+        query = graft(query, masked_tokens(query_probe, mask))
     else:  # ∇Q' = ∇A·(m ⊙ K), ∇K' = m ⊙ ∇K and ∇V' = m ⊙ ∇V.
-        shadow = _scores(query_probe, _masked(stop_gradient(key), mask))
-        key = _graft(key, _masked(key_probe, mask))
-        value = _graft(value, _masked(value_probe, mask))
-    weights = _softmax(_graft(_scores(query, key), shadow))
+        shadow = _scores(query_probe, masked_tokens(stop_gradient(key), mask))
+        key = graft(key, masked_tokens(key_probe, mask))
+        value = graft(value, masked_tokens(value_probe, mask))
+    weights = _softmax(graft(_scores(query, key), shadow))
     if axis == "key":
         return _mix(weights, value)
-    return _graft(_mix(weights, value), _masked(_mix(stop_gradient(weights), value_probe), mask))
+    return graft(
+        _mix(weights, value), masked_tokens(_mix(stop_gradient(weights), value_probe), mask)
+    )
 
 
 def _unopened(
@@ -151,18 +167,18 @@ def _unopened(
         # carries it has the same inputs as the first, so XLA computes their forward half once.
         output = attend(query, key, value)
         inputs = [
-            _graft(stop_gradient(x), p) for x, p in zip((query, key, value), probes, strict=True)
+            graft(stop_gradient(x), p) for x, p in zip((query, key, value), probes, strict=True)
         ]
         attend_openly, closed_over = jax.closure_convert(lambda *qkv: attend(*qkv), *inputs)
         twin = attend_openly(*inputs, *stop_gradient(closed_over))
-        return _graft(output, _masked(twin, mask))
+        return graft(output, masked_tokens(twin, mask))
 
     # Masking columns scales the gradients of K and V by token. That of Q becomes ∇A·(m ⊙ K), which
     # is the gradient of a block of zeros appended to Q when m ⊙ K is appended to K.
     (query_probe, key_probe, value_probe), depth = probes, value.shape[-1]
-    wide_query = [query, _graft(jnp.zeros_like(query), query_probe)]
-    wide_key = [_graft(key, _masked(key_probe, mask)), stop_gradient(_masked(key, mask))]
-    wide_value = [_graft(value, _masked(value_probe, mask)), jnp.zeros_like(value)]
+    wide_query = [query, graft(jnp.zeros_like(query), query_probe)]
+    wide_key = [graft(key, masked_tokens(key_probe, mask)), stop_gradient(masked_tokens(key, mask))]
+    wide_value = [graft(value, masked_tokens(value_probe, mask)), jnp.zeros_like(value)]
     query, key, value = (jnp.concatenate(x, axis=-1) for x in (wide_query, wide_key, wide_value))
     return attend(query * math.sqrt(2), key, value)[..., :depth]
 
@@ -179,7 +195,7 @@ def _mix(weights: Array, value: Array) -> Array:
 def _attend_by_head(
     qkv: list[Array],
     probes: list[Array],
-    mask: Mask,
+    mask: Mask | None,
     num_heads: int,
     axis: str,
     attend: Attend | None = None,
@@ -209,7 +225,8 @@ def _project(x: Array, kernel: ArrayLike, bias: ArrayLike | None = None) -> Arra
     return rows.reshape(*x.shape[:-1], -1)
 
 
-def _masked(x: Array, mask: Float[Array, "tokens #heads 1"]) -> Array:
+def masked_tokens(x: Array, mask: Float[Array, "tokens #heads 1"]) -> Array:
+    """Multiplies [*batch, tokens, heads, depth] by the mask of its leading tokens."""
     return x * jnp.broadcast_to(mask[: x.shape[-3]], x.shape).astype(x.dtype)
 
 
@@ -226,11 +243,11 @@ def _softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, 
 
 
 @jax.custom_jvp
-def _graft(value: Array, source: Array) -> Array:
+def graft(value: Array, source: Array) -> Array:
     """Returns `value`, but passes its gradient to `source` as well."""
     return value
 
 
-@_graft.defjvp
+@graft.defjvp
 def _graft_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return _graft(*primals), tangents[0] + tangents[1].astype(tangents[0].dtype)
+    return graft(*primals), tangents[0] + tangents[1].astype(tangents[0].dtype)

@@ -1,24 +1,28 @@
 """The optax side of ARCL (equations 6-8)."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Int, PyTree
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, PyTree
+
+from ._chains import check_place
 
 _CORRECT_CALL = """Pass both gradients to the update:
 
     updates, state = tx.update(grads, state, params, plain_grads=grads, masked_grads=masked)
 
 With NNX: optimizer.update(model, grads, plain_grads=grads, masked_grads=masked).
-Before there is a mask, pass masked_grads=None. TrainState.apply_gradients cannot pass them on."""
-_MISSING: Any = object()
+paired_optimizer needs only masked_grads. Before there is a mask, pass masked_grads=None.
+TrainState.apply_gradients cannot pass them on, so call state.tx.update yourself."""
+MISSING: Any = object()
+TAKEN = object()  # In place of a masked gradient that an outer transform is going to apply.
+Clip = int | float | Array | None
 
 
-def scale_by_gradient_ratio(
-    clip: int | float | Array = 10.0,
-) -> optax.GradientTransformationExtraArgs:
+def scale_by_gradient_ratio(clip: Clip = 10.0) -> optax.GradientTransformationExtraArgs:
     r"""Scales each update by the ratio of its masked gradient to its plain gradient.
 
     An adaptive optimiser would normalise a masked gradient back to full size. So it is given the
@@ -30,10 +34,12 @@ def scale_by_gradient_ratio(
 
     The update takes two keyword arguments. `plain_grads` is what the optimiser was given.
     `masked_grads` mirrors it, and a None leaf or subtree leaves that update as it is. Average both
-    over devices first. For micro-batches use `accumulate_paired_gradients`, not `optax.MultiSteps`.
+    over devices first. A step whose masked gradient alone is not finite gets zero updates.
+
+    `paired_optimizer` puts this in its place for you, and adds accumulation.
 
     Args:
-        clip: The bound c on the ratio.
+        clip: The bound c on the ratio. With None there is none, and the ratio is 0 where it is x/0.
 
     Returns:
         A stateless transformation.
@@ -57,22 +63,23 @@ def scale_by_gradient_ratio(
         state: optax.OptState,
         params: optax.Params | None = None,
         *,
-        plain_grads: PyTree = _MISSING,
-        masked_grads: PyTree = _MISSING,
+        plain_grads: PyTree = MISSING,
+        masked_grads: PyTree = MISSING,
         **extra_args: Any,
     ) -> tuple[optax.Updates, optax.OptState]:
         del params, extra_args
-        _require(plain_grads=plain_grads, masked_grads=masked_grads)
-        # Leaves are paired by path, because `optax.partition` hides parts of `updates` alone.
-        plain, masked = _by_path(plain_grads), _by_path(masked_grads)
-        _check_mirrors(masked, updates)
+        plain, masked = map(by_path, checked_pair(updates, plain_grads, masked_grads))
+        check_place(state)
+        # `optax.apply_if_finite` sees only the plain gradient. A NaN in that one is left to show.
+        goes_on = is_finite(masked_grads) | ~is_finite(plain_grads)
 
         def scale(path: jax.tree_util.KeyPath, update: Array) -> Array:
+            update = jnp.where(goes_on, update, 0)
             if path not in masked:
                 return update
             if path not in plain:
                 raise ValueError(f"plain_grads lacks {jax.tree_util.keystr(path)}.")
-            ratio = _ratio(masked[path], plain[path], clip)
+            ratio = jnp.where(goes_on, _ratio(masked[path], plain[path], clip), 0)
             return (update.astype(ratio.dtype) * ratio).astype(update.dtype)
 
         return jax.tree.map_with_path(scale, updates), state
@@ -80,112 +87,58 @@ def scale_by_gradient_ratio(
     return optax.GradientTransformationExtraArgs(optax.init_empty_state, update_fn)
 
 
-class AccumulationState(NamedTuple):
-    """The sums over the micro-batches since the last real update, in at least float32."""
-
-    micro_batches: Int[Array, ""]
-    update_sum: optax.Updates  # Not the plain gradient if, say, a clip comes first.
-    plain_sum: optax.Updates
-    masked_sum: optax.Updates
-    inner_state: optax.OptState
-
-
-def accumulate_paired_gradients(
-    inner: optax.GradientTransformation, every: int
-) -> optax.GradientTransformationExtraArgs:
-    """Averages both gradients over `every` micro-batches, then runs `inner` once on the means.
-
-    `optax.MultiSteps` averages the plain gradient alone and hands on the last micro-batch's extra
-    arguments, so a ratio inside it is silently wrong. This takes the same call as
-    `scale_by_gradient_ratio`, and returns zero updates on all but each last micro-batch.
-
-    Args:
-        inner: The optimiser, ending in `scale_by_gradient_ratio`.
-        every: The number of equally large micro-batches in a batch.
-    """
-    if every < 1:
-        raise ValueError(f"every must be 1 or more; got {every}.")
-    inner = optax.with_extra_args_support(inner)
-
-    def init_fn(params: optax.Params) -> AccumulationState:
-        def zeros() -> optax.Updates:
-            return jax.tree.map(lambda leaf: jnp.zeros_like(leaf, _wide(leaf)), params)
-
-        return AccumulationState(
-            jnp.zeros((), jnp.int32), zeros(), zeros(), zeros(), inner.init(params)
-        )
-
-    def update_fn(
-        updates: optax.Updates,
-        state: Any,
-        params: optax.Params | None = None,
-        *,
-        plain_grads: PyTree = _MISSING,
-        masked_grads: PyTree = _MISSING,
-        **extra_args: Any,
-    ) -> tuple[optax.Updates, AccumulationState]:
-        _require(plain_grads=plain_grads, masked_grads=masked_grads)
-        masked = _by_path(masked_grads)
-        _check_mirrors(masked, updates)
-        summed = state._replace(
-            micro_batches=state.micro_batches + 1,
-            update_sum=_add(state.update_sum, updates),
-            plain_sum=_add(state.plain_sum, plain_grads),
-            masked_sum=_add(state.masked_sum, masked_grads),
-        )
-
-        def apply() -> tuple[optax.Updates, AccumulationState]:
-            plain_mean = optax.tree.scale(1 / every, summed.plain_sum)
-            masked_mean = jax.tree.map_with_path(
-                lambda path, total: total / every if path in masked else None, summed.masked_sum
-            )
-            result, inner_state = inner.update(
-                optax.tree.cast_like(optax.tree.scale(1 / every, summed.update_sum), updates),
-                state.inner_state,
-                params,
-                plain_grads=plain_mean,
-                masked_grads=masked_mean,
-                **extra_args,
-            )
-            fresh = optax.tree.zeros_like(summed)._replace(inner_state=inner_state)
-            return optax.tree.cast_like((result, fresh), (updates, summed))
-
-        return jax.lax.cond(
-            summed.micro_batches == every, apply, lambda: (optax.tree.zeros_like(updates), summed)
-        )
-
-    return optax.GradientTransformationExtraArgs(init_fn, update_fn)
+def checked_pair(
+    updates: optax.Updates, plain_grads: PyTree, masked_grads: PyTree
+) -> tuple[PyTree, PyTree]:
+    """Returns an update's two gradients, laid out as `updates` is."""
+    arguments = {"plain_grads": plain_grads, "masked_grads": masked_grads}
+    if missing := [name for name, value in arguments.items() if value is MISSING]:
+        raise TypeError(f"ARCL's update is missing {' and '.join(missing)}. {_CORRECT_CALL}")
+    if masked_grads is TAKEN:
+        raise ValueError("paired_optimizer already has the ratio. Give it an ordinary optimiser.")
+    if _is_flattened(updates, plain_grads):
+        masked = by_path(masked_grads)
+        _check_mirrors(masked, plain_grads)
+        whole = jax.tree.map_with_path(lambda path, grad: masked.get(path, grad), plain_grads)
+        return ravel_pytree(plain_grads)[0], ravel_pytree(whole)[0]
+    _check_mirrors(by_path(masked_grads), updates)
+    return plain_grads, masked_grads
 
 
-def _ratio(masked: Array, plain: Array, clip: int | float | Array) -> Array:
+def is_finite(tree: PyTree) -> Array:
+    """Returns whether no leaf holds a NaN or an infinity."""
+    return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)], bool).all()
+
+
+def wide_dtype(leaf: Array) -> jnp.dtype:
+    """Returns float32, or float64 for a leaf that has it."""
+    return jnp.dtype(jnp.float64 if leaf.dtype == jnp.float64 else jnp.float32)
+
+
+def by_path(tree: PyTree) -> dict[jax.tree_util.KeyPath, Array]:
+    """Leaves are paired by path, because `optax.partition` hides parts of the updates alone."""
+    return dict(jax.tree.leaves_with_path(tree))
+
+
+def _ratio(masked: Array, plain: Array, clip: Clip) -> Array:
     if masked.shape != plain.shape:
         raise ValueError(
             f"A masked gradient is {masked.shape}, but its plain one is {plain.shape}."
         )
-    masked, plain = (jnp.asarray(grad, _wide(plain)) for grad in (masked, plain))
+    masked, plain = (jnp.asarray(grad, wide_dtype(plain)) for grad in (masked, plain))
     # x/0 is infinite, which the clip bounds. 0/0 is kept from ever becoming a NaN.
     both_zero = (masked == 0) & (plain == 0)
-    return jnp.clip(jnp.where(both_zero, 1, masked) / jnp.where(both_zero, 1, plain), -clip, clip)
+    ratio = jnp.where(both_zero, 1, masked) / jnp.where(both_zero, 1, plain)
+    return jnp.where(jnp.isinf(ratio), 0, ratio) if clip is None else jnp.clip(ratio, -clip, clip)
 
 
-def _add(sums: optax.Updates, tree: PyTree) -> optax.Updates:
-    leaves = _by_path(tree)
-    return jax.tree.map_with_path(
-        lambda path, total: total + jnp.asarray(leaves.get(path, 0), total.dtype), sums
+def _is_flattened(updates: optax.Updates, plain_grads: PyTree) -> bool:
+    """`optax.flatten` joins the updates into one vector, and leaves other arguments as they are."""
+    return (
+        isinstance(updates, jax.Array)
+        and getattr(plain_grads, "shape", None) != updates.shape
+        and updates.shape == (optax.tree.size(plain_grads),)
     )
-
-
-def _wide(leaf: Array) -> jnp.dtype:
-    return jnp.dtype(jnp.float64 if leaf.dtype == jnp.float64 else jnp.float32)
-
-
-def _by_path(tree: PyTree) -> dict[jax.tree_util.KeyPath, Array]:
-    return dict(jax.tree.leaves_with_path(tree))
-
-
-def _require(**arguments: PyTree) -> None:
-    if missing := [name for name, value in arguments.items() if value is _MISSING]:
-        raise TypeError(f"ARCL's update is missing {' and '.join(missing)}. {_CORRECT_CALL}")
 
 
 def _check_mirrors(masked: dict[jax.tree_util.KeyPath, Array], updates: optax.Updates) -> None:

@@ -1,30 +1,36 @@
 """ARCL for any model built on `flax.linen.MultiHeadDotProductAttention`, with no change to it.
 
-The layers are those whose parameters are in `params` and whose queries and keys are equally many,
-in the order in which they first run. A layer under `nn.scan` counts once for each iteration.
+The layers are those whose queries and keys are equally many, in the order in which they first run.
+If `params` holds attention layers, only those count. A layer under `nn.scan` counts once for each
+iteration.
 """
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from . import _adapter
-from ._adapter import PROJECTIONS, Extras, Hook, Masks
+from ._adapter import PROJECTIONS, Hook, Lend, Masks, Where
+from ._protection import rejoin_all
 
 __all__ = ["attention_maps", "paired_value_and_grad"]
 
-_Where = Callable[[str], bool] | None
-_LENT = "arcl_"  # With a layer's number, the name of its extras among its parameters.
+_LAYER_CALL = inspect.unwrap(nn.MultiHeadDotProductAttention.__call__)
+_Path = tuple[str, ...]
 
 
 def attention_maps(
-    apply_fn: Callable[..., PyTree], params: PyTree, *args: Any, where: _Where = None, **kwargs: Any
+    apply_fn: Callable[..., PyTree], params: PyTree, *args: Any, where: Where = None, **kwargs: Any
 ) -> Float[Array, "batch layers heads tokens tokens"]:
     """Returns the attention probabilities in `apply_fn(params, *args, **kwargs)`. Use under jit.
+
+    They carry gradients, so a loss may use them, inside `paired_value_and_grad` too.
 
     Args:
         apply_fn: Runs the model in evaluation mode and returns its logits or features. A layer
@@ -34,13 +40,12 @@ def attention_maps(
         where: Admits a layer by its path in `params`, such as "encoder/block0/attention".
         **kwargs: More for `apply_fn`.
     """
-    return _adapter.attention_maps(
-        _Host(lambda params: apply_fn(params, *args, **kwargs), params, where)
-    )
+    runs = _runs(lambda params: apply_fn(params, *args, **kwargs), where)
+    return _adapter.attention_maps(runs, params)[0]
 
 
 def paired_value_and_grad(
-    loss_fn: Callable[..., Any], *, axis: str = "query", has_aux: bool = False, where: _Where = None
+    loss_fn: Callable[..., Any], *, axis: str = "query", has_aux: bool = False, where: Where = None
 ) -> Callable[..., tuple[Any, PyTree, PyTree]]:
     """Like `jax.value_and_grad`, but gives the masked gradient too, in the same backward pass.
 
@@ -53,107 +58,128 @@ def paired_value_and_grad(
     Returns:
         A function from (params, masks, *args, **kwargs) to (value, grads, masked). `masks` is
         `MaskMean.mask`, or None in the first task. `masked` mirrors `grads`, with None for all but
-        the Q, K and V kernels, as `scale_by_gradient_ratio` takes it.
+        what Q, K and V are made from: their kernels, LoRA factors and norms, but not their biases.
     """
 
     def paired(
         params: PyTree, masks: Masks | None, *args: Any, **kwargs: Any
     ) -> tuple[Any, PyTree, PyTree]:
-        host = _Host(lambda params: loss_fn(params, *args, **kwargs), params, where)
-        value, grads, by_layer = _adapter.paired_gradients(host, masks, axis, has_aux)
-
-        def mirror(number: int, layer: Any) -> Any:
-            def pick(path: jax.tree_util.KeyPath, _: Array) -> Array | None:
-                name, leaf = (getattr(key, "key", None) for key in path[:2])
-                return by_layer[number][name] if name in PROJECTIONS and leaf == "kernel" else None
-
-            return jax.tree.map_with_path(pick, layer) if number in by_layer else None
-
-        return value, grads, host.map_layers(grads, mirror, others=lambda node: None)
+        runs = _runs(lambda params: loss_fn(params, *args, **kwargs), where)
+        value, grads, masked, _ = _adapter.paired_gradients(runs, params, masks, axis, has_aux)
+        return value, grads, _tidy(masked)
 
     return paired
 
 
-class _Host:
-    def __init__(self, function: Callable[[PyTree], Any], params: PyTree, where: _Where):
-        self._function, self._params = function, params
-        layers = {
-            path: node
-            for path, node in jax.tree.leaves_with_path(params, _is_layer)
-            if _is_layer(node)
-            and (where is None or where(jax.tree_util.keystr(path, simple=True, separator="/")))
-        }
-        self._numbers = {path: number for number, path in enumerate(layers)}
-        self.kernels = [
-            {name: nn.unbox(node[name]["kernel"]) for name in PROJECTIONS}
-            for node in layers.values()
-        ]
+def _runs(function: Callable[[PyTree], Any], where: Where) -> list[_adapter.Run]:
+    return [functools.partial(_run, function, where, at_apply) for at_apply in (True, False)]
 
-    def map_layers(
-        self,
-        tree: PyTree,
-        change: Callable[[int, Any], Any],
-        others: Callable[[Any], Any] = lambda node: node,
-    ) -> PyTree:
+
+def _run(
+    function: Callable[[PyTree], Any],
+    where: Where,
+    at_apply: bool,
+    params: PyTree,
+    lend: Lend,
+    hook: Hook,
+) -> tuple[Any, None]:
+    """Lends to the variables as `apply` receives them, or else to `params` beforehand."""
+    mark = f"arcl{id(hook)}:"  # One adapter may run inside another.
+
+    def lent_key(layer: Mapping[str, Any]) -> str | None:
+        return next((key for key in layer if key.startswith(mark)), None)
+
+    def with_lent(tree: PyTree, place: _Path) -> PyTree:
         def visit(path: jax.tree_util.KeyPath, node: Any) -> Any:
-            return change(self._numbers[path], node) if path in self._numbers else others(node)
+            name = "/".join(place + _names(path))
+            if not _is_layer(node) or (where and not where(name)):
+                return node
+            lent = lend(name, _sample(node))
+            return node if lent is None else type(node)({**node, mark + name: lent})
 
         return jax.tree.map_with_path(visit, tree, is_leaf=_is_layer)
 
-    def trace(self, hook: Hook) -> None:
-        # Each layer is lent an array that it has, only so that it can be recognised.
-        extras = dict(enumerate(self.kernels))
-        jax.eval_shape(lambda: self._run(hook, self._params, extras))
+    def lend_to_root(root: Any) -> None:
+        # A lifted transform makes a root of its own, from variables that were lent to before it.
+        if root.path or any(root is other for other in roots):
+            return
+        roots.append(root)
+        variables = root.variables()
+        layers = _layers(variables.get("params"))
+        if layers and not any(map(lent_key, layers.values())):
+            variables["params"] = with_lent(variables["params"], _place(layers, _layers(params)))
 
-    def differentiate(
-        self, hook: Hook, extras: dict[int, Extras], finish: Callable[[Any], tuple[Any, Any]]
-    ) -> tuple[tuple[Any, Any], PyTree, dict[int, Extras]]:
-        value, (grads, extra_grads) = jax.value_and_grad(
-            lambda params, extras: finish(self._run(hook, params, extras)), (0, 1), has_aux=True
-        )(self._params, extras)
-        return value, grads, extra_grads
+    def intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        module = context.module
+        if module.scope is None:
+            return method(*args, **kwargs)
+        if at_apply:
+            lend_to_root(module.scope.root)
+        # `nn.SelfAttention` and `nn.remat` come through here twice. The inner call counts.
+        if context.orig_method.func is not _LAYER_CALL:
+            return method(*args, **kwargs)
+        own, original = module.variables.get("params", {}), module.attention_fn
+        if (key := lent_key(own)) is None:
+            return method(*args, **kwargs)
+        is_standard = original is nn.dot_product_attention
+        layer = _adapter.Layer(key.removeprefix(mark), own[key], _sample(own), is_standard)
+        object.__setattr__(module, "attention_fn", _adapter.hooked(original, hook, layer))
+        try:
+            return method(*rejoin_all(args), **rejoin_all(kwargs))
+        finally:
+            object.__setattr__(module, "attention_fn", original)
 
-    def _run(self, hook: Hook, params: PyTree, extras: dict[int, Extras]) -> Any:
-        def lend(number: int, layer: Any) -> Any:
-            return (
-                type(layer)({**layer, f"{_LENT}{number}": extras[number]})
-                if number in extras
-                else layer
-            )
-
-        def intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-            layer = context.module
-            if (
-                not isinstance(layer, nn.MultiHeadDotProductAttention)
-                or context.method_name != "__call__"
-            ):
-                return method(*args, **kwargs)
-            params, original = layer.variables.get("params", {}), layer.attention_fn
-            lent = next((name for name in params if name.startswith(_LENT)), None)
-            # `nn.SelfAttention` and `nn.remat` come through here twice. The inner call counts.
-            if lent is None or context.orig_method.func is not _LAYER_CALL:
-                return method(*args, **kwargs)
-            call = _adapter.Call(
-                layer=int(lent.removeprefix(_LENT)),
-                inputs=_adapter.resolve_inputs(*args, **kwargs),
-                extras=dict(params[lent]),
-                is_standard=original is nn.dot_product_attention,
-                normalizes_qk=layer.normalize_qk,
-            )
-            object.__setattr__(layer, "attention_fn", _adapter.hooked(original, hook, call))
-            try:
-                return method(*args, **kwargs)
-            finally:
-                object.__setattr__(layer, "attention_fn", original)
-
-        with nn.intercept_methods(intercept):
-            return self._function(self.map_layers(params, lend))
+    roots: list[Any] = []
+    with nn.intercept_methods(intercept):
+        return function(params if at_apply else with_lent(params, ())), None
 
 
-_LAYER_CALL = inspect.unwrap(nn.MultiHeadDotProductAttention.__call__)
+def _place(applied: dict[_Path, Any], known: dict[_Path, Any]) -> _Path:
+    """Returns where the layers that `apply` received lie in the user's parameters."""
+    if not known:  # They are made from those, as from LoRA factors.
+        return ()
+    shapes = {path: _sample(layer).shape for path, layer in known.items()}
+    places = [
+        place
+        for place in {path[:end] for path in known for end in range(len(path) + 1)}
+        if all(shapes.get(place + path) == _sample(one).shape for path, one in applied.items())
+    ]
+    if len(places) != 1:
+        raise ValueError("The layers that were applied have no one place in the parameters.")
+    return places[0]
+
+
+def _tidy(masked: PyTree) -> PyTree:
+    """Puts one None for each bias, box or whole layer that has no masked gradient."""
+
+    def tidy(path: jax.tree_util.KeyPath, node: Any) -> Any:
+        if _is_layer(node):
+            node = jax.tree.map_with_path(tidy, node, is_leaf=is_box)
+        is_unmasked = _adapter.is_projection_bias(_names(path)) or not jax.tree.leaves(node)
+        return None if is_unmasked else node
+
+    def is_box(node: Any) -> bool:
+        return isinstance(node, nn.meta.AxisMetadata)
+
+    return jax.tree.map_with_path(
+        tidy, masked, is_leaf=lambda node: _is_layer(node) or is_box(node)
+    )
+
+
+def _layers(tree: PyTree) -> dict[_Path, Any]:
+    nodes = jax.tree.leaves_with_path(tree, _is_layer)
+    return {_names(path): node for path, node in nodes if _is_layer(node)}
 
 
 def _is_layer(node: Any) -> bool:
     return isinstance(node, Mapping) and all(
         isinstance(node.get(name), Mapping) and "kernel" in node[name] for name in PROJECTIONS
     )
+
+
+def _sample(layer: Mapping[str, Any]) -> Array:
+    return jnp.asarray(jax.tree.leaves(layer["query"]["kernel"])[0])
+
+
+def _names(path: jax.tree_util.KeyPath) -> _Path:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)

@@ -6,35 +6,37 @@ A layer under `nnx.scan` counts once for each iteration.
 
 import copy
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, PyTree
 
 from . import _adapter
-from ._adapter import PROJECTIONS, Extras, Hook, Masks
+from ._adapter import Hook, Lend, Masks, Where
+from ._protection import rejoin_all
 
 __all__ = ["attention_maps", "paired_value_and_grad"]
-
-_Where = Callable[[str], bool] | None
-_LENT = "arcl_extras"
 
 
 def attention_maps(
     apply_fn: Callable[..., PyTree],
     model: nnx.Module,
     *args: Any,
-    where: _Where = None,
+    where: Where = None,
     **kwargs: Any,
 ) -> Float[Array, "batch layers heads tokens tokens"]:
     """Returns the attention probabilities in `apply_fn(model, *args, **kwargs)`. Call it under jit.
 
     The arguments are as in `arcl_jax.linen.attention_maps`, with the model for its parameters.
     """
-    host = _Host(lambda model: apply_fn(model, *args, **kwargs), model, where, wrt=nnx.Nothing())
-    return _adapter.attention_maps(host)
+    params, runs = _split(lambda model: apply_fn(model, *args, **kwargs), model, where, nnx.Param)
+    maps, changed = _adapter.attention_maps(runs, params)
+    nnx.update(model, changed)
+    return maps
 
 
 def paired_value_and_grad(
@@ -42,7 +44,7 @@ def paired_value_and_grad(
     *,
     axis: str = "query",
     has_aux: bool = False,
-    where: _Where = None,
+    where: Where = None,
     wrt: Any = nnx.Param,
 ) -> Callable[..., tuple[Any, PyTree, PyTree]]:
     """Like `nnx.value_and_grad`, but gives the masked gradient too, in the same backward pass.
@@ -54,90 +56,89 @@ def paired_value_and_grad(
     def paired(
         model: nnx.Module, masks: Masks | None, *args: Any, **kwargs: Any
     ) -> tuple[Any, PyTree, PyTree]:
-        host = _Host(lambda model: loss_fn(model, *args, **kwargs), model, where, wrt)
-        value, grads, by_layer = _adapter.paired_gradients(host, masks, axis, has_aux)
-        kernels = {
-            (*host.paths[number], name, "kernel"): extras[name]
-            for number, extras in by_layer.items()
-            for name in PROJECTIONS
-        }
+        params, runs = _split(lambda model: loss_fn(model, *args, **kwargs), model, where, wrt)
+        value, grads, masked, changed = _adapter.paired_gradients(
+            runs, params, masks, axis, has_aux
+        )
+        nnx.update(model, changed)
 
-        def mirror(path: tuple[Any, ...], grad: Any) -> Any:
-            return jax.tree.map(lambda _: kernels[path], grad) if path in kernels else None
+        def tidy(path: tuple[Any, ...], grad: Any) -> Any:
+            return None if _adapter.is_projection_bias(path) or not jax.tree.leaves(grad) else grad
 
-        return value, grads, nnx.map_state(mirror, grads)
+        return value, grads, nnx.map_state(tidy, masked)
 
     return paired
 
 
-class _Host:
-    def __init__(self, function: Callable[[Any], Any], model: nnx.Module, where: _Where, wrt: Any):
-        self._function, self._model, self._wrt = function, model, wrt
-        layers = {
-            path: node
-            for path, node in nnx.iter_graph(model)
-            if isinstance(node, nnx.MultiHeadAttention)
-            and (where is None or where("/".join(map(str, path))))
-        }
-        self.paths = list(layers)
-        self.kernels = [
-            {name: getattr(layer, name).kernel[...] for name in PROJECTIONS}
-            for layer in layers.values()
+class _Lent(nnx.Variable):
+    """Is not a parameter, so a loss that reads the model's parameters does not meet it."""
+
+
+def _split(
+    function: Callable[[Any], Any], model: nnx.Module, where: Where, wrt: Any
+) -> tuple[PyTree, list[_adapter.Run]]:
+    """Returns what is differentiated, and the ways to run `function` on a copy of the model."""
+    graph, params, rest = nnx.split(model, wrt, ...)
+
+    def run(kind: type, params: PyTree, lend: Lend, hook: Hook) -> tuple[Any, PyTree]:
+        twin = nnx.merge(graph, params, rest, copy=True)
+        before = {path: jax.tree.leaves(one) for path, one in nnx.to_flat_state(nnx.state(twin))}
+        for path, node in [*nnx.iter_graph(twin)]:
+            name = "/".join(map(str, path))
+            if isinstance(node, nnx.MultiHeadAttention) and (where is None or where(name)):
+                _lend(node, name, kind, lend, hook)
+        output = function(twin)
+        # Such as random streams and batch statistics.
+        changed = [
+            (path, variable)
+            for path, variable in nnx.to_flat_state(nnx.state(twin))
+            if any(map(operator.is_not, before.get(path, ()), jax.tree.leaves(variable)))
         ]
+        return output, nnx.from_flat_state(changed)
 
-    def trace(self, hook: Hook) -> None:
-        extras: dict[int, Extras] = {number: {} for number in range(len(self.paths))}
-        # A copy with its own variables, so that random streams and batch statistics do not move.
-        jax.eval_shape(lambda: self._function(self._lend(nnx.clone(self._model), hook, extras)))
+    return params, [functools.partial(run, kind) for kind in (_Lent, nnx.Param)]
 
-    def differentiate(
-        self, hook: Hook, extras: dict[int, Extras], finish: Callable[[Any], tuple[Any, Any]]
-    ) -> tuple[tuple[Any, Any], PyTree, dict[int, Extras]]:
-        model = self._lend(nnx.clone(self._model, variables=False), hook, extras)
-        lent = nnx.PathContains(_LENT)
-        value, all_grads = nnx.value_and_grad(
-            lambda model: finish(self._function(model)),
-            argnums=nnx.DiffState(0, nnx.Any(lent, self._wrt)),
-            has_aux=True,
-        )(model)
-        lent_grads, grads = nnx.split_state(all_grads, lent, ...)
-        flat = dict(nnx.to_flat_state(lent_grads))
-        extra_grads = {
-            number: {name: flat[*self.paths[number], _LENT, name][...] for name in arrays}
-            for number, arrays in extras.items()
-        }
-        return value, grads, extra_grads
 
-    def _lend(self, model: nnx.Module, hook: Hook, extras: dict[int, Extras]) -> nnx.Module:
-        nodes = dict(nnx.iter_graph(model))
-        for number, arrays in extras.items():
-            layer = nodes[self.paths[number]]
-            setattr(
-                layer, _LENT, nnx.Dict({name: nnx.Param(array) for name, array in arrays.items()})
-            )
-            layer.arcl_hook = functools.partial(_call_hooked, number, hook)
-            layer.__class__ = _hooked_class(layer.__class__)
-        return model
+def _lend(module: Any, name: str, kind: type, lend: Lend, hook: Hook) -> None:
+    if (lent := lend(name, _sample(module))) is None:
+        return
+    hooks = getattr(module, "arcl_hooks", ())  # One adapter may run inside another.
+    setattr(module, f"arcl_lent{len(hooks)}", kind(lent))
+    module.arcl_hooks = (*hooks, (name, hook))
+    if not hooks:
+        module.__class__ = _hooked_class(module.__class__)
+
+
+def _sample(module: Any) -> Array:
+    """Returns the largest array of the query's projection, which may be any module."""
+    return max(jax.tree.leaves(nnx.state(module.query)), key=jnp.size)
 
 
 @functools.cache
 def _hooked_class(cls: type) -> type:
     class Hooked(nnx.MultiHeadAttention):
-        def __call__(self: Any, *args: Any, **kwargs: Any) -> Array:
-            return self.arcl_hook(self, *args, **kwargs)
+        __call__ = _call_hooked
 
     # Last but one in the order, so that a user's subclass still prepares the call.
     return Hooked if cls is nnx.MultiHeadAttention else type(cls.__name__, (cls, Hooked), {})
 
 
-def _call_hooked(number: int, hook: Hook, layer: Any, *args: Any, **kwargs: Any) -> Array:
-    call = _adapter.Call(
-        layer=number,
-        inputs=_adapter.resolve_inputs(*args, **kwargs),
-        extras={name: variable[...] for name, variable in getattr(layer, _LENT).items()},
-        is_standard=layer.attention_fn is nnx.dot_product_attention,
-        normalizes_qk=layer.normalize_qk,
-    )
-    view = copy.copy(layer)  # The layer itself may belong to an outer trace, and cannot change.
-    vars(view)["attention_fn"] = _adapter.hooked(layer.attention_fn, hook, call)
-    return nnx.MultiHeadAttention.__call__(view, *args, **kwargs)
+def _call_hooked(module: Any, *args: Any, **kwargs: Any) -> Array:
+    attention_fn = module.attention_fn
+    is_standard = attention_fn is nnx.dot_product_attention
+    for number, (name, hook) in enumerate(module.arcl_hooks):
+        lent = getattr(module, f"arcl_lent{number}")[...]
+        layer = _adapter.Layer(name, lent, _sample(module), is_standard)
+        attention_fn = _adapter.hooked(attention_fn, hook, layer)
+
+    def sowing_on_the_module(*qkv: Array, **options: Any) -> Array:
+        sower = {} if options.get("module") is None else {"module": module}
+        return attention_fn(*qkv, **options | sower)
+
+    view = copy.copy(module)  # The module itself may belong to an outer trace, and cannot change.
+    vars(view)["attention_fn"] = sowing_on_the_module
+    kwargs = {
+        name: rejoin_all(value) if name.startswith("inputs") else value
+        for name, value in kwargs.items()
+    }
+    return nnx.MultiHeadAttention.__call__(view, *rejoin_all(args), **kwargs)

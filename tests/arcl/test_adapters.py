@@ -279,10 +279,6 @@ def test_nnx(axis, scanned):
 def test_nnx_mistakes():
     with pytest.raises(ValueError, match="Found no self-attention layer"):
         arcl_nnx.attention_maps(nnx.Linear.__call__, nnx.Linear(6, 1, rngs=nnx.Rngs(0)), X)
-    with pytest.raises(ValueError, match="normalize_qk"):
-        arcl_nnx.paired_value_and_grad(lambda layer: score(layer(X)))(
-            nnx_layer(LAYERS[0], normalize_qk=True), MASKS[:1]
-        )
 
 
 @pytest.mark.slow

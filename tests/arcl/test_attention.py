@@ -134,3 +134,28 @@ def test_the_probes_projection_is_not_computed():
 def test_bad_arguments(axis, mask, message):
     with pytest.raises(ValueError, match=message):
         gradients(axis, mask)
+
+
+@pytest.mark.parametrize("axis", AXES)
+def test_no_mask_lets_everything_pass(axis):
+    (_, _, masked), _ = gradients(axis, mask=None)
+    np.testing.assert_allclose(masked, GOLDEN["kernel_grad"], atol=1e-4)
+
+
+@pytest.mark.parametrize("axis", AXES)
+def test_protected_attention_matches_golden(axis):
+    def loss(params):
+        def project(x):
+            qkv = x @ params["kernel"] + GOLDEN["bias"][None, None]
+            return jnp.unstack(qkv.reshape(*x.shape[:2], 3, 3, 4), axis=2)
+
+        output, _ = arcl_jax.protected_attention(project, params["x"], GOLDEN["mask"], axis=axis)
+        return (output.reshape(GOLDEN["output"].shape) * GOLDEN["cotangent"]).sum()
+
+    params = {name: GOLDEN[name] for name in ("x", "kernel")}
+    _, plain, masked = jax.jit(arcl_jax.paired_value_and_grad(loss))(params)
+    assert masked["x"] is None
+    np.testing.assert_allclose(masked["kernel"], GOLDEN[f"masked_grad_{axis}"], atol=1e-4)
+    for grads in (plain, jax.jit(jax.grad(loss))(params)):  # An ordinary gradient is the plain one.
+        np.testing.assert_allclose(grads["kernel"], GOLDEN["kernel_grad"], atol=1e-4)
+        np.testing.assert_allclose(grads["x"], GOLDEN["x_grad"], atol=1e-4)
