@@ -48,13 +48,13 @@ def attention(params: Any, images: jax.Array) -> jax.Array:
 def train(
     params: Any, optimizer: Any, masks: jax.Array | None, images: jax.Array, labels: jax.Array
 ) -> Any:
-    """An ordinary loop, but for the ratio after the optimiser and the second gradient."""
-    tx = optax.chain(optimizer, arcl_jax.scale_by_gradient_ratio())
+    """An ordinary loop, but for the wrapped optimiser and the second gradient."""
+    tx = arcl_jax.paired_optimizer(optimizer)
 
     @jax.jit
     def step(params: Any, state: Any) -> tuple[Any, Any]:
         _, grads, masked = arcl.paired_value_and_grad(loss_fn)(params, masks, images, labels)
-        updates, state = tx.update(grads, state, params, plain_grads=grads, masked_grads=masked)
+        updates, state = tx.update(grads, state, params, masked_grads=masked)
         return optax.apply_updates(params, updates), state
 
     state = tx.init(params)
@@ -65,10 +65,9 @@ def train(
 
 def is_frozen(path: Any, _: jax.Array) -> bool:
     """ARCL protects Wq, Wk and Wv, so nothing else below the head may move."""
-    parts = [key.key for key in path]
-    return "head" not in parts and not (
-        parts[-2] in ("query", "key", "value") and parts[-1] == "kernel"
-    )
+    names = [key.key for key in path]
+    is_qkv = names[-2:] in (["query", "kernel"], ["key", "kernel"], ["value", "kernel"])
+    return not (is_qkv or "head" in names)
 
 
 if __name__ == "__main__":

@@ -57,15 +57,15 @@ def attention(model: ViT, images: jax.Array) -> jax.Array:
 def train(
     model: ViT, rate: float, wrt: Any, masks: jax.Array | None, images: jax.Array, labels: jax.Array
 ) -> None:
-    """An ordinary loop, but for the ratio after the optimiser and the second gradient."""
-    tx = optax.chain(optax.adam(rate), arcl_jax.scale_by_gradient_ratio())
+    """An ordinary loop, but for the wrapped optimiser and the second gradient."""
+    tx = arcl_jax.paired_optimizer(optax.adam(rate))
 
     @nnx.jit
     def step(model: ViT, optimizer: nnx.Optimizer) -> None:
         _, grads, masked = arcl.paired_value_and_grad(loss_fn, wrt=wrt)(
             model, masks, images, labels
         )
-        optimizer.update(model, grads, plain_grads=grads, masked_grads=masked)
+        optimizer.update(model, grads, masked_grads=masked)
 
     optimizer = nnx.Optimizer(model, tx, wrt=wrt)
     for _ in range(40):

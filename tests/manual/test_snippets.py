@@ -1,16 +1,11 @@
 """The manual's Python is run as it stands, and so are the commands of its first pages."""
 
-import runpy
 import shutil
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 
 import clvit
-import hc2d_jax
 from clvit import files
 from clvit.commands import main
 from clvit.config import loading
@@ -55,7 +50,10 @@ def desk(tmp_path, monkeypatch):
 
 def test_every_page_with_python_is_followed():
     with_python = {page.stem for page in pages.PAGES if "python" in dict(pages.blocks(page))}
-    assert with_python <= {name[5:].replace("_", "-") for name in globals() if "test_" in name}
+    tests = "".join(path.read_text() for path in (ROOT / "tests" / "manual").glob("test_*.py"))
+    assert {
+        page for page in with_python if f"def test_{page.replace('-', '_')}(" not in tests
+    } == set()
 
 
 @pytest.mark.slow
@@ -91,40 +89,3 @@ def test_architecture(desk):
     kernel = saved.load(desk / "runs/weight_aligning").state["params"]["head"]["linear"]["kernel"]
     norms = np.linalg.norm(kernel, axis=0)
     assert norms[8:].mean() == pytest.approx(norms[:8].mean(), rel=1e-5)
-
-
-def test_hc2d_library():
-    def apply_fn(params, images):
-        return images @ params, jax.nn.softmax(images @ params)[:, None]
-
-    networks = jax.random.normal(jax.random.key(0), (3, 4, 5))
-    names = dict(zip(("params", "snapshot", "hippocampal"), networks, strict=True))
-    names |= {"jax": jax, "hc2d_jax": hc2d_jax, "apply_fn": apply_fn}
-    names = follow("hc2d-library", names | {"batch": {"image": jnp.eye(4), "label": jnp.arange(4)}})
-    assert names["grads"].any() and names["terms"]["positive"] > 0
-
-
-def test_arcl_library():
-    example, rng = runpy.run_path(str(ROOT / "examples/linen_vit.py")), np.random.default_rng(0)
-    images, x, *kernels = (
-        jnp.asarray(rng.normal(size=shape), "f4")
-        for shape in ((2, 8, 8), (2, 3, 12), *[(12, 12)] * 3)
-    )
-    params = jax.jit(example["model"].init)(jax.random.key(0), images)
-    names = {"jax": jax, "jnp": jnp, "optax": optax, "model": example["model"], "params": params}
-    names |= {"loss_fn": lambda params, batch: example["loss_fn"](params, *batch)}
-    names |= {"x": x, "kernels": tuple(kernels), "biases": (jnp.zeros(12),) * 3}
-    names = follow("arcl-library", names | {"mask": jnp.zeros(3), "rest_of_model": jnp.sum})
-    assert np.any(names["plain"]) and not np.any(names["masked"])
-
-    masks = names["add_masks"](None, params, images).mask
-    after, _ = names["step"](params, names["tx"].init(params), masks, (images, jnp.arange(2)))
-    first, last = (
-        [
-            tree["params"][f"MultiHeadDotProductAttention_{k}"]["value"]["kernel"]
-            for tree in (params, after)
-        ]
-        for k in range(2)
-    )
-    assert not np.array_equal(*first) and np.array_equal(*last)
-    assert np.array_equal(params["params"]["positions"], after["params"]["positions"])

@@ -1,0 +1,59 @@
+"""The two libraries install without the application, and beside it."""
+
+import email
+import subprocess
+import sys
+import tomllib
+import zipfile
+
+import pytest
+
+from tests.helpers import ROOT
+
+NEEDS = ["einops", "jax", "jaxtyping", "numpy", "optax"]
+
+
+def test_it_asks_for_the_versions_that_clvit_does():
+    whole, alone = (
+        tomllib.loads((folder / "pyproject.toml").read_text())["project"]
+        for folder in (ROOT, ROOT / "standalone")
+    )
+    assert {*alone["dependencies"], *alone["optional-dependencies"]["flax"]} < {
+        *whole["dependencies"]
+    }
+    assert alone["requires-python"] == whole["requires-python"]
+
+
+def wheel_of(folder, out):
+    build = [sys.executable, "-m", "build", "--wheel", "--outdir", out, folder]
+    subprocess.run(build, check=True)
+    return zipfile.ZipFile(next(out.glob("*.whl")))
+
+
+@pytest.mark.slow
+def test_the_wheel_is_light_and_shares_no_file_with_clvits(tmp_path):
+    whole, alone = (
+        wheel_of(ROOT, tmp_path / "whole"),
+        wheel_of(ROOT / "standalone", tmp_path / "alone"),
+    )
+    assert not {*whole.namelist()} & {*alone.namelist()}
+    libraries = {name for name in whole.namelist() if name.startswith(("arcl_jax", "hc2d_jax"))}
+    assert libraries == {
+        n.partition("/")[2] for n in alone.namelist() if n.startswith("clvit_standalone/")
+    }
+    (metadata,) = (name for name in alone.namelist() if name.endswith("METADATA"))
+    needs = email.message_from_bytes(alone.read(metadata)).get_all("Requires-Dist")
+    assert [need.partition(">")[0] for need in needs if "extra" not in need] == NEEDS
+
+    def imported(code):
+        program = f"import site, sys; site.addsitedir('site'); {code}"
+        run = [sys.executable, "-I", "-c", program]
+        return subprocess.check_output(run, cwd=tmp_path, text=True).split()
+
+    alone.extractall(tmp_path / "site")
+    file, *modules = imported("import arcl_jax, hc2d_jax; print(arcl_jax.__file__, *sys.modules)")
+    assert file == str(tmp_path / "site/clvit_standalone/arcl_jax/__init__.py")
+    assert not {"clvit", "flax", "grain", "matplotlib", "PIL", "sklearn"} & {*modules}
+    whole.extractall(tmp_path / "site")
+    found = imported("import importlib.util; print(importlib.util.find_spec('arcl_jax').origin)")
+    assert found == [str(tmp_path / "site/arcl_jax/__init__.py")]
