@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import ArrayLike, Bool, Float, Real
 
-from ._mass import checks_mass, nan_unless_share
+from ._mass import checks_mass
 
 Attention = Float[ArrayLike, "batch *tokens heads patches"]
 Weight = Real[ArrayLike, " batch"] | Real[ArrayLike, "batch _"]
@@ -69,7 +69,7 @@ def introspection_terms(
         "core": core,
         "uniformity": uniformity,
         "cosine": cosine,
-        "introspection": nan_unless_share(alpha * core + beta * uniformity + gamma * cosine, mass),
+        "introspection": alpha * core + beta * uniformity + gamma * cosine,
     }
 
 
@@ -133,7 +133,7 @@ def asymmetric_loss(
     anchor = top_mass_mask(theirs if per_head else theirs.mean(axis=-2, keepdims=True), mass)
     ours, theirs = _restrict(ours, anchor), _restrict(theirs, anchor)
     shortfall = jnp.where(ours < theirs, theirs * (_log(theirs) - _log(ours)), 0)
-    return nan_unless_share(mean_over_batch(shortfall.sum(-1), weight), mass)
+    return mean_over_batch(shortfall.sum(-1), weight)
 
 
 def mean_over_batch(values: Float[jax.Array, "..."], weight: Weight | None) -> Scalar:

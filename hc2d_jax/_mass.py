@@ -8,7 +8,6 @@ from typing import Any, TypeVar, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -18,9 +17,9 @@ def checks_mass(jitted: _Function) -> _Function:
     return cast(_Function, _Checked(jitted))
 
 
-def nan_unless_share(loss: Array, mass: ArrayLike) -> Array:
-    """A traced mass cannot be refused, so a wrong one makes the loss NaN."""
-    return jnp.where(_is_share(jnp.asarray(mass)), loss, jnp.nan)
+def unchecked(function: _Function) -> _Function:
+    """Returns the jitted function itself, for a caller whose `mass` has been checked."""
+    return cast(Any, function).__wrapped__
 
 
 class _Checked:
@@ -30,7 +29,9 @@ class _Checked:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         mass = self._signature.bind(*args, **kwargs).arguments.get("mass", 1)
-        if not isinstance(mass, jax.core.Tracer) and not _is_share(np.asarray(mass)).all():
+        if isinstance(mass, jax.core.Tracer):
+            return _nan_unless(_is_share(mass), self._jitted(*args, **kwargs))
+        if not _is_share(np.asarray(mass)).all():
             raise ValueError(f"mass must be a share from 0 to 1, such as 0.8 for 80%; got {mass}.")
         return self._jitted(*args, **kwargs)
 
@@ -43,3 +44,10 @@ class _Checked:
 
 def _is_share(mass: Any) -> Any:
     return (mass >= 0) & (mass <= 1)
+
+
+def _nan_unless(is_right: Any, result: Any) -> Any:
+    """A traced mass cannot be refused, so a wrong one makes the loss NaN. A mask stays as it is."""
+    if isinstance(result, tuple):
+        return _nan_unless(is_right, result[0]), result[1]
+    return result if result.dtype == bool else jnp.where(is_right, result, jnp.nan)

@@ -19,7 +19,7 @@ from ._attention import (
     mean_over_batch,
     positive_loss,
 )
-from ._mass import checks_mass
+from ._mass import checks_mass, unchecked
 
 ApplyFn = Callable[..., tuple[Any, Attention] | tuple[Any, Attention, PyTree]]
 ClassificationLoss = Callable[[Any, Any], Float[Array, " batch"]]
@@ -125,7 +125,9 @@ def consolidation_loss(
     snapshot, weight = _teacher("snapshot", snapshot_params, batch, apply_fn)
     positive = positive_loss(student, snapshot, weight=weight)
     hippocampal, weight = _teacher("hippocampal", hippocampal_params, batch, apply_fn)
-    asymmetric = asymmetric_loss(student, hippocampal, mass=mass, per_head=per_head, weight=weight)
+    asymmetric = unchecked(asymmetric_loss)(
+        student, hippocampal, mass=mass, per_head=per_head, weight=weight
+    )
     terms = {"classification": classification, "positive": positive, "asymmetric": asymmetric}
     return classification + lambda_pos * positive + lambda_neg * asymmetric, terms | state
 
