@@ -21,6 +21,7 @@ _PATH_HEADINGS = (
 _LABEL_HEADINGS = (
     "(label|class)(name|id|index|idx)?s?|classes",
     "(category|target|species|breed|diagnosis|tag|type)(name|id)?s?|categories|dx|y|(ground)?truth",
+    ".+(label|class|category|species|kind)(name)?",
 )
 _SPLIT_HEADING = "split|set|subset|dataset|partition|usage|phase"
 _INDEX_HEADING = r"|unnamed\d+|index|id|no|row"  # Row numbers, such as pandas adds.
@@ -152,12 +153,18 @@ def labels(table: Table, taken: Collection[int | None], hints: Hints) -> tuple[l
         if found[0] in taken:
             raise Ambiguous(f"{table.path}: {hints.label_column} cannot be the labels' column too.")
         return table.column(found[0]), f"the column {table.title(found[0])}"
-    rest = [k for k in range(table.width) if k not in taken and any(table.column(k))]
-    if not (found := table.headed(_LABEL_HEADINGS, rest)):
+    rest = [k for k in range(table.width) if k not in taken]
+    found = table.headed(_LABEL_HEADINGS, rest)
+    if found:  # If these are empty, as in a table of test images, no other column stands in.
+        found = [k for k in found if any(table.column(k))]
+    else:
+        rest = [k for k in rest if any(table.column(k))]
         numbering = table.headed([_INDEX_HEADING], rest)
         found = [k for k in rest if k not in numbering or len(rest) == 1]
         if table.header and (marked := _one_hot(table, found)):
             return marked, "a column for each class"
+        # Remarks fill only a few rows.
+        found = [k for k in found if 2 * _filled(table.column(k)) > len(table.rows)] or found
         if not table.header:  # As in Tiny-ImageNet's, where a box follows the label.
             found = [k for k in found if not _is_numeric(table.column(k))] or found
     if not found:
@@ -187,7 +194,7 @@ def _refuse_what_are_no_classes(table: Table, place: int) -> None:
     is_named = table.headed(_LABEL_HEADINGS, [place])
     if not is_named and len(set(cells)) == len(cells) > 3:
         problem = "has another value in each row"
-    elif _is_numeric(cells) and any(re.search(r"\.\d*[1-9]", cell) for cell in cells):
+    elif _is_numeric(cells) and not all(float(cell).is_integer() for cell in set(cells)):
         problem = "holds fractions"
     else:
         return
@@ -226,7 +233,7 @@ def _sample(cells: list[str]) -> set[str]:
 
 
 def _is_numeric(cells: Sequence[str]) -> bool:
-    return all(re.fullmatch(r"(-?\d+(\.\d*)?)?", cell) for cell in set(cells))
+    return all(re.fullmatch(r"(-?\d+(\.\d*)?([eE][+-]\d+)?)?", cell) for cell in set(cells))
 
 
 def _filled(row: Sequence[str]) -> int:

@@ -10,6 +10,7 @@ import unicodedata
 from pathlib import Path
 
 from clvit.data import scans
+from clvit.data.reading import sheets
 from clvit.errors import UserError
 
 MAX_FILES = 5_000_000
@@ -69,5 +70,5 @@ def _normal(text: str) -> str:
 
 def _loose(text: str) -> str:
     """A spreadsheet turns the id 007 into 7, and pandas may write that as 7.0."""
-    number = re.fullmatch(r"0*(\d+)(\.0+)?", text)
-    return number[1] if number else _normal(text).casefold()
+    number = sheets.whole_number(text)
+    return (number.lstrip("0") or "0") if number else _normal(text).casefold()

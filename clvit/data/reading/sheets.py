@@ -23,6 +23,9 @@ SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".xlsx")
 # These are tables at times, but more often notes.
 LOOSE_SUFFIXES = (".txt", ".json")
 
+# Those that Excel writes. The first that fits is taken, since on a few short names a guess by
+# language is often wrong, even about UTF-8.
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _DELIMITERS = "\t;,|"  # A tie goes to the one that is rarer inside a cell.
 
 
@@ -75,9 +78,8 @@ def decode(path: Path, content: bytes) -> tuple[str, tuple[str, ...]]:
     """Returns the text, and a warning unless the encoding is certain."""
     _refuse_size(path, len(content))
     _refuse_rows(path, content.count(b"\n") - 1)
-    # Among all encodings it often guesses wrongly on a few short names. These are Excel's.
-    encodings = ["utf_8", "utf_16", "cp1252"]
-    match = charset_normalizer.from_bytes(content, cp_isolation=encodings, threshold=9).best()
+    fitting = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=9)
+    match = min(fitting, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
     if match is None:
         raise NoLabels(f"{path} is not text in a known encoding. Save it as UTF-8.")
     if match.encoding != "cp1252" or content.isascii():
@@ -86,6 +88,14 @@ def decode(path: Path, content: bytes) -> tuple[str, tuple[str, ...]]:
         f"{path} is not in Unicode, and was read as Western European text. "
         "If names look wrong, save it as UTF-8.",
     )
+
+
+def whole_number(cell: str) -> str:
+    """Returns the digits of a whole number that pandas or NumPy wrote as a float, or else ""."""
+    if re.fullmatch(r"-?[0-9]+", cell):
+        return cell  # Its leading zeros may be meant.
+    is_float = re.fullmatch(r"-?\d+(\.\d+)?([eE][+-]\d\d?)?", cell)
+    return str(int(float(cell))) if is_float and float(cell).is_integer() else ""
 
 
 def _delimited(path: Path, text: str) -> Iterator[tuple[int, list[str]]]:
@@ -167,7 +177,7 @@ def _text(value: Any) -> str:
         value = next(iter(value), None)
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False)
-    return "" if value is None else str(value).strip()
+    return "" if value is None else str(value).strip().strip("\0")
 
 
 def _refuse_size(path: Path, size: int) -> None:

@@ -15,7 +15,7 @@ from clvit.data.reading.lookup import Lookup
 from clvit.data.reading.sheets import NoLabels
 
 # How programs write a missing value. The second kind might also be a class.
-_NO_LABEL = ("", "nan", "NaN", "N/A", "n/a", "null", "NULL", "#N/A", "#REF!", "#VALUE!", "#NAME?")
+_NO_LABEL = re.compile(r"|nan|NaN|N/A|n/a|null|NULL|#N/A|#[A-Z/0]+[!?]")
 _PERHAPS_NO_LABEL = ("NA", "-1", "-", "?")
 
 
@@ -88,16 +88,17 @@ def _read_sheet(path: Path, sheet: sheets.Sheet, lookup: Lookup, hints: Hints) -
 
 
 def _class_names(labels: Sequence[str]) -> list[str]:
-    """Blanks missing values, and undoes pandas's 3.0 for 3 in a column that has some."""
-    spelled = {label: "" if label in _NO_LABEL else names.class_name(label) for label in {*labels}}
-    if all(re.fullmatch(r"(-?\d+(\.0+)?)?", name) for name in spelled.values()):
-        spelled = {label: name.partition(".")[0] for label, name in spelled.items()}
-    return [spelled[label] for label in labels]
+    """Blanks missing values. In a column of whole numbers, 3.0 is the class 3."""
+    spelled = {label: names.class_name(label) for label in {*labels}}
+    spelled = {label: name for label, name in spelled.items() if not _NO_LABEL.fullmatch(label)}
+    if all(map(sheets.whole_number, spelled)):
+        spelled = {label: sheets.whole_number(label) for label in spelled}
+    return [spelled.get(label, "") for label in labels]
 
 
 def _split(name: str, rows: Sequence[_Row], lookup: Lookup) -> Split:
     for row in rows:
-        if row.label.startswith(('["', "['", "{")) or re.match(r"\[\d+,|.*\n", row.label):
+        if row.label.startswith(('["', "['", "{")) or re.search(r"^\[\d+,|[\0-\x1f]", row.label):
             raise Ambiguous(
                 f"{name}, row {row.number}, has the label {row.label[:60]!r}. "
                 "Give each image one class, or choose another column with --label-column."
@@ -170,6 +171,9 @@ def _odd_labels(name: str, labels: Sequence[str]) -> list[str]:
         for label in labels
         if label in _PERHAPS_NO_LABEL
     ]
+    worded = [label for label in labels if not sheets.whole_number(label)]
+    if 0 < 2 * len(worded) < len(labels) and not warnings:
+        warnings.append(f"The labels in {name} are numbers, but for {names.listed(worded)}.")
     known = set(labels)
     parts = {label: re.split(r"[\s,;|]+", label) for label in labels}
     if joined := [label for label, own in parts.items() if own[1:] and known.issuperset(own)]:
