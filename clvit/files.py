@@ -24,12 +24,12 @@ def as_path(text: str | os.PathLike[str]) -> Path:
         return Path(text).expanduser()
     from etils import epath
 
-    path = cast(Path, epath.Path(text))
-    if not is_remote(path):  # It would become a local folder named after the scheme.
+    try:
+        return cast(Path, epath.Path(text))
+    except KeyError:
         raise UserError(
             f"{text} is a URL that clvit cannot open. Give a path, or gs://BUCKET/NAME."
-        )
-    return path
+        ) from None
 
 
 def is_remote(path: Path) -> bool:
