@@ -22,7 +22,7 @@ demo: $(JAX)
 test: $(VENV)/.installed-dev
 	$(PYTEST) -m "not slow"
 
-test-slow: $(VENV)/.installed-dev
+test-slow: $(VENV)/.installed-references
 	$(PYTEST) -m slow
 
 test-all: test test-slow
@@ -57,6 +57,10 @@ $(JAX): $(VENV)/.installed
 
 $(VENV)/.installed-bench: benchmarks/requirements.txt $(JAX)
 	$(BIN)/python -m pip install --quiet --requirement=benchmarks/requirements.txt
+	@touch $@
+
+$(VENV)/.installed-references: tests/requirements.txt $(VENV)/.installed-dev
+	$(BIN)/python -m pip install --quiet --requirement=tests/requirements.txt
 	@touch $@
 
 $(VENV)/.installed-dev: requirements-dev.txt $(VENV)/.installed

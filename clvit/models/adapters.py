@@ -30,6 +30,7 @@ class LoRA(Adapter):
     at zero. The paper's alpha is `scale * rank`.
     """
 
+    can_fold = True
     rank: int = 8
     targets: Sequence[str] = ("query", "value")
     scale: float = 1.0
@@ -159,24 +160,6 @@ def build(description: dict[str, Any]) -> Adapter:
     if (kind := settings.pop("kind")) not in KINDS:
         raise UserError(f"The model has a {kind} adapter, which this clvit lacks. Upgrade clvit.")
     return KINDS[kind](**settings)
-
-
-def fold(model: Classifier, params: PyTree) -> tuple[Classifier, PyTree]:
-    """Returns a model with the same answers, whose kernels have taken in the adapters that can."""
-    if not model.adapters:
-        return model, params
-    params, kept = jax.tree.map(lambda leaf: leaf, params), set()  # The copy's dicts are changed.
-    for adapter, _, block in classifier.adapted_blocks(model, params):
-        kernel = adapter.folded(block["adapters"][adapter.name], jnp.asarray(block["qkv_kernel"]))
-        if kernel is None:
-            kept.add(adapter)
-            continue
-        block["qkv_kernel"] = jax.device_get(kernel)
-        del block["adapters"][adapter.name]
-        if not block["adapters"]:
-            del block["adapters"]
-    remaining = tuple(adapter for adapter in model.adapters if adapter in kept)
-    return classifier.with_spec(model, adapters=remaining), params
 
 
 def _down_and_up(key: Array, width: int, narrow: int) -> dict[str, Array]:

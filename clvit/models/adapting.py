@@ -2,8 +2,14 @@
 
 import abc
 import dataclasses
-from collections.abc import Sequence
+import functools
+import operator
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
+import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from clvit.models.layers import Rows, Tokens
@@ -19,6 +25,7 @@ class Adapter(abc.ABC):
         layers: The blocks that it is in, counted from 0. None is all of them.
     """
 
+    can_fold: ClassVar[bool] = False  # Whether it has `folded`.
     name: str
     layers: Sequence[int] | None = None
 
@@ -50,6 +57,39 @@ class Adapter(abc.ABC):
 
     def folded(
         self, own: PyTree, qkv_kernel: Float[Array, "width three_width"]
-    ) -> Float[Array, "width three_width"] | None:
-        """Returns a kernel that does the adapter's work too, or None if there is no such kernel."""
-        return None
+    ) -> Float[Array, "width three_width"]:
+        """Returns a kernel that does the adapter's work too."""
+        raise NotImplementedError
+
+
+def with_missing(params: PyTree, spec: Any, seed: int) -> PyTree:
+    """Returns `params`, with fresh ones for those of the spec's adapters that have none yet."""
+
+    def draw(adapter: Adapter, layer: int, block: dict[str, Any]) -> None:
+        if adapter.name not in block.setdefault("adapters", {}):
+            # By name, so that one adapter's values do not depend on which others there are.
+            place = zlib.crc32(f"{adapter.name}/{layer}".encode())
+            key = jax.random.fold_in(jax.random.key(seed), place)
+            block["adapters"][adapter.name] = jax.device_get(adapter.draw(key, spec.width))
+
+    return _edited(params, spec, draw)
+
+
+def folded(params: PyTree, spec: Any) -> PyTree:
+    """Returns parameters whose kernels do the adapters' work. All of them must be able to fold."""
+
+    def fold(adapter: Adapter, layer: int, block: dict[str, Any]) -> None:
+        own, kernel = block["adapters"].pop(adapter.name), jnp.asarray(block["qkv_kernel"])
+        block["qkv_kernel"] = jax.device_get(adapter.folded(own, kernel))
+
+    return _edited(params, spec, fold)
+
+
+def _edited(params: PyTree, spec: Any, edit: Callable[[Adapter, int, Any], None]) -> PyTree:
+    """Returns a copy, after `edit` has changed each block once for each adapter that is in it."""
+    params = jax.tree.map(lambda leaf: leaf, params)
+    for adapter in spec.adapters:
+        for layer, path in enumerate(spec.blocks):
+            if adapter.is_in(layer):
+                edit(adapter, layer, functools.reduce(operator.getitem, path.split("/"), params))
+    return params

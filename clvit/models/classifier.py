@@ -1,10 +1,6 @@
 """A backbone and a head, cut where the learners need to freeze and share."""
 
 import dataclasses
-import functools
-import operator
-import zlib
-from collections.abc import Iterator
 from typing import Any
 
 import flax.linen as nn
@@ -15,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree, UInt8
 from ml_collections import ConfigDict
 
-from clvit.models import convit, layers, task_tokens, vit
+from clvit.models import adapting, convit, families, layers, task_tokens
 from clvit.models.adapting import Adapter
 from clvit.models.layers import ClassAttention, Features, Seeds, Tokens
 from clvit.models.pretrained import Pretrained
@@ -52,12 +48,18 @@ class Classifier(nn.Module):
     run from the start, so shapes never change, and classes not yet seen get a logit of -inf.
     """
 
-    encoder: convit.Encoder | vit.Encoder
-    readout: convit.Readout | vit.Readout | task_tokens.Readout
+    encoder: Any  # The family's modules. Each has the backbone's `spec`.
+    readout: Any
     head: Head | task_tokens.Heads
     image_size: int
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    weights: str = ""  # NAME@COMMIT, if it started from the Hugging Face Hub.
+
+    @property
+    def family(self) -> families.Family:
+        """What its backbone can do."""
+        return families.of(self.encoder.spec)
 
     @property
     def class_tokens(self) -> int:
@@ -112,24 +114,10 @@ class Classifier(nn.Module):
 def build(
     model: ConfigDict, num_classes: int, dtype: DTypeLike, pretrained: Pretrained | None = None
 ) -> Classifier:
-    """Makes the `pretrained` ViT, or else the ConViT that a config's `model` subtree describes."""
-    if pretrained:
-        loaded = dataclasses.replace(pretrained.spec, dtype=dtype)
-        head = Head(loaded.width, num_classes, has_norm=False)
-        return Classifier(
-            vit.Encoder(loaded),
-            vit.Readout(loaded),
-            head,
-            model.image_size,
-            pretrained.mean or model.mean,
-            pretrained.std or model.std,
-        )
-    sizes = ("patch_size", "width", "heads", "depth", "mlp_ratio", "drop_path", "stem")
-    spec = convit.Spec(**{name: model[name] for name in sizes}, dtype=dtype)
-    head = Head(spec.width, num_classes, has_norm=True)
-    return Classifier(
-        convit.Encoder(spec), convit.Readout(spec), head, model.image_size, model.mean, model.std
-    )
+    """Calls `networks.build` on `networks.initial`."""
+    from clvit.models import networks
+
+    return networks.build(networks.initial(model, num_classes, pretrained), jnp.dtype(dtype).name)
 
 
 def with_spec(model: Classifier, **changes: Any) -> Classifier:
@@ -142,7 +130,7 @@ def with_spec(model: Classifier, **changes: Any) -> Classifier:
 
 def with_task_tokens(model: Classifier, task_sizes: tuple[int, ...]) -> Classifier:
     """Returns the same ConViT with DyTox's token and head for each task."""
-    assert isinstance(model.encoder, convit.Encoder)
+    assert model.family.task_tokens
     spec = model.encoder.spec
     return model.clone(
         readout=task_tokens.Readout(spec, len(task_sizes)),
@@ -170,19 +158,4 @@ def initial_params(model: Classifier, seed: int, pretrained: Pretrained | None =
 
 def with_adapter_params(params: PyTree, model: Classifier, seed: int) -> PyTree:
     """Returns `params`, with fresh ones for those of the model's adapters that have none yet."""
-    params = jax.tree.map(lambda leaf: leaf, params)  # The copy's dicts are changed.
-    for adapter, layer, block in adapted_blocks(model, params):
-        if adapter.name not in block.setdefault("adapters", {}):
-            # By name, so that one adapter's values do not depend on which others there are.
-            place = zlib.crc32(f"{adapter.name}/{layer}".encode())
-            key = jax.random.fold_in(jax.random.key(seed), place)
-            block["adapters"][adapter.name] = jax.device_get(adapter.draw(key, model.head.width))
-    return params
-
-
-def adapted_blocks(model: Classifier, params: PyTree) -> Iterator[tuple[Adapter, int, PyTree]]:
-    """Yields each adapter with each block that it is in: that block's number and parameters."""
-    for adapter in model.adapters:
-        for layer, path in enumerate(model.encoder.spec.blocks):
-            if adapter.is_in(layer):
-                yield adapter, layer, functools.reduce(operator.getitem, path.split("/"), params)
+    return adapting.with_missing(params, model.encoder.spec, seed)

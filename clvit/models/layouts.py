@@ -1,181 +1,125 @@
-"""How transformers and timm name a ViT's tensors, and where each goes in ours."""
+"""What the pretrained families share: how a ViT's blocks are named, sized and given positions."""
 
 import dataclasses
-import fnmatch
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Iterator
 from typing import Any
 
-import einops
-import jax
 import numpy as np
-from jaxtyping import Float, PyTree
+from jaxtyping import PyTree
 
 from clvit.errors import UserError
-from clvit.models import vit
-
-Grid = Float[np.ndarray, "side side width"]
-Resized = Float[np.ndarray, "new_side new_side width"]
-
-
-def _resize_as_timm(grid: Grid, side: int) -> Resized:
-    """Bicubic with antialiasing."""
-    return np.asarray(jax.image.resize(grid, (side, side, grid.shape[-1]), "cubic"))
-
-
-def _resize_as_transformers(grid: Grid, side: int) -> Resized:
-    """PyTorch's plain bicubic, which JAX lacks: a = -0.75, no antialiasing, edges repeated."""
-    centres = (np.arange(side) + 0.5) * len(grid) / side - 0.5
-    taps = np.floor(centres).astype(int)[:, None] + np.arange(-1, 3)
-    x, a = np.abs(centres[:, None] - taps), -0.75
-    weights = np.where(x <= 1, ((a + 2) * x - (a + 3)) * x**2 + 1, a * (((x - 5) * x + 8) * x - 4))
-    matrix = np.einsum("nt,nto->no", weights, np.eye(len(grid))[taps.clip(0, len(grid) - 1)])
-    return np.einsum("ij,kl,jlw->ikw", matrix, matrix, grid, optimize=True).astype(np.float32)
+from clvit.models import positions, vit
+from clvit.models.checkpoint import Checkpoint, Link
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Tensor names. Those from `norm1` to `scales` follow `block` and the block's number."""
+    """Tensor names. Those from `norm1` on follow `block` and the block's number.
 
-    class_token: str
-    positions: str
+    `qkv` and `up` name one matrix, or several that ours holds side by side.
+    """
+
     embed: str
+    norm: str
     block: str
     norm1: str
     qkv: tuple[str, ...]
     out: str
     norm2: str
-    up: str
+    up: tuple[str, ...]
     down: str
-    scales: tuple[str, str]
-    norm: str
-    unused: tuple[str, ...]  # Patterns of what serves only pretraining or the old classes.
-    resize: Callable[[Grid, int], Resized]
+    scales: tuple[str, str] = ("layer_scale1.lambda1", "layer_scale2.lambda1")
 
+    def links(self, spec: vit.Spec) -> Iterator[Link]:
+        """Yields the links of the patch map, the blocks and the final norm."""
+        width, patch = spec.width, spec.patch_size
+        embed = (f"{self.embed}.weight",), (width, 3, patch, patch), "w c p q -> (p q c) w"
+        yield Link("encoder/embed/kernel", *embed)
+        if not spec.pre_norm:
+            yield Link("encoder/embed/bias", (f"{self.embed}.bias",), (width,))
+        for layer, path in enumerate(spec.blocks):
+            at = f"{self.block}.{layer}."
+            qkv, up = ([at + name for name in names] for names in (self.qkv, self.up))
+            yield from norm(f"{path}/norm1", at + self.norm1, width)
+            yield from dense(f"{path}/qkv_", qkv, width, 3 * width)
+            yield from dense(f"{path}/out/", [at + self.out], width, width)
+            yield from norm(f"{path}/norm2", at + self.norm2, width)
+            yield from dense(f"{path}/mlp/up/", up, width, spec.hidden * (1 + spec.gated))
+            yield from dense(f"{path}/mlp/down/", [at + self.down], spec.hidden, width)
+            for number, name in enumerate(self.scales if spec.layer_scale else (), start=1):
+                yield Link(f"{path}/scale{number}", (at + name,), (width,))
+        yield from norm("readout/norm", self.norm, width)
 
-TRANSFORMERS_VIT = Layout(
-    class_token="embeddings.cls_token",
-    positions="embeddings.position_embeddings",
-    embed="embeddings.patch_embeddings.projection",
-    block="encoder.layer",
-    norm1="layernorm_before",
-    qkv=tuple(f"attention.attention.{name}" for name in ("query", "key", "value")),
-    out="attention.output.dense",
-    norm2="layernorm_after",
-    up="intermediate.dense",
-    down="output.dense",
-    scales=("layer_scale1.lambda1", "layer_scale2.lambda1"),
-    norm="layernorm",
-    unused=("pooler.dense.*", "classifier.*", "embeddings.mask_token"),
-    resize=_resize_as_transformers,
-)
-TRANSFORMERS_DINOV2 = dataclasses.replace(
-    TRANSFORMERS_VIT, norm1="norm1", norm2="norm2", up="mlp.fc1", down="mlp.fc2"
-)
-TIMM = Layout(
-    class_token="cls_token",
-    positions="pos_embed",
-    embed="patch_embed.proj",
-    block="blocks",
-    norm1="norm1",
-    qkv=("attn.qkv",),
-    out="attn.proj",
-    norm2="norm2",
-    up="mlp.fc1",
-    down="mlp.fc2",
-    scales=("ls1.gamma", "ls2.gamma"),
-    norm="norm",
-    unused=("head.*", "pre_logits.*", "mask_token", "masked_embed"),
-    resize=_resize_as_timm,
-)
-
-
-class Tensors:
-    """A checkpoint's tensors, each handed out once, so that those left over can be named."""
-
-    def __init__(self, tensors: Mapping[str, np.ndarray], source: str):
-        # A transformers classifier keeps its backbone under one of these names.
-        self.left = {
-            name.removeprefix("vit.").removeprefix("dinov2."): value
-            for name, value in tensors.items()
-        }
-        self._source = source
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        """Returns a tensor's shape, and leaves it in place."""
-        if name not in self.left:
-            raise self.refusal(f"lacks the tensor {name}")
-        return self.left[name].shape
-
-    def take(self, name: str, *shape: int) -> np.ndarray:
-        """Removes and returns a tensor, which must have `shape`."""
-        if self.shape(name) != shape:
-            raise self.refusal(f"has {name} in the shape {self.shape(name)}, not {shape}")
-        return self.left.pop(name).astype(np.float32, copy=False)
-
-    def refusal(self, problem: str) -> UserError:
-        """Returns the error for a checkpoint with `problem`."""
-        return UserError(
-            f"{self._source} {problem}.\nmodel.weights takes a whole ViT, DINO or DINOv2 from "
-            "transformers, or a plain ViT from timm."
-        )
-
-
-def convert(tensors: Tensors, layout: Layout, spec: vit.Spec, side: int, qkv_bias: bool) -> PyTree:
-    """Returns the encoder's and the readout's parameters, for `side` by `side` patches."""
-    width, patch = spec.width, spec.patch_size
-
-    def norm(name: str) -> dict[str, np.ndarray]:
+    def sizes(self, checkpoint: Checkpoint, epsilon: float, **defaults: Any) -> dict[str, Any]:
+        """Returns most of a `vit.Spec`. An older config leaves out what equals its default."""
+        usual = {"num_attention_heads": 12, "num_hidden_layers": 12, "hidden_act": "gelu"}
+        config = usual | defaults | checkpoint.config
+        width, _, _, patch_size = checkpoint.shape(f"{self.embed}.weight", 4)
+        if config["hidden_act"] not in vit.ACTIVATIONS:
+            raise checkpoint.refusal(f"uses the activation {config['hidden_act']}")
+        if width % (heads := config["num_attention_heads"]):
+            raise checkpoint.refusal(f"has {heads} heads, which do not divide its width, {width}")
+        if len(set(np.ravel(config.get("image_size", 0)))) > 1:
+            raise checkpoint.refusal(f"takes images that are not square, {config['image_size']}")
         return {
-            "scale": tensors.take(f"{name}.weight", width),
-            "bias": tensors.take(f"{name}.bias", width),
+            "patch_size": patch_size,
+            "width": width,
+            "heads": heads,
+            "depth": config["num_hidden_layers"],
+            "hidden": checkpoint.shape(f"{self.block}.0.{self.down}.weight", 2)[1],
+            "activation": config["hidden_act"],
+            "epsilon": config.get("layer_norm_eps", epsilon),
         }
 
-    def dense(name: str, inputs: int, outputs: int, has_bias: bool = True) -> dict[str, np.ndarray]:
-        kernel = np.ascontiguousarray(tensors.take(f"{name}.weight", outputs, inputs).T)
-        bias = tensors.take(f"{name}.bias", outputs) if has_bias else np.zeros(outputs, np.float32)
-        return {"kernel": kernel, "bias": bias}
 
-    def block(layer: int) -> dict[str, Any]:
-        at = f"{layout.block}.{layer}."
-        qkv = [
-            dense(at + name, width, 3 * width // len(layout.qkv), qkv_bias) for name in layout.qkv
-        ]
-        scales = enumerate(layout.scales if spec.layer_scale else (), start=1)
-        return {
-            "norm1": norm(at + layout.norm1),
-            "qkv_kernel": np.hstack([part["kernel"] for part in qkv]),
-            "qkv_bias": np.hstack([part["bias"] for part in qkv]),
-            "out": dense(at + layout.out, width, width),
-            "norm2": norm(at + layout.norm2),
-            "mlp": {
-                "up": dense(at + layout.up, width, spec.hidden),
-                "down": dense(at + layout.down, spec.hidden, width),
-            },
-            **{f"scale{number}": tensors.take(at + name, width) for number, name in scales},
-        }
+def norm(path: str, name: str, width: int) -> Iterator[Link]:
+    """Yields a layer norm's links."""
+    yield Link(f"{path}/scale", (f"{name}.weight",), (width,))
+    yield Link(f"{path}/bias", (f"{name}.bias",), (width,))
 
-    old_side = round((tensors.shape(layout.positions)[-2] - 1) ** 0.5)
-    positions = tensors.take(layout.positions, 1, 1 + old_side**2, width)[0]
-    if side != old_side:
-        grid = layout.resize(positions[1:].reshape(old_side, old_side, width), side)
-        positions = np.vstack([positions[:1], grid.reshape(-1, width)])
-    embed = tensors.take(f"{layout.embed}.weight", width, 3, patch, patch)
-    encoder = {
-        "embed": {
-            "kernel": einops.rearrange(embed, "w c p q -> (p q c) w"),
-            "bias": tensors.take(f"{layout.embed}.bias", width),
-        },
-        "class_token": tensors.take(layout.class_token, 1, 1, width).ravel(),
-        "positions": positions,
-        **{f"block{layer}": block(layer) for layer in range(spec.depth - 1)},
+
+def dense(prefix: str, names: list[str], inputs: int, outputs: int) -> Iterator[Link]:
+    """Yields the links of `prefix` + "kernel" and "bias". `names` share the `outputs` equally."""
+    each = outputs // len(names)
+    weights, biases = (tuple(f"{name}.{part}" for name in names) for part in ("weight", "bias"))
+    yield Link(f"{prefix}kernel", weights, (each, inputs), "o i -> i o")
+    yield Link(f"{prefix}bias", biases, (each,))
+
+
+def config_of(spec: vit.Spec, image_size: int) -> dict[str, Any]:
+    """Undoes `Layout.sizes`, but for the MLP's width, which the families state differently."""
+    return {
+        "image_size": image_size,
+        "patch_size": spec.patch_size,
+        "hidden_size": spec.width,
+        "num_attention_heads": spec.heads,
+        "num_hidden_layers": spec.depth,
+        "hidden_act": spec.activation,
+        "layer_norm_eps": spec.epsilon,
     }
-    readout = {"block": block(spec.depth - 1), "norm": norm(layout.norm)}
-    unexpected = [
-        name
-        for name in sorted(tensors.left)
-        if not any(fnmatch.fnmatch(name, p) for p in layout.unused)
-    ]
-    if unexpected:
-        more = f" and {len(unexpected) - 3} more" if len(unexpected) > 3 else ""
-        raise tensors.refusal(f"has unexpected tensors: {', '.join(unexpected[:3])}{more}")
-    return {"encoder": encoder, "readout": readout}
+
+
+def patches_per_side(checkpoint: Checkpoint, spec: vit.Spec, image_size: int) -> int:
+    """Returns how many patches lie along an image's side."""
+    if image_size % spec.patch_size:
+        raise UserError(
+            f"model.image_size={image_size} must be a multiple of {spec.patch_size}, "
+            f"the patch size of {checkpoint.source}."
+        )
+    return image_size // spec.patch_size
+
+
+def stored_side(checkpoint: Checkpoint, name: str, axes: int) -> int:
+    """Returns the side of the grid in the position tensor `name`, beside any class token's row."""
+    return math.isqrt(checkpoint.shape(name, axes)[-2])
+
+
+def resized(params: PyTree, side: int, resize: positions.Resize) -> PyTree:
+    """Returns `params` with positions for `side` by `side` patches."""
+    stored, leading = params["encoder"]["positions"], int("class_token" in params["encoder"])
+    if (old_side := math.isqrt(len(stored) - leading)) == side:
+        return params
+    grid = resize(stored[leading:].reshape(old_side, old_side, -1), side)
+    rows = np.vstack([stored[:leading], grid.reshape(side**2, -1)])
+    return params | {"encoder": params["encoder"] | {"positions": rows}}

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from ml_collections import ConfigDict
 
 from clvit.errors import UserError
-from clvit.models import adapters, classifier, convit, self_attention, task_tokens, vit
+from clvit.models import adapters, classifier, convit, families, self_attention, task_tokens
 from clvit.models.classifier import Classifier, Head
+from clvit.models.pretrained import Pretrained
 
 Network = dict[str, Any]
 # How a spec is computed is not stored, and its adapters are stored beside it.
@@ -26,10 +27,24 @@ def resolve_precision(precision: str) -> str:
 def for_training(model: Classifier, config: ConfigDict) -> Classifier:
     """Applies the config's `remat` and `fused_attention`."""
     if config.fused_attention:
-        if not config.model.weights or resolve_precision(config.precision) != "bfloat16":
+        if not model.qkv_kernels or resolve_precision(config.precision) != "bfloat16":
             raise UserError("fused_attention needs a pretrained ViT in bfloat16. Switch it off.")
         model = classifier.with_spec(model, fused_attention=True)
     return classifier.with_spec(model, remat=config.remat)
+
+
+def initial(model: ConfigDict, columns: int, pretrained: Pretrained | None = None) -> Network:
+    """Describes the `pretrained` backbone, or else the ConViT of a config's `model` subtree."""
+    network = {"columns": columns, "task_tokens": [], "image_size": model.image_size}
+    network |= {"mean": list(model.mean), "std": list(model.std)}
+    if not pretrained:
+        names = (one.name for one in dataclasses.fields(convit.Spec) if one.name not in _NOT_SIZES)
+        return network | {"kind": "convit", "spec": {name: model[name] for name in names}}
+    if pretrained.mean:
+        network |= {"mean": list(pretrained.mean), "std": list(pretrained.std)}
+    if pretrained.pinned:
+        network["weights"] = pretrained.pinned
+    return network | {"kind": families.kind_of(pretrained.spec), "spec": _sizes(pretrained.spec)}
 
 
 def describe(model: Classifier) -> Network:
@@ -42,7 +57,7 @@ def describe(model: Classifier) -> Network:
         )
     task_sizes = list(head.task_sizes) if isinstance(head, task_tokens.Heads) else []
     network = {
-        "kind": "vit" if isinstance(spec, vit.Spec) else "convit",
+        "kind": families.kind_of(spec),
         "spec": _sizes(spec),
         "columns": head.classes if isinstance(head, Head) else sum(task_sizes),
         "task_tokens": task_sizes,
@@ -50,6 +65,8 @@ def describe(model: Classifier) -> Network:
         "mean": list(model.mean),
         "std": list(model.std),
     }
+    if model.weights:
+        network["weights"] = model.weights
     if model.adapters:
         network["adapters"] = [adapters.describe(adapter) for adapter in model.adapters]
     return network
@@ -62,17 +79,18 @@ def _sizes(spec: Any) -> dict[str, Any]:
 
 
 def build(network: Network, precision: str) -> Classifier:
-    """Undoes `describe`."""
-    is_vit = network["kind"] == "vit"
-    family: Any = vit if is_vit else convit
-    spec = family.Spec(**network["spec"], dtype=jnp.dtype(resolve_precision(precision)))
+    """Makes the model of a description: one from `initial`, or one that `describe` saved."""
+    if not (family := families.FAMILIES.get(network["kind"])):
+        raise UserError(f"This clvit has no {network['kind']} backbone. Upgrade clvit.")
+    spec = family.spec(**network["spec"], dtype=jnp.dtype(resolve_precision(precision)))
     model = Classifier(
-        family.Encoder(spec),
-        family.Readout(spec),
-        Head(spec.width, network["columns"], has_norm=not is_vit),
+        family.encoder(spec),
+        family.readout(spec),
+        Head(spec.width, network["columns"], family.head_norm),
         network["image_size"],
         tuple(network["mean"]),
         tuple(network["std"]),
+        network.get("weights", ""),
     )
     model = adapters.with_adapters(model, *map(adapters.build, network.get("adapters", ())))
     sizes = tuple(network["task_tokens"])

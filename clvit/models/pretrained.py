@@ -1,156 +1,154 @@
-"""Loads a pretrained ViT from a Hugging Face name or a local folder."""
+"""Loads a pretrained backbone from a Hugging Face name or a local folder."""
 
-import contextlib
 import dataclasses
+import functools
 import hashlib
 import logging
-import re
+import math
+import pickle
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
+import numpy as np
 import safetensors.numpy
 from jaxtyping import PyTree
 
 from clvit import files
 from clvit.errors import UserError
-from clvit.models import layouts, vit
+from clvit.models import hub, vit
+from clvit.models.checkpoint import Checkpoint, Tensors, refusal
+from clvit.models.families import FAMILIES
 
 log = logging.getLogger(__name__)
 
-_WEIGHTS = "model.safetensors"
-_FILES = [_WEIGHTS, "config.json", "preprocessor_config.json"]
+_WEIGHTS = "model.safetensors", "pytorch_model.bin"  # The first that is there is read.
+_LOADERS = {kind: one.load for one in FAMILIES.values() if one.load for kind in one.model_types}
 
 
 @dataclasses.dataclass(frozen=True)
 class Pretrained:
-    """A backbone, its normalisation or else (), and its weights file's digest."""
+    """A backbone, its normalisation or else (), its weights' digest, and NAME@COMMIT or else ""."""
 
     spec: vit.Spec
     params: PyTree
     mean: tuple[float, ...]
     std: tuple[float, ...]
     sha256: str
+    pinned: str
 
 
 def load(source: str, image_size: int) -> Pretrained:
     """Reads the backbone, with its position embeddings resized for `image_size`."""
-    folder = _fetch(source)
+    found = hub.Files(source)
     try:
-        tensors = layouts.Tensors(safetensors.numpy.load_file(folder / _WEIGHTS), source)
-        config, preprocessing = (_read_config(folder / name) for name in _FILES[1:])
+        config = _config(found)
+        processor, paths = _processor(found, config), _weights(found)
+        tensors = {name: leaf for path in paths for name, leaf in _read(path, source).items()}
+        mean, std = _normalisation(processor)
     except (OSError, ValueError, safetensors.SafetensorError) as error:
-        raise UserError(
-            f"Cannot read {source}: {error}.\nIt should hold {_WEIGHTS} and config.json."
-        ) from error
-
-    if "model_type" in config:
-        layout, stated = _describe_transformers(config, preprocessing, tensors)
-    else:
-        layout, stated = layouts.TIMM, _describe_timm(config, tensors)
-    width, *_, patch_size = tensors.shape(f"{layout.embed}.weight")
-    spec = vit.Spec(
-        patch_size=patch_size,
-        width=width,
-        heads=stated["heads"] or max(1, width // 64),
-        depth=stated["depth"],
-        hidden=tensors.shape(f"{layout.block}.0.{layout.up}.weight")[0],
-        activation=stated["activation"],
-        epsilon=stated["epsilon"],
-        layer_scale=any(name.endswith(layout.scales) for name in tensors.left),
-    )
-    if spec.activation not in vit.ACTIVATIONS:
-        raise tensors.refusal(f"uses the activation {spec.activation}")
-    if image_size % patch_size:
-        raise UserError(
-            f"model.image_size={image_size} must be a multiple of {patch_size}, "
-            f"the patch size of {source}."
-        )
-    params = layouts.convert(tensors, layout, spec, image_size // patch_size, stated["qkv_bias"])
-    if not stated["mean"]:
+        raise UserError(f"Cannot read {source}: {error}.\nFetch or copy it again.") from error
+    checkpoint = Checkpoint(source, config, tensors)
+    del tensors  # Each is then freed once it has been converted.
+    spec, params = _LOADERS[config.get("model_type", "")](checkpoint, image_size)
+    if not mean:
         log.warning(
             "%s does not state its normalisation, so model.mean and model.std are used.", source
         )
-    mean, std = (tuple(stated[name] or ()) for name in ("mean", "std"))
-    with (folder / _WEIGHTS).open("rb") as file:
-        return Pretrained(spec, params, mean, std, hashlib.file_digest(file, "sha256").hexdigest())
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    return files.read_json(path) if path.exists() else {}
-
-
-def _describe_transformers(
-    config: dict[str, Any], preprocessing: dict[str, Any], tensors: layouts.Tensors
-) -> tuple[layouts.Layout, dict[str, Any]]:
-    known = {
-        "vit": (layouts.TRANSFORMERS_VIT, 1e-12),
-        "dinov2": (layouts.TRANSFORMERS_DINOV2, 1e-6),
-    }
-    if config["model_type"] not in known:
-        raise tensors.refusal(f"is a {config['model_type']} model")
-    layout, epsilon = known[config["model_type"]]
-    return layout, {  # Older files leave out what equals transformers' default.
-        "heads": config.get("num_attention_heads", 12),
-        "depth": config.get("num_hidden_layers", 12),
-        "activation": config.get("hidden_act", "gelu"),
-        "epsilon": config.get("layer_norm_eps", epsilon),
-        "qkv_bias": config.get("qkv_bias", True),
-        "mean": preprocessing.get("image_mean"),
-        "std": preprocessing.get("image_std"),
-    }
-
-
-def _describe_timm(config: dict[str, Any], tensors: layouts.Tensors) -> dict[str, Any]:
-    """timm keeps sizes in its code, so the tensors speak first. Bare weights have no config."""
-    arguments, normalisation = config.get("model_args", {}), config.get("pretrained_cfg", {})
-    if config.get("global_pool", "token") != "token":
-        raise tensors.refusal("does not read its features from the class token")
-    blocks = [
-        int(match[1]) for name in tensors.left if (match := re.match(r"blocks\.(\d+)\.", name))
-    ]
-    # Heads are 64 wide, except that the huge and larger sizes all have 16 of them.
-    is_huge = (
-        re.search("huge|giant", config.get("architecture", ""))
-        and "dinov2" not in config["architecture"]
-    )
-    return {
-        "heads": arguments.get("num_heads", 16 if is_huge else None),
-        "depth": 1 + max(blocks, default=0),
-        "activation": arguments.get("act_layer", "gelu"),
-        "epsilon": 1e-6,
-        "qkv_bias": arguments.get("qkv_bias", True),
-        "mean": normalisation.get("mean"),
-        "std": normalisation.get("std"),
-    }
-
-
-def _fetch(source: str) -> Path:
-    path = Path(source).expanduser()
-    if path.is_dir():
-        return path
-    if path.exists() or source.startswith(("/", ".", "~")):
-        raise UserError(
-            f"model.weights={source} is not a folder. Give the one that holds {_WEIGHTS}."
+    if (crop := _central_crop(processor)) < 1:
+        log.info(
+            "clvit crops by augment.eval_crop. The processor of %s would use %.3g.", source, crop
         )
-    with contextlib.suppress(OSError, ValueError):  # What is cached needs no network.
-        cached = huggingface_hub.try_to_load_from_cache(source, _WEIGHTS)
-        if isinstance(cached, str) and _has_its_configs(source):
-            return Path(cached).parent
-    try:
-        for name in _FILES[1:]:
-            with contextlib.suppress(huggingface_hub.errors.RemoteEntryNotFoundError):
-                huggingface_hub.hf_hub_download(source, name)
-        return Path(huggingface_hub.hf_hub_download(source, _WEIGHTS)).parent
-    except Exception as error:  # The hub's, the HTTP client's and the disk's errors share no base.
-        raise UserError(
-            f"Could not fetch model.weights={source}: {str(error).strip().splitlines()[0]}\n"
-            f"Check the name, or download {', '.join(_FILES)} elsewhere and give their folder."
-        ) from error
+    return Pretrained(spec, params, mean, std, _digest(paths), found.pinned)
 
 
-def _has_its_configs(source: str) -> bool:
-    """Whether each is cached or known not to exist. Another program may have skipped one."""
-    return all(
-        huggingface_hub.try_to_load_from_cache(source, name) is not None for name in _FILES[1:]
+def _json(found: hub.Files, name: str) -> dict[str, Any]:
+    if not isinstance(content := files.read_json(path) if (path := found.find(name)) else {}, dict):
+        raise ValueError(f"{name} holds no JSON object")
+    return content
+
+
+def _config(found: hub.Files) -> dict[str, Any]:
+    """Refuses another architecture before its weights are fetched."""
+    config = _json(found, "config.json")
+    if config.get("model_type", "") not in _LOADERS:
+        raise refusal(found.source, f"is a {config['model_type']} model")
+    if "auto_map" in config:
+        raise refusal(found.source, "is defined by code of its own, which clvit does not run")
+    if "quantization_config" in config:
+        raise refusal(found.source, "is quantised")
+    return config
+
+
+def _weights(found: hub.Files) -> list[Path]:
+    """Returns the weights file, or all its shards."""
+    for name in _WEIGHTS:
+        if path := found.find(name):
+            return [path]
+        if index := _json(found, f"{name}.index.json").get("weight_map"):
+            paths = {shard: found.find(Path(shard).name) for shard in sorted(set(index.values()))}
+            if missing := [shard for shard, path in paths.items() if not path]:
+                raise ValueError(f"the shard {missing[0]} is missing")
+            return [path for path in paths.values() if path]
+    raise UserError(
+        f"{found.source} has no weights. It should hold {_WEIGHTS[0]} or {_WEIGHTS[1]}, or shards."
     )
+
+
+def _read(path: Path, source: str) -> Tensors:
+    if path.suffix == ".safetensors":
+        return safetensors.numpy.load_file(path)
+    try:
+        import torch
+    except ImportError:
+        raise UserError(
+            f"{source} has its weights only as {path.name}, which PyTorch must read.\n"
+            "Install it with `pip install torch`. The models that you make will not need it."
+        ) from None
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True)
+    except (RuntimeError, EOFError, pickle.UnpicklingError) as error:
+        raise ValueError(f"{path.name} is damaged, or holds more than tensors") from error
+    if not isinstance(state, dict) or not all(map(torch.is_tensor, state.values())):
+        raise ValueError(f"{path.name} is not a plain state dict")
+    return {
+        k: (v.float() if v.is_floating_point() else v).detach().numpy() for k, v in state.items()
+    }
+
+
+def _digest(paths: list[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            for piece in iter(functools.partial(file.read, 1 << 20), b""):
+                digest.update(piece)
+    return digest.hexdigest()
+
+
+def _processor(found: hub.Files, config: dict[str, Any]) -> dict[str, Any]:
+    """Returns how images are prepared, in the words of transformers' image processors."""
+    if "model_type" not in config:
+        timm = config.get("pretrained_cfg", {})
+        return timm | {"image_mean": timm.get("mean"), "image_std": timm.get("std")}
+    alone = _json(found, "preprocessor_config.json")
+    return alone or _json(found, "processor_config.json").get("image_processor", {})
+
+
+def _normalisation(processor: dict[str, Any]) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Returns each channel's mean and deviation for pixels in [0, 1], or () if it states none."""
+    stated = processor.get("image_mean"), processor.get("image_std")
+    mean, std = stated if processor.get("do_normalize", True) else (0, 1)
+    if mean is None or std is None:
+        return (), ()
+    factor = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1
+    scale = 1 if math.isclose(255 * factor, 1, rel_tol=1e-6) else 255 * factor
+    mean, std = (np.broadcast_to(np.divide(values, scale), 3).tolist() for values in (mean, std))
+    return tuple(mean), tuple(std)
+
+
+def _central_crop(processor: dict[str, Any]) -> float:
+    """Returns the share of the resized image's side that the processor keeps."""
+    if not processor.get("do_center_crop"):
+        return float(processor.get("crop_pct") or 1)
+    sizes = (processor.get(key) or 0 for key in ("crop_size", "size"))
+    crop, size = (min(filter(None, s.values())) if isinstance(s, dict) else s for s in sizes)
+    return crop / size if crop and size else 1.0

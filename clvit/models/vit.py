@@ -43,7 +43,7 @@ class Spec:
         class_token: Whether one leads the tokens. Without it, the family's readout pools them.
         registers: How many learned tokens follow it. They have no position.
         rope_theta: The base of rotary positions. With 0, positions are learned.
-        pre_norm: Whether a norm comes before the first block.
+        pre_norm: Whether a norm comes before the first block. The patch map then has no bias.
         gated: Whether the MLP multiplies its activation by a second projection, as SwiGLU does.
     """
 
@@ -138,7 +138,7 @@ class Block(nn.Module):
 
         attend = self_attention.fused if spec.fused_attention and not self.class_only else None
         if "kernel" in inspect.signature(spec.attention).parameters:  # It projects for itself.
-            assert not adapters and not spec.rope_theta
+            assert not adapters and not spec.rope_theta and spec.prefix_tokens == 1
             options = {"num_heads": spec.heads, "queries": queries, "attend": attend}
             mixed = spec.attention(self.layer, normed, kernel, bias, **options)
             mixed = mixed.reshape(attending.query.shape)
@@ -198,7 +198,7 @@ class Encoder(nn.Module):
     def _tokens(self, images: Images) -> Tokens:
         """Returns the class token, the registers and the patches, in that order."""
         spec, batch = self.spec, len(images)
-        embed = nn.Dense(spec.width, dtype=spec.dtype, name="embed")
+        embed = nn.Dense(spec.width, use_bias=not spec.pre_norm, dtype=spec.dtype, name="embed")
         x = embed(layers.to_patches(images, spec.patch_size)).reshape(batch, -1, spec.width)
         if spec.class_token:
             class_token = self.param("class_token", small_normal, (spec.width,))

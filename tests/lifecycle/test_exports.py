@@ -62,9 +62,11 @@ def test_a_frozen_vit_is_written_as_transformers_wrote_it(name, tmp_path):
     assert same(ours.params, theirs.params)
 
 
-@pytest.mark.parametrize("name", ["dinov2", "vit", "timm"])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dinov2", "vit", "timm", "registers"])
 def test_transformers_gives_the_same_answers(name, held_out, tmp_path):
-    transformers = pytest.importorskip("transformers", reason="needs transformers and PyTorch")
+    import transformers
+
     model = small_model(f"model.weights={ROOT}/tests/golden/vit/{name}")
     model.learn(write_digits(tmp_path / "digits", dict.fromkeys("014", 8)))
     model.export(tmp_path / "export")

@@ -12,7 +12,7 @@ from clvit.models import (
     Bottleneck,
     LoRA,
     Prefix,
-    adapters,
+    adapting,
     classifier,
     networks,
     pretrained,
@@ -23,7 +23,9 @@ from clvit.training.step import split_params
 from tests.helpers import ROOT, same, tiny_config
 
 WEIGHTS = pretrained.load(str(ROOT / "tests/golden/vit/vit"), 16)
-PLAIN = classifier.build(tiny_config("model.image_size=16").model, 3, jnp.float32, WEIGHTS)
+PLAIN = networks.build(
+    networks.initial(tiny_config("model.image_size=16").model, 3, WEIGHTS), "float32"
+)
 PIXELS = np.random.default_rng(0).integers(256, size=(2, 16, 16, 3), dtype=np.uint8)
 ALL = LoRA(2, ("query", "key"), 0.5), Bottleneck(3, layers=[1]), Prefix(3, layers=range(1))
 
@@ -92,13 +94,12 @@ def test_a_block_with_all_three_follows_their_equations():
     np.testing.assert_allclose(ours, x + mlp + 0.2 * beside, atol=1e-4)
 
 
-def test_folding_removes_lora_and_keeps_the_answers():
-    model = with_adapters(PLAIN, *ALL)
+def test_folding_lora_into_the_kernels_keeps_the_answers():
+    model = with_adapters(PLAIN, ALL[0], LoRA(1, name="second", layers=[1]))
     params = as_if_trained(classifier.initial_params(model, 0, WEIGHTS))
-    folded, fewer = adapters.fold(model, params)
-    assert folded.adapters == ALL[1:] and "lora" in params["readout"]["block"]["adapters"]
-    assert not any("lora" in path for path in traverse_util.flatten_dict(fewer))
-    np.testing.assert_allclose(features(folded, fewer), features(model, params), atol=1e-4)
+    folded = adapting.folded(params, model.encoder.spec)
+    np.testing.assert_allclose(features(PLAIN, folded), features(model, params), atol=1e-4)
+    assert np.abs(features(PLAIN, params) - features(model, params)).max() > 0.01
 
 
 def test_they_are_saved_and_adding_them_again_changes_nothing():
@@ -134,7 +135,7 @@ def test_mistakes_are_named(make, message):
 
 def test_a_convit_takes_none():
     with pytest.raises(UserError, match="need a pretrained ViT"):
-        with_adapters(classifier.build(tiny_config().model, 3, jnp.float32), LoRA())
+        with_adapters(networks.build(networks.initial(tiny_config().model, 3), "float32"), LoRA())
 
 
 def test_an_attention_routine_is_refused_and_not_dropped():

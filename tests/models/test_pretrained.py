@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 
 import huggingface_hub
 import jax
@@ -9,16 +10,20 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from clvit.errors import UserError
-from clvit.models import classifier, pretrained
+from clvit.models import classifier, networks, pretrained
 from clvit.models.attention_maps import attention_maps
-from tests.helpers import ROOT, golden, tiny_config
+from tests.helpers import ROOT, golden, same, tiny_config
 
 FOLDERS, EXPECTED = ROOT / "tests" / "golden" / "vit", golden("vit")
+NEWER = "registers", "dinov3", "clip", "siglip"
 
 
 def opened(source, side, dtype=jnp.float32):
     backbone = pretrained.load(str(source), side)
-    model = classifier.build(tiny_config(f"model.image_size={side}").model, 3, dtype, backbone)
+    model = networks.build(
+        networks.initial(tiny_config(f"model.image_size={side}").model, 3, backbone),
+        jnp.dtype(dtype).name,
+    )
     pixels = np.random.default_rng(side).integers(256, size=(2, side, side, 3), dtype=np.uint8)
     return model, classifier.initial_params(model, 0, backbone), pixels
 
@@ -26,6 +31,13 @@ def opened(source, side, dtype=jnp.float32):
 def features(source, side, dtype=jnp.float32):
     model, params, pixels = opened(source, side, dtype)
     return jax.jit(lambda params: model.using(params).features(pixels))(params)
+
+
+@pytest.mark.parametrize("side", [12, 24])
+@pytest.mark.parametrize("name", NEWER)
+def test_the_other_families_match_transformers(name, side):
+    expected = golden("families")[f"{name}_{side}"]
+    np.testing.assert_allclose(features(FOLDERS / name, side), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("side", [12, 16, 24])
@@ -38,11 +50,15 @@ def test_features_match_transformers_and_timm(name, side):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "side"), [("facebook/dinov2-small", 84), ("google/vit-base-patch16-224-in21k", 224)]
+    ("name", "side"),
+    [
+        ("facebook/dinov2-small@ed25f3a31f01632728cabb09d1542f84ab7b0056", 84),
+        ("google/vit-base-patch16-224-in21k@b4569560a39a0f1af58e3ddaf17facf20ab919b0", 224),
+    ],
 )
 def test_real_checkpoints_match_transformers(name, side):
     np.testing.assert_allclose(
-        features(name, side), EXPECTED[f"{name.split('/')[1]}_{side}"], atol=1e-4
+        features(name, side), EXPECTED[f"{name.split('/')[1].split('@')[0]}_{side}"], atol=1e-4
     )
 
 
@@ -133,7 +149,7 @@ def test_other_mistakes(tmp_path, monkeypatch):
     (folder / "config.json").write_text(json.dumps({"model_type": "swin"}))
     assert "is a swin model" in refusal(folder)
 
-    def offline(*arguments):
+    def offline(*arguments, **options):
         raise OSError("no route")
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
@@ -147,4 +163,71 @@ def test_cached_weights_need_no_network(tmp_path, monkeypatch):
     (repository / "refs" / "main").write_text("0" * 40)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", None)
-    assert pretrained.load("someone/tiny", 16).mean == (0.4, 0.5, 0.6)
+    for source in ("someone/tiny", "someone/tiny@main", f"someone/tiny@{'0' * 40}"):
+        model = opened(source, 16)[0]
+        assert model.mean == (0.4, 0.5, 0.6)
+        assert networks.describe(model)["weights"] == f"someone/tiny@{'0' * 40}"
+
+
+def with_json(tmp_path, name, file, **changes):
+    path = edited(tmp_path, name, lambda tensors: None) / file
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    return str(path.parent)
+
+
+@pytest.mark.parametrize(
+    ("changes", "mean", "std"),
+    [
+        ({"do_normalize": False}, 0, 1),
+        ({"image_mean": 0.5, "image_std": 0.25}, 0.5, 0.25),
+        ({"image_mean": 127.5, "image_std": 51, "do_rescale": False}, 0.5, 0.2),
+        ({"image_mean": 1, "image_std": 1, "rescale_factor": 1 / 127.5}, 0.5, 0.5),
+    ],
+)
+def test_the_processors_normalisation_is_followed(tmp_path, changes, mean, std):
+    loaded = pretrained.load(with_json(tmp_path, "vit", "preprocessor_config.json", **changes), 16)
+    assert loaded.mean + loaded.std == pytest.approx((mean,) * 3 + (std,) * 3)
+
+
+def test_the_processors_crop_is_stated(tmp_path, caplog):
+    sizes = {"size": {"shortest_edge": 256}, "crop_size": {"height": 224, "width": 224}}
+    folder = with_json(tmp_path, "vit", "preprocessor_config.json", do_center_crop=True, **sizes)
+    pretrained.load(folder, 16)
+    assert "augment.eval_crop" in caplog.text and "0.875" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("timm", {"architecture": "vit_base_patch16_rope_ape_224"}, "is timm's vit_base_patch16_r"),
+        ("timm", {"model_args": {"norm_layer": "rmsnorm"}}, "by norm_layer"),
+        ("vit", {"model_type": "vit_mae"}, "is a vit_mae model"),
+        ("vit", {"auto_map": {}}, "code of its own"),
+        ("vit", {"image_size": [8, 32]}, "not square"),
+        ("vit", {"num_attention_heads": 3}, "do not divide"),
+    ],
+)
+def test_a_lookalike_is_refused_by_name(tmp_path, name, changes, message):
+    with pytest.raises(UserError, match=message):
+        pretrained.load(with_json(tmp_path, name, "config.json", **changes), 16)
+
+
+def test_shards_load_and_a_missing_one_is_named(tmp_path):
+    folder = edited(tmp_path, "vit", lambda tensors: None)
+    tensors = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    index = {name: f"part{place % 2}.safetensors" for place, name in enumerate(tensors)}
+    for shard in set(index.values()):
+        save_file({name: tensors[name] for name in index if index[name] == shard}, folder / shard)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+    assert same(*(pretrained.load(str(one), 16).params for one in (folder, FOLDERS / "vit")))
+    (folder / "part1.safetensors").unlink()
+    with pytest.raises(UserError, match=r"the shard part1\.safetensors is missing"):
+        pretrained.load(str(folder), 16)
+
+
+def test_pickled_weights_without_pytorch_say_what_to_install(tmp_path, monkeypatch):
+    (tmp_path / "pytorch_model.bin").touch()
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(UserError, match="pip install torch"):
+        pretrained.load(str(tmp_path), 16)
