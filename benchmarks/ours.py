@@ -19,7 +19,7 @@ from clvit.data.streams import Pool
 from clvit.data.tasks import Task
 from clvit.learners import Setup
 from clvit.learners.methods import METHODS
-from clvit.models import classifier, layers, networks
+from clvit.models import layers, networks
 from clvit.models.classifier import Classifier
 from clvit.training import devices
 from clvit.training.phase import Phase, State
@@ -131,7 +131,7 @@ def _model(config: ConfigDict) -> Classifier:
         network = {"kind": "vit", "spec": _VIT_B16, "columns": _CLASSES, "task_tokens": []}
         network |= {name: own[name] for name in ("image_size", "mean", "std")}
         return networks.for_training(networks.build(network, precision), config)
-    return networks.for_training(classifier.build(own, _CLASSES, jnp.dtype(precision)), config)
+    return networks.for_training(networks.build(networks.initial(own, _CLASSES), precision), config)
 
 
 def _last_task(config: ConfigDict, batches: int) -> Task:

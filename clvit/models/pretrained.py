@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import importlib.util
 import logging
 import math
 import pickle
@@ -61,6 +62,22 @@ def load(source: str, image_size: int) -> Pretrained:
     return Pretrained(spec, params, mean, std, _digest(paths), found.pinned)
 
 
+def fetch(source: str) -> None:
+    """Gets the checkpoint's weights without reading them, or says how to get them."""
+    found = hub.Files(source)
+    _config(found)
+    if _weights(found)[0].suffix != ".safetensors":
+        _require_torch(source)
+
+
+def _require_torch(source: str) -> None:
+    if not importlib.util.find_spec("torch"):
+        raise UserError(
+            f"{source} has its weights only as {_WEIGHTS[1]}, which PyTorch must read.\n"
+            "Install it with `pip install torch`. The models that you make will not need it."
+        )
+
+
 def _json(found: hub.Files, name: str) -> dict[str, Any]:
     if not isinstance(content := files.read_json(path) if (path := found.find(name)) else {}, dict):
         raise ValueError(f"{name} holds no JSON object")
@@ -97,13 +114,9 @@ def _weights(found: hub.Files) -> list[Path]:
 def _read(path: Path, source: str) -> Tensors:
     if path.suffix == ".safetensors":
         return safetensors.numpy.load_file(path)
-    try:
-        import torch
-    except ImportError:
-        raise UserError(
-            f"{source} has its weights only as {path.name}, which PyTorch must read.\n"
-            "Install it with `pip install torch`. The models that you make will not need it."
-        ) from None
+    _require_torch(source)
+    import torch
+
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)
     except (RuntimeError, EOFError, pickle.UnpicklingError) as error:

@@ -13,7 +13,8 @@ from clvit.learners.methods import METHODS
 from clvit.sweeps.named import SWEEPS
 from tests.helpers import ROOT
 
-MODULES = "clvit clvit.config clvit.learners hc2d_jax arcl_jax arcl_jax.linen arcl_jax.nnx".split()  # noqa: SIM905
+MODULES = ["clvit", "clvit.config", "clvit.learners", "clvit.models"]
+MODULES += ["hc2d_jax", "arcl_jax", "arcl_jax.linen", "arcl_jax.nnx"]
 ALIASES = ("Stage", "State")
 
 

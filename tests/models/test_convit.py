@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from clvit.config import default_config
-from clvit.models import classifier, convit, layers
+from clvit.models import classifier, convit, layers, networks
 from tests.helpers import golden, tiny_config
 
 GOLDEN = golden("dytox")
@@ -75,7 +75,7 @@ def test_class_attention_and_heads_match_dytox():
 
 @pytest.mark.parametrize(("classes", "count"), [(100, 10_723_984), (10, 10_689_334)])
 def test_parameter_count_of_base(classes, count):
-    model = classifier.build(default_config().model, classes, jnp.float32)
+    model = networks.build(networks.initial(default_config().model, classes), "float32")
     shapes = jax.eval_shape(model.init, jax.random.key(0), np.zeros((1, 32, 32, 3), np.uint8), 1)
     assert sum(leaf.size for leaf in jax.tree.leaves(shapes["params"])) == count
 
@@ -105,7 +105,7 @@ def test_drop_path_rescales_the_survivors():
 
 @pytest.fixture(scope="module")
 def small():
-    model = classifier.build(tiny_config().model, 6, jnp.float32)
+    model = networks.build(networks.initial(tiny_config().model, 6), "float32")
     pixels = np.random.default_rng(0).integers(256, size=(3, 8, 8, 3), dtype=np.uint8)
     return model, jax.device_put(classifier.initial_params(model, 0)), pixels
 
@@ -122,7 +122,7 @@ def test_unseen_classes_are_masked_and_attention_is_sown_on_request(small):
 
 def test_bfloat16_is_close_and_survives_huge_attention_logits(small):
     model, params, pixels = small
-    half = jax.jit(classifier.build(tiny_config().model, 6, jnp.bfloat16).apply)
+    half = jax.jit(networks.build(networks.initial(tiny_config().model, 6), "bfloat16").apply)
     logits, attention = half({"params": params}, pixels, 6)
     assert logits.dtype == attention.dtype == jnp.float32
     exact = model.apply({"params": params}, pixels, 6)[0]

@@ -11,7 +11,7 @@ from clvit.config import loading
 from clvit.data import streams
 from clvit.learners import Setup, losses
 from clvit.learners.dytox import ByHead, DyTox
-from clvit.models import classifier
+from clvit.models import classifier, networks
 from tests.helpers import tiny_config
 from tests.models.test_convit import ENCODER, GOLDEN, block, dense, norm
 
@@ -26,7 +26,7 @@ PARAMS = {
 def learner(task_sizes, *overrides):
     sizes = ["image_size=16", "width=24", "heads=4", "depth=2", "mlp_ratio=4", "drop_path=0"]
     config = tiny_config(*(f"model.{size}" for size in sizes), *overrides)
-    model = classifier.build(config.model, sum(task_sizes), jnp.float32)
+    model = networks.build(networks.initial(config.model, sum(task_sizes)), "float32")
     return DyTox(Setup(config, model, task_sizes))
 
 
@@ -113,7 +113,7 @@ def test_uneven_tasks_get_their_own_targets():
 )
 def test_parameter_counts(config, tasks, size, count, divergence):
     config = loading.load(config, {}).config
-    base = classifier.build(config.model, tasks * size, jnp.float32)
+    base = networks.build(networks.initial(config.model, tasks * size), "float32")
     dytox = DyTox(Setup(config, base, (size,) * tasks))
     pixels = np.zeros((1, base.image_size, base.image_size, 3), np.uint8)
     shapes = jax.eval_shape(dytox.setup.model.init, jax.random.key(0), pixels, 1)["params"]
