@@ -38,10 +38,11 @@ class Ours:
         is_cpu = jax.default_backend() == "cpu"
         batch = {"batch_size": str(case.cpu_batch)} if is_cpu else {}
         config = loading.load(case.config, {**case.overrides, **batch, **overrides}).config
+        config.augment.on_device = False  # Both sides are given the same full-size pixels.
         self._case, self._config = case, config
         self._precision = networks.resolve_precision(config.precision)
         sizes = (_CLASSES // config.data.num_tasks,) * config.data.num_tasks
-        learner = METHODS[config.method](Setup(config, _model(config), sizes))
+        learner = METHODS[config.method].make(Setup(config, _model(config), sizes))
         self._setup, self._task = learner.setup, _last_task(config, case.batches or 1)
 
         self._state = _state(self._setup.model, config.method)

@@ -45,7 +45,7 @@ def clvit(*arguments: Any) -> str:
 def fit_heads(head: str, classes: int, workdir: Path) -> str:
     """Adds random features to a head a task at a time, and saves after each as a run does."""
     from clvit.config import load_config
-    from clvit.heads import stages
+    from clvit.heads import HEADS
     from clvit.models.classifier import fresh_linear
     from clvit.training.checkpoints import Checkpoints, Record
 
@@ -53,10 +53,12 @@ def fit_heads(head: str, classes: int, workdir: Path) -> str:
     checkpoints = Checkpoints(workdir)
     config.heads.refine_epochs = 1
     state: dict[str, Any] = {"params": {"head": {"linear": fresh_linear(rng, _WIDTH, classes)}}}
+    fitter, kept = HEADS[head](config, {"spec": {"width": _WIDTH}, "task_tokens": []}), None
     for task, labels in enumerate(np.arange(classes).reshape(-1, _CLASSES_A_TASK)):
         features = rng.standard_normal((labels.size * _IMAGES_A_CLASS, _WIDTH), np.float32)
-        state = stages.with_images(state, features, labels.repeat(_IMAGES_A_CLASS), [head])
-        state |= {"heads": {head: stages.fit(head, state, config, task)}}
+        kept = fitter.add(kept, features, labels.repeat(_IMAGES_A_CLASS))
+        fitted = fitter.fit(kept, state["params"]["head"]["linear"], task)
+        state = state | {"statistics": {head: kept}, "heads": {head: fitted}}
         checkpoints.save(Record(task=task + 1), state)
     checkpoints.wait()
     return f", {sum(path.stat().st_size for path in workdir.rglob('*')) / 1e6:,.0f} MB on the disk"

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,25 +15,26 @@ from tensorboardX import SummaryWriter
 
 from clvit import files, provenance, results, store
 from clvit import workdir as workdirs
-from clvit.config.checks import check
-from clvit.config.loading import method_name
+from clvit.config import stored
+from clvit.config.checks import check, warn_of_idle_keys
+from clvit.config.loading import as_json, method_name, values_of
 from clvit.data import tasks as splits
 from clvit.data.tasks import Task
 from clvit.errors import UserError
-from clvit.learners import Setup
 from clvit.lifecycle import ledger, saved
-from clvit.models import classifier, networks
+from clvit.measures import gallery
+from clvit.models import networks
 from clvit.plan import Plan, make_plan
-from clvit.training import devices, gallery
+from clvit.scoring import Scorer
+from clvit.store import migrations
+from clvit.training import devices
 from clvit.training.checkpoints import Checkpoints, Record
 from clvit.training.loop import Loop
-from clvit.training.phase import State
+from clvit.training.phase import State, Update, stage_names
 
 log = logging.getLogger(__name__)
 
 _LogScalar = Callable[[str, float, int], None]
-# Files may move between two starts of a run. Their digests say whether they are the same.
-_PATHS = ("data.source", "data.train_list", "data.test_list", "model.weights")
 
 
 def prepare(config: ConfigDict) -> None:
@@ -41,21 +43,26 @@ def prepare(config: ConfigDict) -> None:
     make_plan(config)
 
 
-def run(config: ConfigDict, workdir: Path, advice: str = "") -> dict[str, Any]:
+def run(
+    config: ConfigDict, workdir: Path, advice: str = "", typed: Collection[str] = ()
+) -> dict[str, Any]:
     """Trains, or goes on from the last save in `workdir`, and returns what `results.json` holds.
 
-    `advice` is shown with the first estimate of the time left.
+    `advice` is shown with the first estimate of the time left. `typed` has the keys that the
+    command line set.
     """
     check(config)
+    asked, config = config, stored.as_begun(workdir, config, typed)
     precision = networks.resolve_precision(config.precision)
     log.info("Running %s on %s in %s.", method_name(config), devices.describe(), precision)
-    workdirs.refuse_other_config(workdir, config, but=_PATHS)
+    warn_of_idle_keys(asked, typed)
     if outcome := _whole_results(workdir):
         _check_finished(config, workdir, outcome)
         return outcome
     plan = make_plan(config)
     with _claimed(workdir), devices.computing(precision, config.micro_batches):
-        workdirs.refuse_other_config(workdir, config, but=_PATHS)  # A run may have come and gone.
+        # Another run may have come and gone before the claim. Then no key may differ from its.
+        stored.as_begun(workdir, config, typed=values_of(config))
         return _train(plan, workdir, advice)
 
 
@@ -73,8 +80,9 @@ def _whole_results(workdir: Path) -> dict[str, Any] | None:
 def _check_finished(config: ConfigDict, workdir: Path, outcome: dict[str, Any]) -> None:
     try:
         origin = make_plan(config).origin()
-    except UserError:  # Its results stand without them, unless others have been asked for.
-        workdirs.refuse_other_config(workdir, config)
+    except UserError:
+        # The results stand even if the data is gone, but not if the command names other data.
+        stored.as_begun(workdir, config, may_move=False)
         log.warning("The data or the weights could not be opened, so they were not compared.")
     else:
         _refuse_changes(workdir, outcome, origin)
@@ -102,12 +110,18 @@ def _train(plan: Plan, workdir: Path, advice: str) -> dict[str, Any]:
     record, state = _begin(plan, checkpoints, workdir)
     if devices.is_first_host():
         precision = networks.resolve_precision(config.precision)
-        workdirs.describe_run(workdir, config, devices.describe(), precision)
+        workdirs.describe_run(workdir, as_json(config), devices.describe(), precision)
     tasks = splits.cut(splits.cached(plan.dataset, config.data.cache_mb), setup.task_sizes)
     with _events(workdir) as log_scalar:
-        evaluate = functools.partial(_evaluate, setup, tasks, record, log_scalar)
-        stages, seconds = plan.stages(tasks), config.checkpoint_seconds
-        loop = Loop(stages, setup.engine(), checkpoints, seconds, record, evaluate, log_scalar)
+        evaluate = functools.partial(_evaluate, Scorer(setup), tasks, record, log_scalar)
+        stages = {
+            index: [*own, Update("evaluate", functools.partial(evaluate, index))]
+            for index, own in enumerate(plan.stages(tasks))
+        }
+        if record.task in stages:
+            record.stage = migrations.stage(record.stage, stage_names(stages[record.task]))
+        seconds = config.checkpoint_seconds
+        loop = Loop(stages, setup.engine(), checkpoints, seconds, record, log_scalar)
         state = loop.run(state, advice)
     outcome = results.collect(config, tasks, record, state)
     learned = ledger.with_images(state, plan.dataset.train)
@@ -116,7 +130,7 @@ def _train(plan: Plan, workdir: Path, advice: str) -> dict[str, Any]:
     checkpoints.wait()
     if devices.is_first_host():
         with files.writing_to(workdir):
-            gallery.write(workdir, state)
+            gallery.write(workdir, state, plan.learner.for_report(state))
             files.write_json(workdir / "results.json", outcome)
     return outcome
 
@@ -124,7 +138,8 @@ def _train(plan: Plan, workdir: Path, advice: str) -> dict[str, Any]:
 def _begin(plan: Plan, checkpoints: Checkpoints, workdir: Path) -> tuple[Record, State]:
     origin, restored = plan.origin(), checkpoints.restore()
     record = restored[0] if restored else Record(origin=origin)
-    positions = devices.from_all_hosts(np.array([[record.task, record.stage, record.step]]))
+    stage = zlib.crc32(str(record.stage).encode()) >> 1
+    positions = devices.from_all_hosts(np.array([[record.task, stage, record.step]]))
     if (positions != positions[0]).any():
         raise UserError(
             f"The hosts find different saves in {workdir}. Use a folder that all share."
@@ -145,7 +160,7 @@ def _begin(plan: Plan, checkpoints: Checkpoints, workdir: Path) -> tuple[Record,
 
 
 def _fresh_state(plan: Plan, workdir: Path) -> State:
-    params = classifier.initial_params(plan.setup.model, plan.setup.config.seed, plan.pretrained)
+    params = plan.initial_params()
     log.info("The model has %s parameters.", f"{parameter_overview.count_parameters(params):,}")
     if devices.is_first_host():
         overview = parameter_overview.get_parameter_overview(params, include_stats=False)
@@ -181,19 +196,20 @@ def _events(workdir: Path) -> Iterator[_LogScalar]:
 
 
 def _evaluate(
-    setup: Setup,
+    scorer: Scorer,
     tasks: Sequence[Task],
     record: Record,
     log_scalar: _LogScalar,
     index: int,
     state: State,
-) -> None:
+) -> State:
     seen = tasks[: index + 1]
-    scores = setup.evaluator.score(state, seen)
-    own = scores[setup.config.head]
+    scores = scorer.score(state, seen)
+    own = scores[scorer.setup.config.head]
     kept = {name: {"correct": score.correct, "top5": score.top5} for name, score in scores.items()}
     record.scores, record.confusion = [*record.scores[:index], kept], own.confusion
     accuracy = 100 * sum(own.correct) / sum(len(task.test) for task in seen)
     log_scalar("evaluation/accuracy", accuracy, len(seen))
     classes = seen[-1].classes.stop
     log.info("After task %d/%d: %.1f%% on %d classes.", len(seen), len(tasks), accuracy, classes)
+    return state

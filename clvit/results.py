@@ -33,6 +33,7 @@ def collect(
     }
     return {
         "method": method_name(config),
+        "recipe": config.recipe,
         "split": config.data.split,
         "tasks": [list(task.names) for task in tasks],
         "train_counts": [len(task.train) for task in tasks],
@@ -41,7 +42,7 @@ def collect(
         "head": config.head,
         "other_heads": by_head,
         "task_confusion": record.confusion,
-        "attention_drift": state["drift"]["percent"].tolist(),
+        "attention_drift": state["drift"]["percent"].tolist() if "drift" in state else [],
         "diagnosis": {name: row.tolist() for name, row in state.get("diagnosis", {}).items()},
         "phase_means": _phase_means(record.losses),
         **record.origin,

@@ -2,15 +2,11 @@
 
 import contextlib
 import logging
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ml_collections import ConfigDict
-
 from clvit import files, provenance, store
-from clvit.config import default_config
-from clvit.config.loading import OPERATIONAL, as_json, flatten
 from clvit.data import scans
 from clvit.errors import UserError
 
@@ -42,34 +38,6 @@ def has_save(folder: Path) -> bool:
 def is_finished(workdir: Path) -> bool:
     """Whether the run in `workdir` has gone through all its tasks."""
     return has_save(workdir) and (workdir / "results.json").exists()
-
-
-def changes(before: Mapping[str, Any], config: ConfigDict) -> dict[str, str]:
-    """Describes, by key, how `config` differs from a recorded one in what shapes the results."""
-    # A key that is newer than the record had its default.
-    old, new = flatten(as_json(default_config())) | flatten(before), flatten(as_json(config))
-    return {
-        key: f"  {key}: {old[key]} -> {new[key]}"
-        for key in new
-        if key in old and key not in OPERATIONAL and old[key] != new[key]
-    }
-
-
-def refuse_other_config(workdir: Path, config: ConfigDict, but: Collection[str] = ()) -> None:
-    """Raises if `workdir` holds a model, or a run that differs in any key `but` those given."""
-    if not has_save(workdir):
-        return
-    if not (workdir / "config.json").exists():
-        raise UserError(f"{workdir} holds a model, not a run. Choose a new --workdir.")
-    try:
-        changed = changes(files.read_json(workdir / "config.json"), config)
-    except ValueError as error:
-        raise UserError(
-            f"{workdir / 'config.json'} is damaged. Restore it, or choose a new --workdir."
-        ) from error
-    if lines := [line for key, line in changed.items() if key not in but]:
-        lines.insert(0, f"{workdir} holds a run with another config:")
-        raise UserError("\n".join([*lines, "Choose a new --workdir, or delete that one."]))
 
 
 @contextlib.contextmanager
@@ -146,9 +114,9 @@ def _refuse_images(folder: Path) -> None:
         )
 
 
-def describe_run(workdir: Path, config: ConfigDict, devices: str, precision: str) -> None:
+def describe_run(workdir: Path, config: Mapping[str, Any], devices: str, precision: str) -> None:
     """Writes the resolved config, and the versions and hardware that run it."""
     environment = {"versions": provenance.versions(), "devices": devices, "precision": precision}
     with files.writing_to(workdir):
-        files.write_json(workdir / "config.json", as_json(config))
+        files.write_json(workdir / "config.json", config)
         files.write_json(workdir / "environment.json", environment)

@@ -26,7 +26,9 @@ from clvit.commands import (
 )
 from clvit.errors import Stopped, UserError, did_you_mean
 
+_ABOUT = "Teaches a Vision Transformer new classes without losing the old ones. Try --config=demo."
 _COMMANDS = {
+    "train": train,
     "learn": learn,
     "predict": predict,
     "evaluate": evaluate,
@@ -84,7 +86,7 @@ def _parse(argv: list[str]) -> tuple[ModuleType, argparse.Namespace]:
     listed = (f"  {name:<10}{module.__doc__}" for name, module in _COMMANDS.items())
     parser = argparse.ArgumentParser(
         prog=f"clvit {name}".strip(),
-        description=command.__doc__,
+        description=command.__doc__ if name else _ABOUT,
         epilog=None if name else "\n".join(["commands, each with its own --help:", *listed]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,

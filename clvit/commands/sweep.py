@@ -45,14 +45,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Runs what has not finished and writes the report. Returns 1 if a run failed."""
     from clvit import workdir
-    from clvit.config import checks, loading
+    from clvit.config import checks, loading, stored
     from clvit.reports import formats, page, runs, tables
 
     out, planned = _plan(arguments)
     for job in planned:  # A mistake in the last run should not wait for all the others.
         config = loading.load(job.config, job.overrides).config
         checks.check(config)
-        workdir.refuse_other_config(job.workdir, config)
+        stored.as_begun(job.workdir, config, job.overrides, may_move=False)
     if arguments.print:
         for job in planned:
             print(options.program(), shlex.join(job.arguments()))

@@ -1,4 +1,4 @@
-"""Teaches a Vision Transformer new classes without losing the old ones. Try --config=demo."""
+"""Runs a config through its tasks, or resumes it. The word `train` may be left out."""
 
 import argparse
 import logging
@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares the default command, which runs a config through its tasks."""
     parser.usage = (
         "%(prog)s --config=FILE[:VARIANT] [--workdir=DIR] [--config.KEY=VALUE ...]\n"
-        "       %(prog)s COMMAND ..."
+        "       clvit COMMAND ..."
     )
     options.add_config(parser, "a config file, or a shipped one's name", required=True)
     parser.add_argument(
@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
             f"This config is sized for accelerators: on a CPU, use --config={arguments.config}:cpu."
         )
     workdir = arguments.workdir or Path("runs", loaded.name)
-    results = experiment.run(loaded.config, workdir, advice)
+    results = experiment.run(loaded.config, workdir, advice, arguments.overrides)
     if jax.process_index():
         return
     print(summary(results), flush=True)

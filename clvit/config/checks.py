@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 from ml_collections import ConfigDict
 
 from clvit.config.defaults import default_config
-from clvit.config.loading import flatten
+from clvit.config.loading import departures, flatten, values_of
+from clvit.config.scope import idle_keys
 from clvit.data.autoaugment import POLICIES
 from clvit.data.hints import LAYOUTS
 from clvit.errors import UserError
 from clvit.heads import HEADS
 from clvit.learners.finetune import BACKBONE_PARAMETERS
 from clvit.learners.methods import METHODS
-from clvit.training.optimizers import SHAPES
+from clvit.learners.optimizers import SHAPES
 
 log = logging.getLogger(__name__)
 
@@ -137,6 +138,14 @@ def check(config: ConfigDict) -> None:
         raise UserError("DyTox's heads each read their own token. Set train.head_start=random.")
     if not config.model.weights:
         _check_convit(config)
+
+
+def warn_of_idle_keys(config: ConfigDict, typed: Collection[str], only_typed: bool = False) -> None:
+    """Names the keys that were set, on the command line or against the recipe, and are not read."""
+    given = {*typed} if only_typed else {*typed, *departures(config)}
+    for key, setting in idle_keys(values_of(config)).items():
+        if key in given:
+            log.warning("%s has no effect under %s.", key, setting)
 
 
 def _check_convit(config: ConfigDict) -> None:

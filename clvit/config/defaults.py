@@ -7,6 +7,7 @@ def default_config() -> ConfigDict:
     """Returns a config whose values may be changed, but to which no key can be added by a typo."""
     config = ConfigDict(
         {
+            "recipe": "",
             "seed": 0,
             "method": "hc2d",
             "learner": config_dict.placeholder(object),
@@ -83,6 +84,7 @@ def default_config() -> ConfigDict:
                 "fit_shrinkage": False,
                 "carry": False,
             },
+            "measure": {"drift": True, "pictures": True},
             "average": {"floor": 1.0},
             "frozen": {"views": 0},
             "arcl": {

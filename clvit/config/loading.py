@@ -13,6 +13,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from clvit.config.defaults import default_config
 from clvit.errors import UserError, did_you_mean
 
 # These keys change how a run is carried out, not what it computes.
@@ -73,6 +74,8 @@ def load(spec: str, overrides: Mapping[str, str]) -> Loaded:
         raise UserError(f"get_config() in {path} must return a ConfigDict, not {config!r}.")
     if "method" in overrides and config.get("learner"):
         raise UserError(f"The learner in {path} replaces its method. Leave --config.method out.")
+    if path.resolve() in _shipped().values():  # A file of the user's keeps the one it builds on.
+        config.recipe = f"{path.stem}:{variant}" if variant else path.stem
     name = f"{path.stem}-{variant}" if variant else path.stem
     next_steps = module.get("NEXT_STEPS", {})
     return Loaded(overridden(config, overrides), name, variant, variants, next_steps)
@@ -103,6 +106,25 @@ def as_json(config: ConfigDict) -> dict[str, Any]:
     return json.loads(text)
 
 
+def values_of(config: ConfigDict) -> dict[str, Any]:
+    """Returns those by dotted key."""
+    return flatten(as_json(config))
+
+
+def recipe_values(recipe: str) -> dict[str, Any]:
+    """Returns the values of a shipped config, or the defaults if `recipe` names none."""
+    name, _, variant = recipe.partition(":")
+    if name not in _shipped():  # The name may come from a record, which must never run a file.
+        return values_of(default_config())
+    return values_of(load_config(f"{_shipped()[name]}:{variant}"))
+
+
+def departures(config: ConfigDict) -> set[str]:
+    """Returns the keys in which `config` differs from its recipe."""
+    usual = recipe_values(config.recipe)
+    return {key for key, value in values_of(config).items() if value != usual.get(key, object())}
+
+
 def method_name(config: ConfigDict) -> str:
     """Returns the name of the config's own learner, or else its method."""
     return as_json(config)["learner"] or config.method
@@ -118,13 +140,17 @@ def _mistakes_in(path: Path) -> Iterator[None]:
         raise UserError(f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}") from error
 
 
+def _shipped() -> dict[str, Path]:
+    package = Path(__file__).resolve().parents[1]
+    # The wheel has the configs inside the package; a checkout has them beside it.
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.py"))}
+
+
 def _find(file: str) -> Path:
     if Path(file).is_file():
         return Path(file)
-    package = Path(__file__).parents[1]
-    # The wheel has the configs inside the package; a checkout has them beside it.
-    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    shipped = {path.stem: path for path in sorted(folder.glob("*.py"))}
+    shipped = _shipped()
     name = file.removeprefix("configs/").removesuffix(".py")
     if name not in shipped:
         raise UserError(

@@ -1,13 +1,28 @@
-"""Test-time heads, which any learner can take. Each is linear in what the trained head sees."""
+"""Test-time heads, which any learner can take. Each is a file, and a row in `HEADS`."""
 
 from ml_collections import ConfigDict
 
-from clvit.training.evaluation import TRAINED_HEAD
+from clvit.heads.base import Head
+from clvit.heads.class_mean import ClassMean
+from clvit.heads.concatenated import Concatenated
+from clvit.heads.discriminant import Discriminant
+from clvit.heads.refined import Refined
+from clvit.models.networks import Network
 
-CLOSED_FORM = ("class_mean", "discriminant")
-HEADS = (TRAINED_HEAD, "refined", *CLOSED_FORM)
+_ALL: tuple[type[Head], ...] = (
+    Concatenated,
+    Refined,
+    ClassMean,
+    Discriminant,
+)
+HEADS = {head.name: head for head in _ALL}
 
 
 def wanted(config: ConfigDict) -> list[str]:
     """Returns the names of the heads that a run is scored under, its own first."""
     return [*dict.fromkeys([config.head, *config.other_heads])]
+
+
+def build(config: ConfigDict, network: Network) -> list[Head]:
+    """Returns those heads."""
+    return [HEADS[name](config, network) for name in wanted(config)]

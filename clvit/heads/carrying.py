@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from clvit.heads.statistics import JITTER, Features, Square, Statistics
+from clvit.heads.statistics import Features, Square, Statistics
 
 # In units of the features' mean variance.
 _RIDGE = 0.3
@@ -37,10 +37,3 @@ def carried(kept: Statistics, move: AffineMap) -> Statistics:
     means = (kept["means"] @ move.matrix + move.shift) * (kept["counts"] > 0)[:, None]
     pooled = {"scatter": move.matrix.T @ kept["scatter"] @ move.matrix} if "scatter" in kept else {}
     return kept | {"means": means} | pooled
-
-
-def carried_factor(factor: Square, move: AffineMap) -> Square:
-    """Does the same for one class's `statistics.covariance_factor`."""
-    jitter = JITTER * np.eye(len(factor))
-    covariance = factor.astype(float) @ factor.T - jitter
-    return np.linalg.cholesky(move.matrix.T @ covariance @ move.matrix + jitter)

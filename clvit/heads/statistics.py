@@ -1,4 +1,4 @@
-"""Class statistics, and the heads that follow from them in closed form. All is float64 NumPy.
+"""Class statistics, to which images can be added and from which they can be taken, in float64.
 
 Statistics hold each class's "means" and "counts". For the discriminant they also hold the classes'
 pooled "scatter" about their means, and its "degrees" of freedom.
@@ -13,9 +13,6 @@ Means = Float[np.ndarray, "classes width"]
 Square = Float[np.ndarray, "width width"]
 Linear = dict[str, np.ndarray]  # "kernel" [width, classes] and "bias" [classes].
 Statistics = dict[str, np.ndarray]
-
-JITTER = 1e-4
-_SHRINKAGES = np.geomspace(1e-3, 1, 121)
 
 
 def empty(width: int, has_scatter: bool) -> Statistics:
@@ -44,6 +41,12 @@ def merged(before: Statistics, source: int, target: int) -> Statistics:
     return dropped(_pooled(before, np.array([target]), *moved), source)
 
 
+def joined(before: Statistics, other: Statistics, labels: Labels) -> Statistics:
+    """Adds the images of `other`, whose class k is `labels[k]`. Those labels must differ."""
+    after = _pooled(before, labels, other["means"], other["counts"])
+    return after | {name: after[name] + other[name] for name in {"scatter", "degrees"} & {*after}}
+
+
 def dropped(before: Statistics, label: int) -> Statistics:
     """Clears a class's mean and count. Its part of the pooled scatter cannot be told apart."""
     is_kept = np.arange(len(before["counts"])) != label
@@ -53,62 +56,9 @@ def dropped(before: Statistics, label: int) -> Statistics:
     }
 
 
-def covariance_factor(
-    features: Features, before: tuple[int, np.ndarray, Square] | None = None
-) -> Square:
-    """Returns L such that L·Lᵀ is one class's covariance plus 1e-4·I.
-
-    `before` is the count, the mean and the factor of the class's earlier images.
-    """
-    jitter, kept = JITTER * np.eye(features.shape[1]), empty(features.shape[1], has_scatter=True)
-    if before:
-        count, mean, factor = before
-        scatter = (count - 1) * (factor.astype(float) @ factor.T - jitter)
-        kept = {"means": mean[None], "counts": np.array([count])}
-        kept |= {"scatter": scatter, "degrees": np.array(count - 1)}
-    kept = added(kept, features, np.zeros(len(features), int))
-    return np.linalg.cholesky(kept["scatter"] / max(kept["degrees"], 1) + jitter)
-
-
-def nearest_mean(kept: Statistics) -> Linear:
-    """Chooses the class whose mean has the greatest cosine with the features."""
-    lengths = np.linalg.norm(kept["means"], axis=1)
-    return {"kernel": kept["means"].T / np.where(lengths, lengths, 1), "bias": 0 * lengths}
-
-
-def likeliest_shrinkage(covariance: Square, degrees: int) -> float:
-    """Returns the shrinkage under which each image is likeliest, had it been left out.
-
-    As in generalised cross-validation, every image is given the mean leverage. That needs only the
-    covariance's eigenvalues, and so no image or feature.
-    """
-    variances = np.linalg.eigvalsh(covariance).clip(0)
-    kept = 1 - _SHRINKAGES
-    shrunk = np.outer(kept, variances) + _SHRINKAGES[:, None] * variances.mean()
-    distance = (variances / shrunk).sum(axis=1)
-    left_out = distance / (1 - kept * distance / degrees)
-    return float(_SHRINKAGES[np.argmin(np.log(shrunk).sum(axis=1) + left_out)])
-
-
-def precision(kept: Statistics, shrinkage: float, fit: bool = False) -> Square:
-    """Inverts the pooled covariance, shrunk towards a multiple of I.
-
-    With `fit`, it is shrunk further if there are too few images to bear so little.
-    """
-    width = len(kept["scatter"])
-    if not kept["degrees"] or not np.trace(kept["scatter"]):  # One image a class has no spread.
-        return np.eye(width)
-    covariance = kept["scatter"] / kept["degrees"]
-    if fit:
-        shrinkage = max(shrinkage, likeliest_shrinkage(covariance, int(kept["degrees"])))
-    sphere = np.trace(covariance) / width * np.eye(width)
-    return np.linalg.inv((1 - shrinkage) * covariance + shrinkage * sphere)
-
-
-def discriminant(kept: Statistics, inverse_covariance: Square) -> Linear:
-    """Gaussian classes with equal priors and one covariance."""
-    kernel = inverse_covariance @ kept["means"].T
-    return {"kernel": kernel, "bias": -0.5 * np.einsum("cw,wc->c", kept["means"], kernel)}
+def in_float32(head: Linear) -> Linear:
+    """Returns a fitted head as it is stored."""
+    return {name: leaf.astype(np.float32) for name, leaf in head.items()}
 
 
 def _pooled(

@@ -3,13 +3,31 @@
 A method of your own subclasses one of these; `docs/api.md` says which of their parts are stable.
 """
 
+from clvit.data.streams import Batch
 from clvit.data.tasks import Task
+from clvit.inference.surveys import Survey
 from clvit.learners.base import Setup
 from clvit.learners.dytox import DyTox
 from clvit.learners.finetune import Finetune
 from clvit.learners.hc2d import HC2D
+from clvit.learners.losses import batch_mean
 from clvit.learners.replay import Replay
 from clvit.learners.task_heads import SeqFT
-from clvit.training.phase import Stage, State
+from clvit.training.phase import Phase, Stage, State, Update
 
-__all__ = ["HC2D", "DyTox", "Finetune", "Replay", "SeqFT", "Setup", "Stage", "State", "Task"]
+__all__ = [
+    "HC2D",
+    "Batch",
+    "DyTox",
+    "Finetune",
+    "Phase",
+    "Replay",
+    "SeqFT",
+    "Setup",
+    "Stage",
+    "State",
+    "Survey",
+    "Task",
+    "Update",
+    "batch_mean",
+]

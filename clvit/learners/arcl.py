@@ -13,6 +13,7 @@ import arcl_jax
 from clvit.data.streams import Batch, seed_for
 from clvit.data.tasks import Task
 from clvit.errors import UserError
+from clvit.inference.surveys import Survey
 from clvit.learners.base import Setup
 from clvit.learners.task_heads import SeqFT
 from clvit.models import classifier, vit
@@ -29,7 +30,6 @@ from clvit.training.phase import (
     State,
     Terms,
 )
-from clvit.training.surveys import Survey
 
 _AXES = {"released": "query", "paper": "key"}
 
@@ -63,8 +63,13 @@ class ARCL(SeqFT):
 
     def retain(self, task: Task) -> list[Stage]:
         seed = seed_for(self.setup.config.seed, task.index, "masks")
-        masks = Survey(self.setup.evaluator, task.train, self._image_masks, _add_masks, seed)
+        masks = Survey(
+            "masks", self.setup.evaluator, task.train, self._image_masks, _add_masks, seed
+        )
         return [*super().retain(task), masks]
+
+    def for_report(self, state: State) -> dict[str, np.ndarray]:
+        return {"masks": state["masks"]["total"] / state["masks"]["images"]}
 
     def _masks(self, state: State) -> Float[Array, "layers *heads tokens"]:
         masks = arcl_jax.MaskMean(**state["masks"]).mask

@@ -14,12 +14,12 @@ from clvit.training.step import join_params, split_params
 
 
 def moved_average(average: PyTree, newest: PyTree, count: int, floor: float) -> PyTree:
-    """Takes in the `count`-th weights. It is their plain mean until 1/count falls below `floor`."""
+    """Adds the `count`-th weights. It is their plain mean until 1/count falls below `floor`."""
     share = np.float32(max(floor, 1 / count))
     return jax.tree.map(lambda old, new: old + share * (new - old), average, newest)
 
 
-def set_aside(trains: tuple[str, ...], state: State) -> State:
+def swap_in_unaveraged(trains: tuple[str, ...], state: State) -> State:
     """Swaps the average of the parameters that match `trains` for those that training left."""
     state = dict(state)
     average, rest = split_params(state["params"], trains)
@@ -28,14 +28,14 @@ def set_aside(trains: tuple[str, ...], state: State) -> State:
     return state | {"params": join_params(newest, rest), "averaged": join_params(average, {})}
 
 
-def take_in(trains: tuple[str, ...], count: int, floor: float, state: State) -> State:
-    """Undoes `set_aside`, with the average moved towards what has been trained since."""
+def update_average(trains: tuple[str, ...], count: int, floor: float, state: State) -> State:
+    """Serves the average again, after moving it towards the weights that have just trained."""
     state = dict(state)
     newest, rest = split_params(state["params"], trains)
     average = moved_average(split_params(state.pop("averaged"), trains)[0], newest, count, floor)
     return state | {"params": join_params(average, rest), "unaveraged": join_params(newest, {})}
 
 
-def give_up(state: State) -> State:
+def drop_unaveraged(state: State) -> State:
     """Lets training go on from the average, for a model that is no longer to keep one."""
     return {name: entry for name, entry in state.items() if name != "unaveraged"}

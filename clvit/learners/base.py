@@ -5,14 +5,18 @@ import dataclasses
 import functools
 import math
 
+import numpy as np
 from ml_collections import ConfigDict
 
+from clvit import heads
 from clvit.data.tasks import Task
 from clvit.data.transforms import Transform
+from clvit.heads.base import Head
+from clvit.inference.evaluator import Evaluator
+from clvit.models import networks
 from clvit.models.classifier import Classifier
 from clvit.training.engine import Engine
-from clvit.training.evaluation import Evaluator
-from clvit.training.phase import Stage
+from clvit.training.phase import Stage, State
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +36,12 @@ class Setup:
         """Runs the model without training it."""
         transform = Transform(self.model.image_size, **self.config.augment)
         piece = math.ceil(self.config.batch_size / self.config.micro_batches)
-        return Evaluator(self.model, transform, piece, self.is_frozen)
+        return Evaluator(self.model, transform, piece)
+
+    @functools.cached_property
+    def heads(self) -> list[Head]:
+        """The test-time heads, the config's own first."""
+        return heads.build(self.config, networks.describe(self.model))
 
     def engine(self) -> Engine:
         """Returns an engine for the learner's phases."""
@@ -59,7 +68,7 @@ class Learner(abc.ABC):
 
     @abc.abstractmethod
     def learn(self, task: Task) -> list[Stage]:
-        """Returns the stages that take them in."""
+        """Returns the stages that learn them."""
 
     def retain(self, task: Task) -> list[Stage]:
         """Returns the stages that follow, which keep what later tasks need."""
@@ -68,3 +77,7 @@ class Learner(abc.ABC):
     def stages(self, task: Task) -> list[Stage]:
         """Returns all stages of the task, in order."""
         return [*self.prepare(task), *self.learn(task), *self.retain(task)]
+
+    def for_report(self, state: State) -> dict[str, np.ndarray]:
+        """Returns arrays of the final state that a run's report can draw."""
+        return {}

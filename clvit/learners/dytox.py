@@ -1,8 +1,4 @@
-"""DyTox: replay with a token and a head for each task, a divergence head and distillation.
-
-A task's token and heads train in a "slot" beside the model's parameters and are then copied in, so
-the earlier tasks' never meet the optimiser.
-"""
+"""DyTox: replay with a token and a head for each task, a divergence head and distillation."""
 
 import dataclasses
 import functools
@@ -11,20 +7,19 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import traverse_util
 from jaxtyping import Array, Float, PyTree
 
-from clvit import heads
 from clvit.data.streams import Batch, Sampling, seed_for
 from clvit.data.tasks import Task
 from clvit.errors import UserError
-from clvit.learners import losses
+from clvit.learners import losses, slots
 from clvit.learners.base import Setup
 from clvit.learners.replay import Replay
+from clvit.learners.slots import Place
 from clvit.models import classifier, convit
 from clvit.models.classifier import Head, Logits
 from clvit.models.layers import ClassAttention, Features, Seeds, Tokens, keep_first
-from clvit.training.phase import Scalar, Stage, State, Terms
+from clvit.training.phase import Scalar, Stage, State, Terms, Update
 
 
 class ByHead(NamedTuple):
@@ -42,16 +37,17 @@ class DyTox(Replay):
         model = classifier.with_task_tokens(setup.model, setup.task_sizes)
         super().__init__(dataclasses.replace(setup, model=model))
         self.options = setup.config.dytox
-        self.trains_top = ("readout/block/*", "slot/*")
+        self.trains_top = ("readout/block/*", slots.PARAMETERS)
         self.trains = ("encoder/*", *self.trains_top)
         self.classification_loss = self._bce_and_divergence
         self._width, self._columns = model.head.width, max(setup.task_sizes)
 
     def prepare(self, task: Task) -> list[Stage]:
-        return [functools.partial(self._open_slot, task)]
+        return [Update("open slot", functools.partial(self._open_slot, task))]
 
     def retain(self, task: Task) -> list[Stage]:
-        return [functools.partial(self._close_slot, task), *super().retain(task)]
+        close = Update("close slot", functools.partial(self._close_slot, task))
+        return [close, *super().retain(task)]
 
     def sampling(self, epochs: int, epoch_size: int, repeats: int = 1) -> Sampling:
         plain = super().sampling(epochs, epoch_size, repeats)
@@ -66,8 +62,7 @@ class DyTox(Replay):
     def teacher_pass(self, context: PyTree, batch: Batch) -> Batch:
         if "teacher" not in context:
             return {}
-        teacher = self.setup.model.using(context["teacher"])
-        return {"teacher_logits": teacher(batch["image"], context["first"])[0]}
+        return {"teacher_logits": self.logits(context["teacher"], batch["image"], context["first"])}
 
     def objective(self, outputs: ByHead, context: PyTree, batch: Batch) -> tuple[Scalar, Terms]:
         terms = _bce_terms(outputs, self.targets(context, batch))
@@ -86,7 +81,7 @@ class DyTox(Replay):
     def decode(
         self, params: PyTree, context: PyTree, tokens: Tokens, seeds: Seeds
     ) -> tuple[ByHead, ClassAttention]:
-        whole = _with_slot(params, context) if "slot" in params else params
+        whole = slots.filled_in(params, self._places(context)) if "slot" in params else params
         return super().decode(whole, context, tokens, seeds)
 
     def outputs(self, params: PyTree, context: PyTree, features: Features) -> ByHead:
@@ -126,13 +121,19 @@ class DyTox(Replay):
             slot["divergence"] = head(1 + self._columns)
             if self.options.distillation:
                 state = state | {"teacher": state["params"]}
-        return state | {"params": state["params"] | {"slot": slot}}
+        return slots.opened(state, slot)
 
     def _close_slot(self, task: Task, state: State) -> State:
-        params = jax.device_get(jax.jit(_with_slot)(state["params"], self.context(task)))
-        del params["slot"]
-        return {name: value for name, value in state.items() if name != "teacher"} | {
-            "params": params
+        state = slots.closed(state, self._places(self.context(task)))
+        return {name: entry for name, entry in state.items() if name != "teacher"}
+
+    def _places(self, context: PyTree) -> dict[str, Place]:
+        task, first = context["task"], context["first"]
+        norm = ("head/norm/scale", "head/norm/bias")
+        return {
+            "token": Place("readout/tokens", task),
+            **{path: Place(path, task * self._width) for path in norm},
+            **slots.head_columns("head/linear/", first, context["seen"] - first),
         }
 
 
@@ -142,11 +143,6 @@ def _check(setup: Setup) -> None:
             f"method={setup.config.method} needs ConViT's class attention. Clear model.weights, "
             "or choose replay or hc2d, which also run on a pretrained ViT."
         )
-    if "refined" in heads.wanted(setup.config):
-        raise UserError(
-            "The refined head cannot start from DyTox's, which read a different token for each "
-            "task. Choose concatenated, class_mean or discriminant."
-        )
 
 
 def _bce_terms(outputs: ByHead, targets: ByHead) -> dict[str, Float[Array, " batch"]]:
@@ -154,19 +150,3 @@ def _bce_terms(outputs: ByHead, targets: ByHead) -> dict[str, Float[Array, " bat
     if outputs.divergence is not None and targets.divergence is not None:
         terms["divergence"] = losses.binary_cross_entropy(outputs.divergence, targets.divergence)
     return terms
-
-
-def _with_slot(params: PyTree, context: PyTree) -> PyTree:
-    """Returns `params` with the slot's token and head in their task's places."""
-    flat = traverse_util.flatten_dict(params, sep="/")
-    task, width = context["task"], flat["slot/token"].shape[1]
-    place = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=0)
-    flat["readout/tokens"] = place(flat["readout/tokens"], flat["slot/token"], task)
-    for path in ("head/norm/scale", "head/norm/bias"):
-        flat[path] = place(flat[path], flat[f"slot/{path}"], task * width)
-    for path in ("head/linear/kernel", "head/linear/bias"):
-        own = flat[f"slot/{path}"]
-        # The slot is as wide as the largest task, so it may overhang the last class.
-        columns = context["first"] + jnp.arange(own.shape[-1])
-        flat[path] = jnp.asarray(flat[path]).at[..., columns].set(own, mode="drop")
-    return traverse_util.unflatten_dict(flat, sep="/")

@@ -11,8 +11,9 @@ from clvit.data.streams import Batch, Pool, Sampling
 from clvit.data.tasks import Task
 from clvit.learners.base import Learner, Setup
 from clvit.learners.losses import CrossEntropy, batch_mean
+from clvit.learners.optimizers import Adam, Schedule
+from clvit.models.classifier import Count, Logits, PixelBatch
 from clvit.models.layers import ClassAttention, Features, Seeds, Tokens, keep_first
-from clvit.training.optimizers import Adam, Schedule
 from clvit.training.phase import Phase, Scalar, Stage, State, Terms
 
 BACKBONE_PARAMETERS = {"all": ("encoder/*", "readout/*"), "qkv": ("*/qkv_kernel",)}
@@ -81,7 +82,10 @@ class Finetune(Learner):
         return {name: np.int32(number) for name, number in numbers.items()}
 
     def teachers(self, state: State) -> dict[str, PyTree]:
-        """Returns what `train_phase` adds to its context from the state, such as earlier models."""
+        """Returns what `train_phase` adds to its context from the state.
+
+        The name "teacher" is for the model as it was before the task.
+        """
         return {}
 
     def teacher_pass(self, context: PyTree, batch: Batch) -> Batch:
@@ -108,6 +112,10 @@ class Finetune(Learner):
     def outputs(self, params: PyTree, context: PyTree, features: Features) -> Any:
         """Returns the logits that training sees."""
         return keep_first(self.setup.model.using(params).head(features), context["seen"])
+
+    def logits(self, params: PyTree, images: PixelBatch, seen: Count) -> Logits:
+        """Runs a model, such as a teacher, in evaluation mode. Classes from `seen` on get -inf."""
+        return self.setup.model.using(params)(images, seen)[0]
 
     def targets(self, context: PyTree, batch: Batch) -> Any:
         """Returns what `outputs` are held against."""

@@ -2,13 +2,19 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, Float, PyTree
 
 import hc2d_jax
+from clvit.data.streams import Batch
+from clvit.data.tasks import Task
+from clvit.learners.hc2d_losses import Network, Objectives, hippocampal, snapshot, student
+from clvit.measures import gallery
 from clvit.models.layers import ClassAttention
 from clvit.training.phase import (
     BatchLoss,
@@ -16,25 +22,82 @@ from clvit.training.phase import (
     Gradients,
     Phase,
     Stage,
+    State,
     Terms,
     plain_gradients,
 )
 
 _Figures = dict[str, Float[Array, " batch"]]
 _TokenWeights = Float[Array, " tokens"]
+_DIAGNOSED_IMAGES = 256
 
 
-def with_term_norms(stage: Stage) -> Stage:
-    """Makes a phase log the norm of each weighted term's gradient on a device."""
-    if not isinstance(stage, Phase):
-        return stage
-    return dataclasses.replace(stage, differentiate=gradients_with_term_norms)
+class Diagnosis:
+    """Stages that look at the student's and the teachers' attention on held-out images."""
+
+    def __init__(self, objectives: Objectives):
+        self._objectives, self._evaluator = objectives, objectives.base.setup.evaluator
+
+    def pictures(self, task: Task, state: State) -> State:
+        """Keeps the three networks' attention on a few images, for the report."""
+        examples, context = gallery.spread(task.test), self._objectives.context(task, state)
+        networks = _networks(state["params"], context, "consolidated")
+        tokens = self._objectives.tokens_of(networks["snapshot"])
+        maps = {
+            name: self._evaluator.collect(self._mean_attention, (network, tokens), examples)
+            for name, network in networks.items()
+        }
+        return gallery.with_pictures(state, "phases", self._evaluator.transform, examples, maps)
+
+    def measure(self, task: Task, name: str, state: State) -> State:
+        """Adds the `attention_figures` of the model, under `name`, to the state's "diagnosis"."""
+        examples = gallery.spread(task.test, _DIAGNOSED_IMAGES)
+        arguments = state["params"], self._objectives.context(task, state)
+        rows = self._evaluator.collect(self._figures, arguments, examples)
+        figures = dict(state.get("diagnosis", {}))
+        for key, values in rows.items():
+            if name == "start" or key.startswith("model"):  # The teachers do not change.
+                key = key.replace("model", name)
+                figures[key] = np.append(figures.get(key, []), values.mean())
+        return state | {"diagnosis": figures}
+
+    def with_term_norms(self, stage: Stage) -> Stage:
+        """Makes a phase log the norm of each weighted term's gradient on a device."""
+        if not isinstance(stage, Phase):
+            return stage
+        return dataclasses.replace(stage, differentiate=self._gradients)
+
+    def _gradients(self, loss: BatchLoss, trained: FlatParams, context: PyTree) -> Gradients:
+        weights = {"classification": 1.0} | self._objectives.lambdas(context)
+        return gradients_with_term_norms(loss, trained, context, weights)
+
+    def _figures(self, params: PyTree, context: PyTree, batch: Batch) -> _Figures:
+        objectives, networks = self._objectives, _networks(params, context, "model")
+        return attention_figures(
+            {name: objectives.run(own, batch["image"])[1] for name, own in networks.items()},
+            objectives.tokens_of(networks["snapshot"]),
+            objectives.tokens_of(networks["model"]),
+            objectives.options.core_mass,
+            objectives.options.anchor_mass,
+        )
+
+    def _mean_attention(
+        self, network: Network, tokens: _TokenWeights, batch: Batch
+    ) -> Float[Array, "batch patches"]:
+        attention = self._objectives.run(network, batch["image"])[1].mean(axis=2)
+        return jnp.einsum("btn,t->bn", attention, tokens / tokens.sum())
 
 
-def gradients_with_term_norms(loss: BatchLoss, trained: FlatParams, context: PyTree) -> Gradients:
-    """Differentiates as usual. The terms' weights are the context's "lambdas"."""
+def _networks(params: PyTree, context: PyTree, name: str) -> dict[str, Network]:
+    teachers = {"snapshot": snapshot(context), "hippocampal": hippocampal(context)}
+    return teachers | {name: student(params, context)}
+
+
+def gradients_with_term_norms(
+    loss: BatchLoss, trained: FlatParams, context: PyTree, weights: Mapping[str, Any]
+) -> Gradients:
+    """Differentiates as usual, and adds the norm of each weighted term's gradient to the terms."""
     terms, backward = jax.vjp(lambda trained: loss(trained, context)[1], trained)
-    weights = {"classification": 1.0} | context.get("lambdas", {})
     norms: Terms = {}
     for name in sorted(weights.keys() & terms.keys()):
         (grads,) = backward(optax.tree.zeros_like(terms) | {name: jnp.float32(weights[name])})

@@ -12,8 +12,8 @@ from clvit.errors import UserError
 from clvit.learners import memory
 from clvit.learners.base import Setup
 from clvit.learners.finetune import LAST_BLOCK_AND_HEAD, Finetune
-from clvit.training.optimizers import Schedule
-from clvit.training.phase import FrozenPass, Phase, Scalar, Stage, State, Terms
+from clvit.learners.optimizers import Schedule
+from clvit.training.phase import FrozenPass, Phase, Scalar, Stage, State, Terms, Update
 
 
 class Replay(Finetune):
@@ -37,7 +37,7 @@ class Replay(Finetune):
                 f"memory.size={self.memory.size} cannot hold {task.classes.stop} classes in "
                 f"{self.memory.shards} shard(s). Raise it, or set it to 0 for no memory."
             )
-        stages: list[Stage] = [functools.partial(self._update_memory, task)]
+        stages: list[Stage] = [Update("memory", functools.partial(self._update_memory, task))]
         if task.index and self.setup.config.balance.epochs:
             stages.append(self._balance(task))
         return stages

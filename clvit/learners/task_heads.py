@@ -7,39 +7,38 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PyTree
 
-from clvit import heads
 from clvit.data.streams import Batch, Pool, seed_for
 from clvit.data.tasks import Task
-from clvit.heads.stages import with_columns
-from clvit.learners import averaging
+from clvit.learners import averaging, slots
 from clvit.learners.base import Setup
 from clvit.learners.finetune import Finetune
 from clvit.models.classifier import Logits, fresh_linear
 from clvit.models.layers import Features, keep_first
-from clvit.training.phase import FrozenPass, Phase, Scalar, Stage, State, Terms
+from clvit.training.phase import FrozenPass, Phase, Scalar, Stage, State, Terms, Update
 
 
 class SeqFT(Finetune):
     """Trains the backbone and a fresh head on each task, with no defence against forgetting.
 
-    That head trains in a "slot" beside the model's, and is then copied into its classes' columns.
-    The earlier tasks' columns never meet the optimiser. If `average.floor` is below 1, the model
-    that is served has the tasks' averaged weights.
+    That head trains in a slot. If `average.floor` is below 1, the model that is served has the
+    tasks' averaged weights.
     """
 
     def __init__(self, setup: Setup):
         super().__init__(setup)
-        self.trains = (*self.backbone, "slot/*")
-        self.trains_top = ("readout/*", "slot/*")
+        self.trains = (*self.backbone, slots.PARAMETERS)
+        self.trains_top = ("readout/*", slots.PARAMETERS)
 
     def prepare(self, task: Task) -> list[Stage]:
-        return [functools.partial(self._begin, task)] if self.trains_on(task) else []
+        begin = Update("open slot", functools.partial(self._begin, task))
+        return [begin] if self.trains_on(task) else []
 
     def learn(self, task: Task) -> list[Stage]:
         return [self.train_phase(task)] if self.trains_on(task) else []
 
     def retain(self, task: Task) -> list[Stage]:
-        return [functools.partial(self._end, task)] if self.trains_on(task) else []
+        end = Update("close slot", functools.partial(self._end, task))
+        return [end] if self.trains_on(task) else []
 
     def trains_on(self, task: Task) -> bool:
         """Whether the task has anything to train."""
@@ -66,13 +65,13 @@ class SeqFT(Finetune):
     def _begin(self, task: Task, state: State) -> State:
         state = self._open_slot(task, state)
         if self.setup.config.average.floor < 1:
-            return averaging.set_aside(self.backbone, state)
-        return averaging.give_up(state)
+            return averaging.swap_in_unaveraged(self.backbone, state)
+        return averaging.drop_unaveraged(state)
 
     def _end(self, task: Task, state: State) -> State:
         state, floor = _close_slot(task, state), self.setup.config.average.floor
         if floor < 1:  # A task that trained nothing counts too: it was served the average.
-            return averaging.take_in(self.backbone, task.index + 1, floor, state)
+            return averaging.update_average(self.backbone, task.index + 1, floor, state)
         return state
 
     def _open_slot(self, task: Task, state: State) -> State:
@@ -82,7 +81,7 @@ class SeqFT(Finetune):
         if self.setup.config.train.head_start != "random":
             for name, leaf in state["params"]["head"]["linear"].items():
                 slot[name][..., : len(task.classes)] = leaf[..., task.classes]
-        return state | {"params": state["params"] | {"slot": slot}}
+        return slots.opened(state, slot)
 
 
 class Frozen(SeqFT):
@@ -90,11 +89,11 @@ class Frozen(SeqFT):
 
     def __init__(self, setup: Setup):
         super().__init__(dataclasses.replace(setup, is_frozen=True))
-        self.trains = ("slot/*",)
+        self.trains = (slots.PARAMETERS,)
 
     def trains_on(self, task: Task) -> bool:
-        is_used = set(heads.wanted(self.setup.config)) - set(heads.CLOSED_FORM)
-        return bool(is_used) and super().trains_on(task)
+        is_used = not all(head.is_closed_form for head in self.setup.heads)
+        return is_used and super().trains_on(task)
 
     def train_phase(self, task: Task) -> Phase:
         features = FrozenPass("features", self._features, self.setup.config.frozen.views)
@@ -114,6 +113,4 @@ class Frozen(SeqFT):
 
 
 def _close_slot(task: Task, state: State) -> State:
-    params = dict(state["params"])
-    slot = params.pop("slot")
-    return with_columns(state | {"params": params}, task.classes, slot)
+    return slots.closed(state, slots.head_columns("", task.classes.start, len(task.classes)))

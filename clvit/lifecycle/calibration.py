@@ -1,6 +1,6 @@
 """Fits a model's head and its temperature, and says how well it does on images it has not seen.
 
-The state's "probes" holds the embeddings of some images of each class. A closed-form head has
+A probe is an image whose embedding the state's "probes" keeps for this. A closed-form head has
 learned them too, and is cross-validated by taking them out of its statistics a fold at a time. Any
 other head never trained on them. Probes that were carried along with the statistics still serve
 the temperature, but cannot show forgetting, so they are not scored.
@@ -12,11 +12,13 @@ import numpy as np
 from jaxtyping import Bool, Float
 from scipy import optimize, special
 
-from clvit import heads
-from clvit.data.examples import rank_in_class
-from clvit.heads import stages, statistics
+from clvit.data.examples import Examples, rank_in_class
+from clvit.heads.base import Head, Kept
 from clvit.heads.carrying import AffineMap
-from clvit.heads.statistics import Features, Labels, Linear, Statistics
+from clvit.heads.statistics import Features, Labels
+from clvit.inference.evaluator import Evaluator
+from clvit.inference.surveys import Survey
+from clvit.lifecycle import ledger
 from clvit.lifecycle.predictor import predictor_of
 from clvit.lifecycle.saved import Trained
 from clvit.lifecycle.scores import Scores
@@ -26,8 +28,6 @@ _Logits = Float[np.ndarray, "examples classes"]
 _FOLDS = 5
 _PROBES_WORTH_OF_PRIOR = 50
 _PROBES_IN_ALL, _PROBES_PER_CLASS = 4096, (4, 200)
-# The whole correction is unbiased, but lets the noisy mean of a one-image class win too often.
-_SMALL_CLASS_CORRECTION = 0.75
 
 
 def with_probes(state: Arrays, embeddings: Features, labels: Labels, digests: np.ndarray) -> Arrays:
@@ -40,6 +40,16 @@ def with_probes(state: Arrays, embeddings: Features, labels: Labels, digests: np
     quota = np.clip(_PROBES_IN_ALL // len(np.unique(joined["labels"])), *_PROBES_PER_CLASS)
     kept = order[rank_in_class(joined["labels"][order]) < quota]
     return state | {"probes": {name: rows[kept] for name, rows in joined.items()}}
+
+
+def probing(head: Head, evaluator: Evaluator, examples: Examples) -> Survey:
+    """Returns the stage that makes probes of `examples`."""
+
+    def keep(state: Arrays, embeddings: Features) -> Arrays:
+        digests = ledger.digests_of(examples)
+        return with_probes(state, head.inputs(embeddings), examples.labels, digests)
+
+    return Survey("probes", evaluator, examples, evaluator.embed, keep)
 
 
 def with_carried_probes(state: Arrays, move: AffineMap) -> Arrays:
@@ -62,33 +72,35 @@ def without_probes(model: Trained) -> Trained:
 
 def calibrated(model: Trained) -> tuple[Trained, Scores | None]:
     """Refits a closed-form head and the temperature. Returns the probes' scores too, if any."""
-    plain = dataclasses.replace(model, temperature=1.0)
-    if model.config["head"] in heads.CLOSED_FORM:
-        probes = _that_can_leave(model.state)
-        plain, logits = _cross_validated(plain, probes["embeddings"], probes["labels"])
+    head, plain = model.head(), dataclasses.replace(model, temperature=1.0)
+    kept = model.state.get("statistics", {}).get(head.name, {})
+    if head.is_closed_form:
+        probes = _that_can_leave(model.state, kept)
+        inputs, labels = probes["embeddings"], probes["labels"]
+        fitted, logits = head.cross_validate(kept, inputs, labels, _folds(labels))
+        plain = dataclasses.replace(plain, state=model.state | {"heads": {head.name: fitted}})
+        logits = logits[:, model.live_columns]
     elif probes := model.state.get("probes", {}):
-        logits = predictor_of(plain).logits(probes["embeddings"])
+        logits, labels = predictor_of(plain).logits(probes["embeddings"]), probes["labels"]
     else:
         return model, None
-    labels = probes["labels"]
     places = {name: place for place, name in enumerate(model.classes)}
     truth = np.array([places[model.names[label] or ""] for label in labels], int)
     unchanged = dataclasses.replace(plain, temperature=model.temperature)
     if len(model.classes) < 2 or (model.is_calibrated and not len(labels)):
         return unchanged, None
     if not len(labels):  # With nothing to go by, each class's mean stands in as one right answer.
-        head, kept = plain.state["heads"][model.config["head"]], plain.state["statistics"]
-        logits = _logits(head, kept["means"][_live(kept)], _live(kept))
+        logits = predictor_of(plain).logits(kept["means"][model.live_columns])
         guess = temperature(logits, np.arange(len(logits)))
         return dataclasses.replace(plain, temperature=guess), None
-    fitted = temperature(logits, truth)
+    divisor = temperature(logits, truth)
     if prior := _prior(model):  # A few probes should not overturn it.
         trust = len(truth) / (len(truth) + _PROBES_WORTH_OF_PRIOR)
-        fitted = fitted**trust * prior ** (1 - trust)
+        divisor = divisor**trust * prior ** (1 - trust)
     is_fresh = ~probes["is_carried"]
-    shares = special.softmax(logits[is_fresh] / fitted, axis=1)
+    shares = special.softmax(logits[is_fresh] / divisor, axis=1)
     scores = Scores(model.classes, truth[is_fresh], shares.argmax(axis=1), shares.max(axis=1))
-    return dataclasses.replace(plain, temperature=fitted, is_calibrated=True), scores or None
+    return dataclasses.replace(plain, temperature=divisor, is_calibrated=True), scores or None
 
 
 def temperature(logits: _Logits, truth: Labels) -> float:
@@ -111,55 +123,17 @@ def temperature(logits: _Logits, truth: Labels) -> float:
     return float(scale * np.exp(optimize.minimize_scalar(loss, bounds=(-9, 4)).x))
 
 
-def _that_can_leave(state: Arrays) -> Arrays:
+def _that_can_leave(state: Arrays, kept: Kept) -> Arrays:
     """Returns the probes whose class has another image."""
-    kept = state["statistics"]
     none = {"embeddings": kept["means"][:0], "labels": kept["counts"][:0]}
     probes = state.get("probes", none | {"is_carried": np.zeros(0, bool)})
     return {name: rows[kept["counts"][probes["labels"]] > 1] for name, rows in probes.items()}
 
 
-def _cross_validated(model: Trained, features: Features, labels: Labels) -> tuple[Trained, _Logits]:
-    """Returns the model with its head refitted, and the probes' logits as if they were unseen."""
-    config, kept = model.recipe(), model.state["statistics"]
-    live = _live(kept)
-    logits, inverse_counts = np.zeros((2, len(labels), len(live)))
-    spreads = np.zeros(len(labels))
-    for fold in _folds(labels):
-        rest = statistics.added(kept, features[fold], labels[fold], sign=-1)
-        if config.head == "class_mean":
-            logits[fold] = _logits(statistics.nearest_mean(rest), features[fold], live)
-            continue
-        inverse = stages.precision(rest, config)
-        logits[fold] = _logits(statistics.discriminant(rest, inverse), features[fold], live)
-        gaps = features[fold] - rest["means"][labels[fold]]
-        spreads[fold] = ((gaps @ inverse) * gaps).sum(axis=1) / (
-            1 + 1 / rest["counts"][labels[fold]]
-        )
-        inverse_counts[fold] = 1 / rest["counts"][live]
-
-    # The mean of n images is off by 1/n of a class's squared spread. That distance counts against
-    # a small class for every image, so it is given back.
-    credit = _SMALL_CLASS_CORRECTION * np.median(spreads) / 2 if len(labels) else 0
-    head = stages.fit(config.head, model.state, config, len(model.task_sizes))
-    head["bias"][live] += credit / kept["counts"][live]
-    state = model.state | {"heads": {config.head: head}}
-    return dataclasses.replace(model, state=state), logits + credit * inverse_counts
-
-
 def _prior(model: Trained) -> float | None:
     """Returns what is known of the temperature apart from the probes."""
     was_trained_at = model.config["train"]["temperature"]
-    is_closed_form = model.config["head"] in heads.CLOSED_FORM
-    return model.prior_temperature or (None if is_closed_form else was_trained_at)
-
-
-def _live(kept: Statistics) -> Labels:
-    return np.flatnonzero(kept["counts"])
-
-
-def _logits(head: Linear, features: Features, columns: Labels) -> _Logits:
-    return features @ head["kernel"][:, columns] + head["bias"][columns]
+    return model.prior_temperature or (None if model.head().is_closed_form else was_trained_at)
 
 
 def _folds(labels: Labels) -> list[Bool[np.ndarray, " examples"]]:

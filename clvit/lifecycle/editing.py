@@ -1,14 +1,13 @@
 """Renames, merges and removes a model's classes. None of it needs an image."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 
-from clvit import heads
 from clvit.data.folders import class_name
 from clvit.errors import UserError, did_you_mean
-from clvit.heads import statistics
 from clvit.learners import memory
 from clvit.lifecycle.calibration import calibrated
 from clvit.lifecycle.saved import Trained
@@ -29,14 +28,12 @@ def merge(model: Trained, names: Sequence[str], into: str) -> Trained:
     names = _known(model, [*names, *([into] if into in model.classes else [])])
     if len(names) < 2:
         raise UserError("Merging takes two classes or more. To change one's name, rename it.")
-    merged = _named(model, names, into)
-    if model.config["head"] in heads.CLOSED_FORM:
-        # Pooled statistics are what one folder would have given. A trained head has no such
-        # rule, so it keeps every column and answers with the best.
+    merged, head = _named(model, names, into), model.head()
+    if head.can("merge_classes"):  # Any other head keeps every column, and answers with the best.
         target, *sources = (column for column, name in enumerate(merged.names) if name == into)
-        kept, state = model.state["statistics"], dict(model.state)
+        kept, state = model.state["statistics"][head.name], dict(model.state)
         for source in sources:
-            kept = statistics.merged(kept, source, target)
+            kept = head.merge_classes(kept, source, target)
         for entry in {"learned", "probes"} & state.keys():
             state[entry] = _relabelled(state[entry], sources, target)
         former = {old: target if k in sources else k for old, k in merged.former_names.items()}
@@ -44,7 +41,7 @@ def merge(model: Trained, names: Sequence[str], into: str) -> Trained:
             merged,
             names=[None if column in sources else name for column, name in enumerate(merged.names)],
             former_names=former,
-            state=state | {"statistics": kept},
+            state=state | {"statistics": {head.name: kept}},
         )
     if "memory" in merged.state:
         columns = [column for column, name in enumerate(model.names) if name in names]
@@ -60,16 +57,12 @@ def remove(model: Trained, names: Sequence[str]) -> Trained:
     if len(names) == len(model.classes):
         raise UserError("A model needs at least one class. To be rid of it, delete its folder.")
     columns = [column for column, name in enumerate(model.names) if name in names]
-    state = dict(model.state)
-    if "statistics" in state:
-        state["statistics"] = _without_statistics(model, columns)
+    state = model.state | {"statistics": _without_statistics(model, columns)}
     for entry in {"learned", "probes"} & state.keys():
         is_kept = ~np.isin(state[entry]["labels"], columns)
         state[entry] = {name: rows[is_kept] for name, rows in state[entry].items() if is_kept.any()}
     if "memory" in state:
         state["memory"], _ = memory.without(state["memory"], np.array(columns))
-    factors = state.get("covariances", {})
-    state["covariances"] = {key: own for key, own in factors.items() if int(key) not in columns}
     state["gallery"] = None  # It may show the class's images.
     rest = dataclasses.replace(
         model,
@@ -80,17 +73,16 @@ def remove(model: Trained, names: Sequence[str]) -> Trained:
     return dataclasses.replace(calibrated(rest)[0], change=f"removing {', '.join(names)}")
 
 
-def _without_statistics(model: Trained, columns: list[int]) -> statistics.Statistics:
-    kept, probes = model.state["statistics"], model.state.get("probes")
+def _without_statistics(model: Trained, columns: list[int]) -> Arrays:
+    """Returns the "statistics" entry, without the other heads that a run may have scored."""
+    head, probes = model.head(), model.state.get("probes")
+    if not head.can("add"):
+        return {}
+    kept = model.state["statistics"][head.name]
     # Probes can be taken out of the pooled scatter again, and a small class is all probes.
-    if probes and model.config["head"] in heads.CLOSED_FORM:
-        own = np.isin(probes["labels"], columns)
-        if own.any():
-            features = probes["embeddings"][own]
-            kept = statistics.added(kept, features, probes["labels"][own], sign=-1)
-    for column in columns:
-        kept = statistics.dropped(kept, column)
-    return kept
+    if probes and head.can("remove") and (own := np.isin(probes["labels"], columns)).any():
+        kept = head.remove(kept, probes["embeddings"][own], probes["labels"][own])
+    return {head.name: functools.reduce(head.drop, columns, kept)}
 
 
 def _named(model: Trained, names: Sequence[str], new: str) -> Trained:

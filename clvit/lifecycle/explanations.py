@@ -21,12 +21,12 @@ def draw(predictor: Predictor, path: Path, embedding: Float[np.ndarray, " width"
     """Returns a PNG of the image as the model sees it, beside its attention and its answer."""
     backbone = predictor.backbone
     pixels, ((name, probability),) = backbone.pixels(path), predictor.ranking(embedding, 1).items()
-    by_token = np.asarray(_attention(backbone.model, backbone.on_device, pixels[None]))[0].mean(
-        axis=1
-    )
-    # Of DyTox's task tokens, only one has weights in the answer's column.
-    weights = predictor.head["kernel"][:, predictor.names.index(name)].reshape(len(by_token), -1)
-    attention = by_token[np.abs(weights).sum(axis=1).argmax()]
+    by_token = np.asarray(_attention(backbone.model, backbone.params, pixels[None]))[0].mean(axis=1)
+    # Of DyTox's task tokens, only one bears on the answer: without it, the logit moves.
+    is_kept = ~np.repeat(np.eye(len(by_token), dtype=bool), len(embedding) // len(by_token), axis=1)
+    logits = predictor.logits(np.vstack([embedding, is_kept * embedding]))
+    with_all, *without = logits[:, predictor.classes.index(name)]
+    attention = by_token[np.abs(np.subtract(without, with_all)).argmax()]
     with style.drawing():
         figure, (left, right) = style.panels(2, 2, 2.2, 2.45)
         left.imshow(pixels)

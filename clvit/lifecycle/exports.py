@@ -13,8 +13,10 @@ from flax import traverse_util
 from jaxtyping import Array, Float, UInt8
 
 from clvit import files, outputs, store, workdir
+from clvit.config import default_config
 from clvit.data.transforms import Transform
 from clvit.errors import UserError
+from clvit.heads import HEADS
 from clvit.lifecycle.predictor import Backbone, Predictor
 from clvit.models import networks, to_transformers, vit
 
@@ -25,15 +27,19 @@ def write(predictor: Predictor, out: Path) -> list[str]:
     """Writes the export's files into `out`, and returns their names."""
     backbone = predictor.backbone
     network = networks.describe(backbone.model)
-    head = {name: leaf.astype(np.float32) for name, leaf in predictor.head.items()}
+    head = {name: leaf.astype(np.float32) for name, leaf in predictor.served.items()}
     about = {
         "format": store.FORMAT,
         "network": network,
+        "head": predictor.head.name,
+        "is_linear": head.keys() == {"kernel", "bias"},
         "names": predictor.names,
         "transform": dataclasses.asdict(backbone.transform),
     }
     documents: dict[str, Any] = {"classes.json": predictor.classes}
-    if isinstance(spec := backbone.model.encoder.spec, vit.Spec):
+    if not about["is_linear"]:  # No other library's classifier could hold it.
+        tensors = traverse_util.flatten_dict(backbone.params | {"served": head}, sep="/")
+    elif isinstance(spec := backbone.model.encoder.spec, vit.Spec):
         tensors = to_transformers.tensors(backbone.params, head, spec)
         documents["config.json"] = to_transformers.config(
             spec, network["image_size"], predictor.names
@@ -61,12 +67,18 @@ def read(path: Path) -> Predictor:
     path = path if path.is_file() else path / WEIGHTS
     about, tensors = _read_weights(path)
     model = networks.build(about["network"], "auto")
-    if isinstance(spec := model.encoder.spec, vit.Spec):
+    if not about.get("is_linear", True):
+        params = traverse_util.unflatten_dict(tensors, sep="/")
+        head = params.pop("served")
+    elif isinstance(spec := model.encoder.spec, vit.Spec):
         params, head = to_transformers.read_back(tensors, spec, model.image_size, str(path))
     else:
         params = traverse_util.unflatten_dict(tensors, sep="/")
         head = params["head"]["linear"]
-    return Predictor(Backbone(model, params, Transform(**about["transform"])), head, about["names"])
+    # Format 1 named no head. All of its heads answer as the network's own does.
+    kind = HEADS[about.get("head", default_config().head)](default_config(), about["network"])
+    backbone = Backbone(model, params, Transform(**about["transform"]))
+    return Predictor(backbone, kind, head, about["names"])
 
 
 def _read_weights(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -115,12 +127,13 @@ def _about(path: Path) -> dict[str, Any] | None:
 
 def _program(predictor: Predictor) -> jax.export.Exported:
     """Exports pixels -> the probability of each of `classes.json`, in float32, weights included."""
-    backbone, head = predictor.backbone, predictor.head
+    backbone = predictor.backbone
+    served = {name: leaf.astype(np.float32) for name, leaf in predictor.served.items()}
     model = networks.build(networks.describe(backbone.model), "float32")
 
     def of_one(pixels: UInt8[Array, "side side 3"]) -> Float[Array, " classes"]:
-        embedding = model.using(jax.tree.map(jnp.asarray, backbone.params)).embed(pixels[None])[0]
-        logits = embedding @ head["kernel"].astype("f4") + head["bias"].astype("f4")
+        embedding: Any = model.using(jax.tree.map(jnp.asarray, backbone.params)).embed(pixels[None])
+        (logits,) = predictor.head.logits(served, embedding)
         count = len(predictor.classes)
         return jax.nn.softmax(jax.ops.segment_max(logits, predictor.class_of_column, count))
 

@@ -7,7 +7,6 @@ from jaxtyping import PyTree
 from clvit.data.streams import seed_for
 from clvit.models import classifier, networks
 from clvit.models.classifier import Classifier
-from clvit.store import Arrays
 
 
 def grown(params: PyTree, model: Classifier, seed: int) -> PyTree:
@@ -24,22 +23,3 @@ def grown(params: PyTree, model: Classifier, seed: int) -> PyTree:
         for path in ("head/norm/scale", "head/norm/bias"):
             flat[path] = np.pad(flat[path], (0, missing * width))
     return traverse_util.unflatten_dict(flat, sep="/")
-
-
-def with_column_from_mean(state: Arrays, column: int) -> Arrays:
-    """Starts the trained head's column for a class that came alone, and so trained nothing.
-
-    It points from the other classes to this one, and gives its mean the logit that theirs get.
-    """
-    kept, head = state["statistics"], state["params"]["head"]
-    others = np.flatnonzero(kept["counts"][:column])
-    if not len(others):
-        return state
-    linear, means = {name: leaf.copy() for name, leaf in head["linear"].items()}, kept["means"]
-    logits = means[others] @ linear["kernel"][:, others] + linear["bias"][others]
-    centre, own = means[others].mean(axis=0), np.diag(logits).mean()
-    rivals = (logits.sum() - np.trace(logits)) / max(logits.size - len(others), 1)
-    direction = means[column] - centre
-    linear["kernel"][:, column] = (own - rivals) * direction / (direction @ direction or 1)
-    linear["bias"][column] = rivals - centre @ linear["kernel"][:, column]
-    return state | {"params": state["params"] | {"head": head | {"linear": linear}}}

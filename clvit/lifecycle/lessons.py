@@ -12,7 +12,7 @@ from clvit.config.loading import as_json, method_name
 from clvit.data import names, reading
 from clvit.data.labelled import Source
 from clvit.errors import UserError
-from clvit.lifecycle import evaluation, learning, ledger, recipes
+from clvit.lifecycle import evaluation, ledger, next_task, recipes
 from clvit.lifecycle.predictor import predictor_of
 from clvit.lifecycle.saved import Trained
 from clvit.lifecycle.scores import Scores
@@ -108,7 +108,7 @@ def teach(
         devices.describe(),
         networks.resolve_precision(config.precision),
     )
-    model, held_out = learning.learn(before, config, triage.new, scratch)
+    model, held_out = next_task.learn(before, config, triage.new, scratch)
     change = f"learning {total:,} images from {Path(source.name).resolve().name}"
     model = dataclasses.replace(model, config=as_json(recipe), change=change)
     lesson = dataclasses.replace(lesson, method=method_name(config))

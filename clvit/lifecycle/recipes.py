@@ -1,14 +1,14 @@
 """Settles the config with which a model learns, and refuses one that cannot work."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import jax
 from ml_collections import ConfigDict
 
-from clvit import heads, workdir
-from clvit.config import checks, loading
+from clvit.config import checks, loading, stored
 from clvit.errors import UserError
+from clvit.heads import HEADS
 from clvit.lifecycle.saved import Trained
 
 log = logging.getLogger(__name__)
@@ -35,11 +35,12 @@ def choose(
         config = loading.overridden(given, overrides)
     else:
         config = loading.load(given or _AUTO, overrides).config
+    typed = loading.departures(config) | {*overrides}
     config.other_heads = ()  # Only a run scores them.
+    config.measure.update(drift=False, pictures=False)
     checks.check(_with_method(config, "seq_ft") if config.method == _AUTO else config)
-    if model:
-        _refuse_changes(model, config)
-    return config
+    checks.warn_of_idle_keys(config, overrides, only_typed=True)
+    return _fitted_to(model, config, typed) if model else config
 
 
 def for_addition(recipe: ConfigDict, new_class_sizes: Sequence[int]) -> ConfigDict:
@@ -74,17 +75,19 @@ def _has_accelerator() -> bool:
 
 def _can_alternate(config: ConfigDict) -> bool:
     """Whether the head stays right when some additions train the backbone and some do not."""
-    return config.head in heads.CLOSED_FORM and config.heads.carry
+    head = HEADS[config.head]
+    return head.is_closed_form and head.can("carry") and config.heads.carry
 
 
-def _refuse_changes(model: Trained, config: ConfigDict) -> None:
-    changes = workdir.changes(model.config, config)
+def _fitted_to(model: Trained, config: ConfigDict, given: Collection[str]) -> ConfigDict:
+    """Gives `config` the model's values of the fixed keys, or refuses if it asks for others."""
+    changes = stored.changes(model.config, config)
     methods = {model.config["method"], config.method}
     if _can_alternate(config) and methods <= {_AUTO, "frozen", "seq_ft"}:
         changes.pop("method", None)
-    fixed = [
-        line for key, line in changes.items() if key in _FIXED or key.startswith(_FIXED_PREFIXES)
-    ]
-    if fixed:
-        lines = ["A model keeps the method, the head and the backbone that it began with:", *fixed]
+    fixed = [key for key in changes if key in _FIXED or key.startswith(_FIXED_PREFIXES)]
+    if {*fixed} & {"method", "learner", *given}:
+        lines = ["A model keeps the method, the head and the backbone that it began with:"]
+        lines += [changes[key] for key in fixed]
         raise UserError("\n".join([*lines, "Leave these as they are, or make a new model."]))
+    return stored.with_stored_values(config, model.config, fixed)

@@ -9,10 +9,12 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from clvit import heads, store, workdir
-from clvit.config import default_config
+from clvit import store, workdir
+from clvit.config import default_config, stored
 from clvit.config.loading import as_json, flatten
 from clvit.errors import UserError
+from clvit.heads import HEADS
+from clvit.heads.base import Head
 from clvit.models import networks
 from clvit.models.classifier import Classifier
 
@@ -26,14 +28,15 @@ class Trained:
     Attributes:
         config: The recipe, as a record holds it.
         network: The architecture.
-        names: The class of each column of the head. A removed class leaves None, and under a
-            trained head a merged class keeps several columns.
-        task_sizes: How many columns each addition brought.
+        names: The class of each column of the head. A removed class leaves None. A head that cannot
+            merge classes keeps all their columns under the one name.
+        task_sizes: How many columns each task brought.
         temperature: Divides the logits.
         is_calibrated: Whether that was fitted to held-out images.
-        prior_temperature: What it was when such images were last lost to a change of backbone.
+        prior_temperature: The temperature when training last outdated those images' embeddings.
+            It then stands in for them.
         former_names: The column of each name that a class had before it was renamed or merged.
-        change: What made this version, as words that follow "after".
+        change: What made this version, such as "renaming a to b", for messages.
         state: The parameters, and what the learner and the head keep.
     """
 
@@ -71,6 +74,11 @@ class Trained:
             additions[ends[bisect.bisect_right(ends, columns[name])]].append(name)
         return list(additions.values())
 
+    @property
+    def live_columns(self) -> list[int]:
+        """The columns that have a class."""
+        return [column for column, name in enumerate(self.names) if name is not None]
+
     def about(self) -> dict[str, Any]:
         """Returns all but the arrays, as the record holds it."""
         return {name: value for name, value in vars(self).items() if name != "state"}
@@ -78,22 +86,18 @@ class Trained:
     def recipe(self) -> ConfigDict:
         """Returns the config. A key that is newer than the model has its default."""
         config = default_config()
-        known = flatten(config).keys() - {"learner"}
-        values = {key: value for key, value in flatten(self.config).items() if key in known}
-        config.update_from_flattened_dict(
-            {
-                key: tuple(value) if isinstance(value, list) else value
-                for key, value in values.items()
-            }
-        )
-        return config
+        return stored.with_stored_values(config, self.config, flatten(config).keys() - {"learner"})
+
+    def head(self) -> Head:
+        """Returns its test-time head."""
+        return HEADS[self.config["head"]](self.recipe(), self.network)
 
 
 def about_run(
     config: ConfigDict, model: Classifier, names: Sequence[str], task_sizes: Sequence[int]
 ) -> dict[str, Any]:
     """Returns what makes a finished run's last save a model."""
-    temperature = 1.0 if config.head in heads.CLOSED_FORM else config.train.temperature
+    temperature = 1.0 if HEADS[config.head].is_closed_form else config.train.temperature
     network = networks.describe(model)
     trained = Trained(as_json(config), network, [*names], [*task_sizes], temperature)
     return dataclasses.replace(trained, change=BY_ITS_RUN).about()

@@ -7,9 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree, UInt8
-from ml_collections import ConfigDict
 
 from clvit.models import adapting, convit, families, layers, task_tokens
 from clvit.models.adapting import Adapter
@@ -103,21 +101,8 @@ class Classifier(nn.Module):
         return self.readout(self.encode(pixels))[0]
 
     def embed(self, pixels: PixelBatch) -> Features:
-        """Returns the head's norm of the features. Every head is linear in that."""
+        """Returns the head's norm of the features. It is what every test-time head reads."""
         return self.head.norm(self.features(pixels))
-
-    def head_inputs(self, pixels: PixelBatch) -> Features:
-        """Returns what a fitted head sees."""
-        return self.head.inputs(self.features(pixels))
-
-
-def build(
-    model: ConfigDict, num_classes: int, dtype: DTypeLike, pretrained: Pretrained | None = None
-) -> Classifier:
-    """Calls `networks.build` on `networks.initial`."""
-    from clvit.models import networks
-
-    return networks.build(networks.initial(model, num_classes, pretrained), jnp.dtype(dtype).name)
 
 
 def with_spec(model: Classifier, **changes: Any) -> Classifier:

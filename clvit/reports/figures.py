@@ -30,9 +30,10 @@ def comparisons(variants: Sequence[Variant], baseline: Variant | None) -> Iterat
         return
     yield from _matrices(sequential, baseline if baseline in sequential else sequential[0])
     yield _confusion(sequential)
-    drift = _curves(sequential, "attention_drift", "Attention drift (%)")
-    caption = f"How far the attention on the first task's images has moved.{bands}"
-    yield Drawing("drift", caption, drift)
+    if measured := [variant for variant in sequential if all(variant.values("attention_drift"))]:
+        drift = _curves(measured, "attention_drift", "Attention drift (%)")
+        caption = f"How far the attention on the first task's images has moved.{bands}"
+        yield Drawing("drift", caption, drift)
 
 
 def losses(variant: Variant) -> Iterator[Drawing]:

@@ -16,6 +16,8 @@ _SIZES = {
 }
 # What a paper averages over, or leaves unpublished.
 _FREE = (
+    "recipe",
+    "measure.",
     "seed",
     "precision",
     "other_heads",

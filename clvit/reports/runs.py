@@ -11,17 +11,19 @@ from pathlib import Path
 from typing import Any
 
 from clvit import files, provenance, store, workdir
-from clvit.config import default_config, load_config
-from clvit.config.loading import OPERATIONAL, as_json, flatten
+from clvit.config.loading import OPERATIONAL, flatten, recipe_values
+from clvit.config.scope import idle_keys
 from clvit.data import scans
 from clvit.errors import UserError
 from clvit.learners.methods import METHODS
+from clvit.store import migrations
 
 log = logging.getLogger(__name__)
 
 _REQUIRED = {"config", "accuracy_matrix", "data_sha256"}
 _TASK_KEYS = ("data.num_tasks", "data.first_task_size", "data.task_sizes", "data.split")
-_RECIPE_PARTS = ("average.floor", "heads.carry", "train.head_start")
+# A run of one of these goes by its name. The other shipped configs name benchmarks, not recipes.
+_NAMED_RECIPES = ("recommended",)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +37,8 @@ class Run:
     @functools.cached_property
     def config(self) -> dict[str, Any]:
         """Its values by dotted key. A key that is newer than the run has its default."""
-        return _defaults() | flatten(self.results["config"])
+        stored = flatten(self.results["config"])
+        return _values_of("") | stored | {"recipe": migrations.recipe(stored)}
 
     @property
     def trial(self) -> str:
@@ -158,13 +161,9 @@ def _protocol_of(run: Run) -> list[Any]:
 def _settings_of(run: Run) -> dict[str, Any]:
     """Returns what shaped the run, which another method's keys did not."""
     config = run.config
-    unused = [
-        f"{name}."
-        for name in ("hc2d", "dytox", "arcl")
-        if not config["learner"] and name not in config["method"]
-    ]
-    ignored = ("data.", "model.", "seed", "other_heads", "hc2d.diagnose", *OPERATIONAL, *unused)
-    own = {key: value for key, value in config.items() if not key.startswith(ignored)}
+    ignored = ("data.", "model.", "measure.", "seed", "other_heads", "hc2d.diagnose", *OPERATIONAL)
+    idle = {"recipe", *idle_keys(config)}
+    own = {key: config[key] for key in config if key not in idle and not key.startswith(ignored)}
     return own | {"precision": run.results["precision"]}
 
 
@@ -184,12 +183,12 @@ def _distinct(runs: Sequence[Run]) -> list[Run]:
 
 def _label(run: Run, varied: Sequence[str]) -> str:
     settings = _settings_of(run)
-    name, usual = settings["learner"] or settings["method"], _defaults()
+    name, usual = settings["learner"] or settings["method"], _values_of("")
     keys = [key for key in varied if key in settings and key not in ("method", "learner")]
-    lacking = [key for key in _RECIPE_PARTS if settings[key] == usual[key]]
-    if len(lacking) <= 1 and not settings["learner"]:  # Its method alone would say Seq-FT.
-        name, usual = "recommended", _values_of("recommended:cpu")
-        keys = [*dict.fromkeys(["method", *lacking, *keys])]
+    recipe = run.config["recipe"]
+    if recipe.partition(":")[0] in _NAMED_RECIPES and not settings["learner"]:
+        name, usual = recipe.partition(":")[0], _values_of(recipe)
+        keys = [*dict.fromkeys(["method", *keys, *sorted(settings.keys() - {"precision"})])]
     changed = [
         f"{key.removeprefix(f'{name}.')}={str(settings[key]).removesuffix('.0')}"
         for key in keys
@@ -211,11 +210,4 @@ def _title(run: Run) -> str:
     )
 
 
-@functools.cache
-def _defaults() -> dict[str, Any]:
-    return flatten(as_json(default_config()))
-
-
-@functools.cache
-def _values_of(config: str) -> dict[str, Any]:
-    return flatten(as_json(load_config(config)))
+_values_of = functools.cache(recipe_values)

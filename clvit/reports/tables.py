@@ -55,13 +55,14 @@ def _scores(variants: Sequence[Variant]) -> Table:
     caption = "Accuracies in percent, as mean ± standard deviation over seeds."
     for variant in variants:
         first = variant.runs[0]
+        drifts = variant.values("attention_drift")
         stored = statistics.fmean(variant.values("stored_images"))
         rows.append(
             {
                 "Method": variant.label,
                 "Seeds": Number(len(variant.runs), style="d"),
                 **{heading: mean(variant.values(key)) for key, heading in scores.items()},
-                "Attention drift": mean([own[-1] for own in variant.values("attention_drift")]),
+                "Attention drift": mean([own[-1] for own in drifts]) if all(drifts) else None,
                 "Parameters": Number(first.results["parameters"], style=",d"),
                 "Stored images": Number(stored, style=",.0f"),
                 "Minutes": mean([seconds / 60 for seconds in variant.values("seconds")]),

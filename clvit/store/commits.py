@@ -19,7 +19,7 @@ import numpy as np
 
 from clvit import files
 from clvit.errors import UserError
-from clvit.store import checkpoints, records
+from clvit.store import checkpoints, migrations, records
 from clvit.store.records import Damaged, Json
 
 RECORD, PREVIOUS, PENDING = "record.json", "previous.json", "record.pending.json"
@@ -61,7 +61,7 @@ class Store:
             entries[name] = traverse_util.unflatten_dict(flat, sep="/")
         if not only:
             self._whole = record["arrays"]
-        return entries
+        return migrations.entries(entries, record)
 
     def commit(self, notes: Json, entries: Arrays) -> None:
         """Makes `notes` and `entries` the newest commit, and deletes what only older ones need."""

@@ -21,8 +21,8 @@ class Record:
 
     Attributes:
         task: The number of finished tasks.
-        stage: The number of finished stages of the next.
-        step: The number of finished steps of the next stage.
+        stage: The name of the stage at which the next task goes on, or "" for its first.
+        step: The number of finished steps of that stage.
         origin: Digests of the data and the starting weights, and the normalisation.
         scores: After each task, each head's "correct" answers by task, and its "top5" in all.
         confusion: The latest `Score.confusion` of the run's own head.
@@ -34,7 +34,7 @@ class Record:
     """
 
     task: int = 0
-    stage: int = 0
+    stage: str = ""
     step: int = 0
     origin: dict[str, Any] = dataclasses.field(default_factory=dict)
     scores: list[dict[str, dict[str, Any]]] = dataclasses.field(default_factory=list)

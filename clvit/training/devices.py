@@ -76,7 +76,14 @@ def map_batches(
     function: Callable[..., PyTree], arguments: tuple[PyTree, ...], batches: Iterable[Batch]
 ) -> Iterator[PyTree]:
     """Yields `function(*arguments, batch)` for each whole batch, without its padding."""
-    compiled, replicated = _parallel_once(function), replicate(arguments)
+    return map_replicated(function, replicate(arguments), batches)
+
+
+def map_replicated(
+    function: Callable[..., PyTree], replicated: tuple[PyTree, ...], batches: Iterable[Batch]
+) -> Iterator[PyTree]:
+    """Does the same with arguments that are on the devices already."""
+    compiled = _parallel_once(function)
     for batch in batches:
         yield _unshard(compiled(*replicated, shard(batch)), batch["weight"])
 

@@ -1,15 +1,15 @@
-"""The task loop: each task's stages, then evaluation, with saves along the way."""
+"""The task loop: each task's stages in turn, with saves along the way."""
 
 import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from clvit.errors import Stopped
+from clvit.errors import Stopped, UserError
 from clvit.training.checkpoints import Checkpoints, Record
 from clvit.training.engine import Engine, Training
-from clvit.training.phase import Phase, Stage, State
+from clvit.training.phase import Phase, Stage, State, stage_names
 from clvit.training.progress import Progress
 from clvit.training.signals import Signals
 
@@ -23,47 +23,50 @@ class Loop:
     """Takes a run from where `record` stands to its end, and keeps `record` up to date.
 
     Attributes:
-        stages: Those of each task.
+        stages: Those of each task, by the task's index.
         engine: Runs the phases.
-        checkpoints: Where it saves.
+        checkpoints: Where it saves, or None for work that is cheaper to do again.
         checkpoint_seconds: The time between saves.
         record: Where the run stands.
-        evaluate: Scores the state after a task, given the task's index. It may be run again.
         log_scalar: Takes a name, a value and the run's step.
     """
 
-    stages: Sequence[Sequence[Stage]]
+    stages: Mapping[int, Sequence[Stage]]
     engine: Engine
-    checkpoints: Checkpoints
+    checkpoints: Checkpoints | None
     checkpoint_seconds: float
     record: Record
-    evaluate: Callable[[int, State], None] = lambda task, state: None
     log_scalar: Callable[[str, float, int], None] = lambda name, value, step: None
     _signals: Signals = dataclasses.field(default_factory=Signals)
     _last_save: float = dataclasses.field(default_factory=time.monotonic)
 
     def run(self, state: State, advice: str = "") -> State:
         """Returns the final state. `advice` is shown with the first estimate of the time left."""
-        record = self.record
-        progress = Progress(self._phases()[1], record.step, advice)
+        progress = Progress(self._phases()[1], self.record.step, advice)
         with self._signals, contextlib.closing(progress), contextlib.ExitStack() as at_end:
-            at_end.callback(self.checkpoints.wait)
-            for task in range(record.task, len(self.stages)):
-                for stage in self.stages[task][record.stage :]:
-                    if isinstance(stage, Phase):
-                        state = self._train(stage, state, progress)
-                    else:
-                        with self._saving_if_stopped(state):
-                            result = stage(state)
-                        state = result
-                    record.stage, record.step = record.stage + 1, 0
-                    if (stop := self._signals.received()) or self._save_is_due():
-                        self._save(state, stop)
+            if self.checkpoints:
+                at_end.callback(self.checkpoints.wait)
+            while self.record.task in self.stages:
+                state = self._finish_task(state, progress)
+                progress.task(self._num_tasks() - self.record.task)
+        return state
+
+    def _finish_task(self, state: State, progress: Progress) -> State:
+        record, stages = self.record, self.stages[self.record.task]
+        names = stage_names(stages)
+        for index in range(self._stages_done(), len(stages)):
+            stage, record.stage = stages[index], names[index]
+            if isinstance(stage, Phase):
+                state = self._train(stage, state, progress)
+            else:
                 with self._saving_if_stopped(state):
-                    self.evaluate(task, state)
-                record.task, record.stage = task + 1, 0
-                self._save(state, self._signals.received())
-                progress.task(len(self.stages) - record.task)
+                    state = stage(state)
+            if index + 1 < len(stages):
+                record.stage, record.step = names[index + 1], 0
+                if (stop := self._signals.received()) or self._save_is_due():
+                    self._save(state, stop)
+        record.task, record.stage, record.step = record.task + 1, "", 0
+        self._save(state, self._signals.received())
         return state
 
     def _train(self, phase: Phase, state: State, progress: Progress) -> State:
@@ -82,7 +85,7 @@ class Loop:
                 terms = self._log(training, steps_before + step)
             if saving:
                 self._save(rest | {_TRAINING: training.save()}, stop)
-            place = f"Task {record.task + 1}/{len(self.stages)}, {phase.name} {step}/{length}"
+            place = f"Task {record.task + 1}/{self._num_tasks()}, {phase.name} {step}/{length}"
             progress.step(phase.name, place, terms)
         return rest | {phase.result: training.params()}
 
@@ -96,11 +99,27 @@ class Loop:
             self.log_scalar(f"{phase.name}/{name}", value, run_step)
         return terms
 
+    def _num_tasks(self) -> int:
+        return max(self.stages) + 1
+
+    def _stages_done(self) -> int:
+        """Returns how many stages of the task under way have finished."""
+        record = self.record
+        if not record.stage:
+            return 0
+        if record.stage not in (names := stage_names(self.stages[record.task])):
+            raise UserError(
+                f"The run stopped at the stage {record.stage!r}, which its learner no longer has: "
+                f"it has {', '.join(names)}.\nRestore the learner, or choose a new --workdir."
+            )
+        return names.index(record.stage)
+
     def _phases(self) -> tuple[list[Phase], list[Phase]]:
         """Returns the finished phases and the others."""
+        place = self.record.task, self._stages_done()
         phases = [
-            ((task, index) < (self.record.task, self.record.stage), stage)
-            for task, stages in enumerate(self.stages)
+            ((task, index) < place, stage)
+            for task, stages in self.stages.items()
             for index, stage in enumerate(stages)
             if isinstance(stage, Phase)
         ]
@@ -121,9 +140,10 @@ class Loop:
 
     def _save(self, state: State, stop: int = 0) -> None:
         """Starts a save. Then, if `stop` is a signal's number, ends the run."""
-        self.checkpoints.wait()
-        now = time.monotonic()
-        self.record.seconds, self._last_save = self.record.seconds + now - self._last_save, now
-        self.checkpoints.save(self.record, state)
+        if self.checkpoints:
+            self.checkpoints.wait()
+            now = time.monotonic()
+            self.record.seconds, self._last_save = self.record.seconds + now - self._last_save, now
+            self.checkpoints.save(self.record, state)
         if stop:
             raise Stopped(stop)

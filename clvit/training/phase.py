@@ -1,7 +1,8 @@
 """What a learner hands to the engine."""
 
+import collections
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -92,5 +93,27 @@ class Phase:
     result: str = "params"
 
 
-# A task is a list of stages. One that is not a phase updates the state without gradient steps.
+@dataclasses.dataclass(frozen=True)
+class Update:
+    """A stage that takes no gradient step. A stopped run finds its place again by `name`."""
+
+    name: str
+    apply: Callable[[State], State]
+
+    def __call__(self, state: State) -> State:
+        return self.apply(state)
+
+
+# A task is a list of stages. A bare function is an `Update` that goes by the function's name.
 Stage = Phase | Callable[[State], State]
+
+
+def stage_names(stages: Sequence[Stage]) -> list[str]:
+    """Returns a name for each stage of a task. One that comes again is numbered, as "NAME 2"."""
+    counts, names = collections.Counter[str](), []
+    for stage in stages:
+        function = getattr(stage, "func", stage)  # As in a `functools.partial`.
+        name = getattr(stage, "name", getattr(function, "__name__", type(function).__name__))
+        counts[name] += 1
+        names.append(f"{name} {counts[name]}" if counts[name] > 1 else name)
+    return names

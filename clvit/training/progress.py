@@ -1,11 +1,12 @@
 """Shows how far a run is and how long it has left: a bar on a terminal, plain lines elsewhere."""
 
 import collections
+import itertools
 import logging
 import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
@@ -26,17 +27,19 @@ def duration(seconds: float) -> str:
     return f"{seconds:.0f} second{'' if round(seconds) == 1 else 's'}"
 
 
-def counted(images: Iterable[_Item], total: int) -> Iterator[_Item]:
-    """Passes a stream of images on, and shows how long it has left."""
-    bar = tqdm(images, "Reading", total, leave=False, unit=" images", disable=None)
-    for done, image in enumerate(bar):
-        now = time.monotonic()
-        if not done:  # It was compiled, which says nothing about the pace.
-            start, next_line = now, now + _FIRST_LINE_SECONDS
-        elif bar.disable and now >= next_line:
-            left, next_line = (now - start) / done * (total - done), now + _LINE_SECONDS
-            log.info("Image %d/%d, about %s left.", done + 1, total, duration(left))
-        yield image
+def counted(items: Iterable[_Item], total: int, size: int = 1) -> Iterator[_Item]:
+    """Passes on a stream of `total` images, `size` in each item. If it lasts, it shows its pace."""
+    options: dict[str, Any] = {"unit": " images", "delay": 2, "leave": False, "disable": None}
+    with tqdm(desc="Reading", total=total, **options) as bar:
+        for done, item in zip(itertools.count(0, size), items):
+            now = time.monotonic()
+            if not done:  # It was compiled, which says nothing about the pace.
+                start, next_line = now, now + _FIRST_LINE_SECONDS
+            elif bar.disable and now >= next_line:
+                left, next_line = (now - start) / done * (total - done), now + _LINE_SECONDS
+                log.info("Image %d/%d, about %s left.", done + 1, total, duration(left))
+            bar.update(min(size, total - done))
+            yield item
 
 
 def rough_cost(phase: Phase) -> float:

@@ -52,7 +52,10 @@ def test_a_model_alternates_until_the_user_chooses(tmp_path, monkeypatch, held_o
     encoders = [model.state["params"]["encoder"] for model in models]
     assert not same(*encoders[:2]) and same(encoders[1], encoders[3])
     assert not same(*encoders[3:])
-    assert not same(few.state["statistics"]["means"], many.state["statistics"]["means"][:2])
+    assert not same(
+        few.state["statistics"]["discriminant"]["means"],
+        many.state["statistics"]["discriminant"]["means"][:2],
+    )
     assert min(recall(clvit.load(folder), held_out, name) for name in "0146") >= 0.9
 
 
@@ -84,7 +87,9 @@ def test_probes_are_carried_with_the_statistics_and_not_scored(tmp_path):
     assert (lesson.method, lesson.scored) == ("seq_ft", 8)
     probes, kept = (model._trained.state[name] for name in ("probes", "statistics"))
     assert probes["is_carried"].tolist() == [True] * 40 + [False] * 8
-    np.testing.assert_allclose(probes["embeddings"][:20].mean(0), kept["means"][0], atol=1e-5)
+    np.testing.assert_allclose(
+        probes["embeddings"][:20].mean(0), kept["discriminant"]["means"][0], atol=1e-5
+    )
 
 
 def test_arcl_cannot_take_over_a_model_that_has_no_masks(model_dir):

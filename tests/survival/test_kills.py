@@ -13,10 +13,11 @@ import pytest
 from clvit import experiment, files, provenance, workdir
 from clvit.commands import main
 from clvit.errors import Stopped, UserError
+from clvit.inference.evaluator import Evaluator
 from clvit.lifecycle import saved
+from clvit.scoring import Scorer
 from clvit.training.checkpoints import Checkpoints
 from clvit.training.engine import Training
-from clvit.training.evaluation import Evaluator
 from tests.helpers import (
     ROOT,
     TINY,
@@ -82,9 +83,9 @@ def test_a_signal_ends_the_process_with_its_status(tmp_path, number, workers):
 @pytest.mark.parametrize(
     ("owner", "name", "call", "place"),
     [
-        (Training, "read_metrics", 8, (1, 1, 2)),  # In a step.
-        (Evaluator, "collect", 1, (0, 3, 0)),  # In the mask pass.
-        (Evaluator, "score", 2, (1, 5, 0)),
+        (Training, "read_metrics", 8, (1, "train", 2)),  # In a step.
+        (Evaluator, "collect", 1, (0, "masks", 0)),  # In the mask pass.
+        (Scorer, "score", 2, (1, "evaluate", 0)),
     ],
 )
 def test_a_signal_saves_and_the_run_goes_on_exactly(

@@ -15,7 +15,7 @@ def test_term_norms_by_hand():
         terms = {"a": trained["w"] @ jnp.array([3.0, 4.0]), "b": trained["w"][0]}
         return terms["a"] + 10 * terms["b"], terms
 
-    found = gradients_with_term_norms(loss, {"w": jnp.ones(2)}, {"lambdas": {"a": 1, "b": 10}})
+    found = gradients_with_term_norms(loss, {"w": jnp.ones(2)}, None, {"a": 1, "b": 10})
     assert (found.terms["a_grad_norm"], found.terms["b_grad_norm"]) == (5, 10)
     assert found.grads["w"].tolist() == [13, 4]
 

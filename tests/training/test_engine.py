@@ -10,8 +10,8 @@ import pytest
 from clvit.data.streams import Pool, Sampling
 from clvit.errors import UserError
 from clvit.learners.losses import CrossEntropy, batch_mean
+from clvit.learners.optimizers import Adam
 from clvit.training.engine import Engine
-from clvit.training.optimizers import Adam
 from clvit.training.phase import FrozenPass, Phase
 from tests.data.test_transforms import PLAIN
 from tests.helpers import numbered_examples, same

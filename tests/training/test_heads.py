@@ -3,7 +3,9 @@ import pytest
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.metrics.pairwise import cosine_similarity
 
-from clvit.heads import refinement, statistics
+from clvit.heads import refined, statistics
+from clvit.heads.class_mean import nearest_mean
+from clvit.heads.discriminant import discriminant, precision
 
 RNG = np.random.default_rng(0)
 BY_CLASS = (RNG.normal(0, 2, (3, 1, 5)) + RNG.normal(size=(3, 40, 5))) @ RNG.normal(size=(5, 5))
@@ -17,7 +19,7 @@ def logits(head):
 
 
 def test_the_discriminant_is_scikit_learns():
-    head = statistics.discriminant(KEPT, statistics.precision(KEPT, 0.1))
+    head = discriminant(KEPT, precision(KEPT, 0.1))
     theirs = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=0.1).fit(FEATURES, LABELS)
     # It divides the scatter by n where we take n - classes, and it adds the log prior.
     np.testing.assert_allclose(
@@ -27,15 +29,15 @@ def test_the_discriminant_is_scikit_learns():
 
 def test_one_image_a_class_gives_the_nearest_mean():
     kept = statistics.added(statistics.empty(5, has_scatter=True), MEANS, np.arange(3))
-    head = statistics.discriminant(kept, statistics.precision(kept, 0.1))
+    head = discriminant(kept, precision(kept, 0.1))
     distances = np.linalg.norm(FEATURES[:, None] - MEANS, axis=-1)
     np.testing.assert_array_equal(logits(head).argmax(1), distances.argmin(1))
-    np.testing.assert_allclose(statistics.covariance_factor(FEATURES[:1]), 0.01 * np.eye(5))
+    np.testing.assert_allclose(refined.covariance_factor(FEATURES[:1]), 0.01 * np.eye(5))
 
 
 def test_the_class_mean_head_goes_by_cosine():
     np.testing.assert_array_equal(
-        logits(statistics.nearest_mean(KEPT)).argmax(1),
+        logits(nearest_mean(KEPT)).argmax(1),
         cosine_similarity(FEATURES, MEANS).argmax(1),
     )
 
@@ -57,15 +59,15 @@ def test_statistics_do_not_depend_on_how_the_images_came_and_went(seed):
 
 def test_a_covariance_factor_takes_more_images():
     first, second = BY_CLASS[0, :9], BY_CLASS[0, 9:]
-    earlier = 9, first.mean(axis=0), statistics.covariance_factor(first)
-    factor = statistics.covariance_factor(second, earlier)
+    earlier = 9, first.mean(axis=0), refined.covariance_factor(first)
+    factor = refined.covariance_factor(second, earlier)
     np.testing.assert_allclose(factor @ factor.T, np.cov(BY_CLASS[0].T) + 1e-4 * np.eye(5))
 
 
 def test_refinement_mends_a_head_that_favours_the_newest_class():
     biased = {"kernel": np.zeros((5, 4), "f4"), "bias": np.float32([0, 0, 0.3, 0])}
-    factors = dict(enumerate(map(statistics.covariance_factor, BY_CLASS)))
-    head = refinement.refine(biased, MEANS, factors, epochs=20, temperature=1.0, seed=0)
+    factors = dict(enumerate(map(refined.covariance_factor, BY_CLASS)))
+    head = refined.refine(biased, MEANS, factors, epochs=20, temperature=1.0, seed=0)
     assert (logits(biased)[:, :3].argmax(1) == LABELS).mean() == pytest.approx(1 / 3)
     assert (logits(head)[:, :3].argmax(1) == LABELS).mean() > 0.8
     assert not head["kernel"][:, 3].any()  # The unseen class takes no part.

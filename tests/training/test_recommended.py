@@ -11,7 +11,8 @@ from sklearn.linear_model import Ridge
 from clvit import experiment
 from clvit.config import checks
 from clvit.errors import UserError
-from clvit.heads import carrying, statistics
+from clvit.heads import carrying, refined, statistics
+from clvit.heads.discriminant import discriminant, likeliest_shrinkage, precision
 from clvit.learners.averaging import moved_average
 from clvit.plan import make_plan
 from clvit.training.checkpoints import Checkpoints
@@ -64,8 +65,8 @@ def test_carried_statistics_are_those_of_the_moved_images(seed):
     for name, right in statistics_of(moved, labels).items():
         np.testing.assert_allclose(kept[name], right)
     np.testing.assert_allclose(
-        carrying.carried_factor(statistics.covariance_factor(old), move),
-        statistics.covariance_factor(moved),
+        refined.carried_factor(refined.covariance_factor(old), move),
+        refined.covariance_factor(moved),
         atol=1e-8,
     )
 
@@ -82,7 +83,7 @@ def test_the_fitted_shrinkage_is_near_the_best_for_unseen_images(count):
         return multivariate_normal(cov=shrunk).logpdf(unseen).mean()
 
     best = max(map(likelihood, np.geomspace(1e-3, 1, 30)))
-    assert likelihood(statistics.likeliest_shrinkage(covariance, count)) > best - 0.2
+    assert likelihood(likeliest_shrinkage(covariance, count)) > best - 0.2
 
 
 @pytest.fixture(scope="module", params=["seq_ft", pytest.param("arcl", marks=pytest.mark.slow)])
@@ -113,9 +114,9 @@ def test_carrying_brings_old_means_nearer_to_the_truth(runner):
         final = Checkpoints(runner(TINY_VIT, *overrides)[1]).restore()[1]
         plan = make_plan(tiny_config(*overrides, spec=TINY_VIT))
         evaluator, old = plan.setup.evaluator, plan.dataset.train.of_classes(range(4))
-        features = evaluator.collect(evaluator.head_inputs, (final["params"],), old)
+        features = evaluator.collect(evaluator.embed, (final["params"],), old)
         truth = statistics_of(features, old.labels)["means"]
-        return np.linalg.norm(final["statistics"]["means"][:4] - truth)
+        return np.linalg.norm(final["statistics"]["discriminant"]["means"][:4] - truth)
 
     assert error() < error("heads.carry=false")
 
@@ -128,13 +129,13 @@ def test_a_run_carries_the_means_by_the_served_models_change(runner):
     evaluator, images = plan.setup.evaluator, plan.dataset.train.of_classes(range(4, 6))
     served = unflatten_dict(flatten_dict(start["params"]) | flatten_dict(start["averaged"]))
     before, after = (
-        evaluator.collect(evaluator.head_inputs, (params,), images)
+        evaluator.collect(evaluator.embed, (params,), images)
         for params in (served, final["params"])
     )
     ridge = Ridge(alpha=0.3 * len(before) * before.var(axis=0).mean()).fit(before, after - before)
-    means = start["statistics"]["means"]
+    means = start["statistics"]["discriminant"]["means"]
     np.testing.assert_allclose(
-        final["statistics"]["means"][:4], means + ridge.predict(means), atol=1e-4
+        final["statistics"]["discriminant"]["means"][:4], means + ridge.predict(means), atol=1e-4
     )
 
 
@@ -143,9 +144,9 @@ def test_the_slot_starts_as_the_discriminant_of_the_untrained_features(runner):
     params = runner(TINY_VIT, *overrides)[2][0, "train"]["params"]
     plan = make_plan(tiny_config(*overrides, spec=TINY_VIT))
     images = plan.dataset.train.of_classes(range(2))
-    features = plan.setup.evaluator.collect(plan.setup.evaluator.head_inputs, (params,), images)
+    features = plan.setup.evaluator.collect(plan.setup.evaluator.embed, (params,), images)
     kept = statistics_of(features, images.labels)
-    for name, right in statistics.discriminant(kept, statistics.precision(kept, 0.1, True)).items():
+    for name, right in discriminant(kept, precision(kept, 0.1, True)).items():
         np.testing.assert_allclose(params["slot"][name], right, rtol=1e-4)
 
 

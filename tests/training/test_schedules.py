@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from clvit.learners.optimizers import Schedule
 from clvit.training import progress
-from clvit.training.optimizers import Schedule
 from tests.helpers import golden
 
 

@@ -10,14 +10,14 @@ import pytest
 from clvit import experiment
 from clvit.data import tasks
 from clvit.errors import UserError
+from clvit.inference.surveys import Survey, sharing_passes
 from clvit.models import classifier, self_attention
 from clvit.plan import make_plan
+from clvit.scoring import Scorer
 from clvit.training import devices
 from clvit.training.checkpoints import Checkpoints
-from clvit.training.evaluation import Evaluator
 from clvit.training.phase import Phase
 from clvit.training.step import join_params
-from clvit.training.surveys import Survey, sharing_passes
 from tests.helpers import TINY, TINY_VIT, numbered_examples, tiny_config
 
 DYTOX = TINY, "method=dytox_hc2d", "train.weight_decay=0.1"
@@ -105,21 +105,21 @@ def test_masks_and_statistics_come_from_one_forward_pass(runner):
 
 
 def test_only_neighbours_on_the_same_images_share_a_pass():
-    ours, others = (Survey(None, numbered_examples([0]), None, None) for _ in range(2))
+    ours, others = (Survey("", None, numbered_examples([0]), None, None) for _ in range(2))
     seeded = dataclasses.replace(ours, seed=1)
     assert len(sharing_passes([seeded, ours, ours])) == 1
     for stages in ([ours, others], [ours, print, ours], [ours, seeded]):
         assert sharing_passes(stages) == stages
 
 
-def test_a_frozen_backbone_reads_each_whole_batch_of_test_images_once(runner):
+def test_a_frozen_backbone_reads_each_test_image_once(runner):
     options = "method=frozen", "head=discriminant"
     plan = make_plan(tiny_config(*options, spec=TINY_VIT))
     state = Checkpoints(runner(TINY_VIT, *options)[1]).restore()[1]
-    test, read, frozen = plan.dataset.test, [], plan.setup.evaluator
+    test, read, frozen = plan.dataset.test, [], Scorer(plan.setup)
     counted = dataclasses.replace(test, read=lambda i: read.append(i) or test.read(i))
     cut = tasks.cut(dataclasses.replace(plan.dataset, test=counted), plan.setup.task_sizes)
     scores = [frozen.score(state, cut[:seen]) for seen in (1, 2, 3)]
-    assert len(read) == 12 * (2 + 2 + 3)  # 14, 28 and 42 images, in tens that are padded to 12.
-    plain = Evaluator(frozen.model, frozen.transform, frozen.batch_size)
+    assert len(read) == 3 * 2 * 12  # Each task's 14 images, in two batches that are padded to 12.
+    plain = Scorer(dataclasses.replace(plan.setup, is_frozen=False))
     assert scores == [plain.score(state, cut[:seen]) for seen in (1, 2, 3)]

@@ -1,6 +1,7 @@
 """A few held-out images with their attention, kept for the report. No learner reads them."""
 
 import io
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -31,11 +32,9 @@ def with_pictures(
     return state | {"gallery": state.get("gallery", {}) | {name: pictures}}
 
 
-def write(workdir: Path, state: State) -> None:
-    """Saves the gallery, and ARCL's mean masks, where a report can read them with NumPy alone."""
-    arrays = traverse_util.flatten_dict(state.get("gallery", {}), sep="/")
-    if "masks" in state:
-        arrays["masks"] = state["masks"]["total"] / state["masks"]["images"]
+def write(workdir: Path, state: State, others: Mapping[str, np.ndarray]) -> None:
+    """Saves the gallery, and `others`, where a report can read them with NumPy alone."""
+    arrays = traverse_util.flatten_dict(state.get("gallery", {}), sep="/") | dict(others)
     content = io.BytesIO()
     np.savez_compressed(content, **arrays)
     files.write_bytes(workdir / FILE, content.getvalue())

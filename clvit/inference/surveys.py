@@ -7,7 +7,7 @@ from jaxtyping import PyTree
 
 from clvit.data.examples import Examples
 from clvit.data.streams import Batch, example_seeds
-from clvit.training.evaluation import Evaluator
+from clvit.inference.evaluator import Evaluator
 from clvit.training.phase import Stage, State
 
 Measure = Callable[[PyTree, Batch], PyTree]
@@ -18,6 +18,7 @@ class Survey:
     """A stage that measures every unaugmented image, and leaves the parameters as they are.
 
     Attributes:
+        name: That of the stage.
         evaluator: Makes the pass.
         examples: The images.
         measure: Maps (params, batch) to rows, one for each image. It is compiled once a run.
@@ -25,6 +26,7 @@ class Survey:
         seed: If `measure` draws at random, this gives each image its "seed".
     """
 
+    name: str
     evaluator: Evaluator
     examples: Examples
     measure: Measure
@@ -38,7 +40,7 @@ class Survey:
 
 
 def sharing_passes(stages: Sequence[Stage]) -> list[Stage]:
-    """Joins neighbouring surveys of the same images. XLA then runs the model once for both."""
+    """Joins neighbouring surveys of the same images into one, which has the first one's name."""
     joined: list[Stage] = []
     for stage in stages:
         last = joined[-1] if joined else None
@@ -56,7 +58,10 @@ def sharing_passes(stages: Sequence[Stage]) -> list[Stage]:
 
 @dataclasses.dataclass(frozen=True)
 class _Both:
-    """Unlike a closure, it equals its like from another task, and so is not compiled again."""
+    """Takes two measures, for which XLA runs the model once.
+
+    It compares by value, as a closure would not. So the next task's reuses its compiled program.
+    """
 
     first: Measure
     second: Measure

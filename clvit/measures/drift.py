@@ -8,9 +8,9 @@ from jaxtyping import Array, Float, PyTree
 import arcl_jax
 from clvit.data.examples import Examples
 from clvit.data.streams import Batch
+from clvit.inference.evaluator import Evaluator
+from clvit.measures import gallery
 from clvit.models.attention_maps import attention_maps
-from clvit.training import gallery
-from clvit.training.evaluation import Evaluator
 from clvit.training.phase import State
 
 _IMAGES = 32
@@ -22,6 +22,8 @@ class Drift:
 
     evaluator: Evaluator
     held_out: Examples  # The first task's test images, of which a few are used.
+    keeps_pictures: bool
+    name: str = "drift"
 
     def __call__(self, state: State) -> State:
         measured = gallery.spread(self.held_out, _IMAGES)
@@ -29,6 +31,8 @@ class Drift:
         before = state.get("drift", {"first_maps": maps, "percent": []})
         percent = float(arcl_jax.attention_drift(maps, before["first_maps"]))
         state = state | {"drift": before | {"percent": np.append(before["percent"], percent)}}
+        if not self.keeps_pictures:
+            return state
 
         shown = np.linspace(0, len(measured) - 1, min(gallery.SHOWN, len(measured)), dtype=int)
         earlier = state.get("gallery", {}).get("drift", {}).get("by_task", [])

@@ -1,0 +1,32 @@
+"""Which keys a config's method and heads leave unread."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from clvit.heads import HEADS
+from clvit.learners.methods import METHODS
+
+
+def idle_keys(values: Mapping[str, Any]) -> dict[str, str]:
+    """Returns the keys of a flat config that have no effect, each with the setting to blame."""
+    if values["learner"] or values["method"] not in METHODS:  # It may read anything.
+        return {}
+    heads = values["head"], *values["other_heads"], values["train.head_start"]
+    read = (
+        *METHODS[values["method"]].keys,
+        *(key for name in heads if name in HEADS for key in HEADS[name].keys),
+    )
+    optional = {
+        "method": tuple(key for method in METHODS.values() for key in method.keys),
+        "head": tuple(key for head in HEADS.values() for key in head.keys),
+    }
+    idle = {
+        key: f"{setting}={values[setting]}"
+        for setting, prefixes in optional.items()
+        for key in values
+        if key.startswith(prefixes) and not key.startswith(read)
+    }
+    if values["hc2d.placement"] == "during":  # Phase II is then the `train` phase.
+        own = (key for key in values if key.startswith("hc2d.consolidate."))
+        idle = dict.fromkeys(own, "hc2d.placement=during") | idle
+    return idle

@@ -1,0 +1,32 @@
+"""The network's own last layer: the columns of all tasks, as training left them."""
+
+from collections.abc import Mapping
+from typing import ClassVar, get_args
+
+import numpy as np
+
+from clvit.heads.base import Fitted, LinearHead, Operation
+from clvit.heads.statistics import Features
+from clvit.training.phase import State
+
+
+class Concatenated(LinearHead):
+    """Answers with the trained parameters, and keeps nothing of its own."""
+
+    name = "concatenated"
+    cannot: ClassVar[Mapping[Operation, str]] = dict.fromkeys(
+        get_args(Operation), "keeps no class statistics, and changes only by training"
+    )
+    is_closed_form = False
+
+    def inputs(self, embeddings: Features) -> Features:
+        return embeddings
+
+    def fitted(self, state: State) -> Fitted:
+        linear, sizes = state["params"]["head"]["linear"], self.network["task_tokens"]
+        if not sizes:
+            return linear
+        # Each of DyTox's columns reads its own task's token, and is 0 on the others'.
+        is_owner = np.repeat(np.eye(len(sizes)), sizes, axis=1)
+        kernel = is_owner[:, None] * linear["kernel"][None]
+        return linear | {"kernel": kernel.reshape(-1, sum(sizes))}

@@ -1,0 +1,33 @@
+"""What the linear heads on class statistics share."""
+
+from typing import ClassVar
+
+from clvit.heads import carrying, statistics
+from clvit.heads.base import Kept, LinearHead
+from clvit.heads.statistics import Features, Labels
+
+
+class MomentsHead(LinearHead):
+    """Keeps `statistics`: the classes' means and counts and, if it `has_scatter`, their scatter."""
+
+    keys: ClassVar[tuple[str, ...]] = ("heads.carry",)
+    has_scatter: ClassVar[bool] = False
+
+    def add(self, kept: Kept | None, inputs: Features, labels: Labels) -> Kept:
+        before = kept or statistics.empty(inputs.shape[1], self.has_scatter)
+        return statistics.added(before, inputs, labels)
+
+    def remove(self, kept: Kept, inputs: Features, labels: Labels) -> Kept:
+        return statistics.added(kept, inputs, labels, sign=-1)
+
+    def drop(self, kept: Kept, label: int) -> Kept:
+        return statistics.dropped(kept, label)
+
+    def merge(self, kept: Kept, other: Kept, labels: Labels) -> Kept:
+        return statistics.joined(kept, other, labels)
+
+    def merge_classes(self, kept: Kept, source: int, target: int) -> Kept:
+        return statistics.merged(kept, source, target)
+
+    def carry(self, kept: Kept, move: carrying.AffineMap) -> Kept:
+        return carrying.carried(kept, move)

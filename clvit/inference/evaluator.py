@@ -1,0 +1,113 @@
+"""Passes over images in evaluation mode, on all devices."""
+
+import collections
+import dataclasses
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+import jax
+import numpy as np
+from jaxtyping import Float, PyTree
+
+from clvit.data import streams
+from clvit.data.examples import Examples, Pixels
+from clvit.data.streams import Batch, Seeds
+from clvit.data.transforms import Transform
+from clvit.models.classifier import Classifier
+from clvit.models.layers import Features
+from clvit.training import devices, progress
+
+Rows = Float[np.ndarray, "examples width"]
+_Item = TypeVar("_Item")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Embed:
+    """It compares by value, so all evaluators of one network share a compiled program."""
+
+    model: Classifier
+
+    def __call__(self, params: PyTree, batch: Batch) -> Features:
+        is_float32 = self.model.encoder.spec.dtype == np.float32
+        with jax.default_matmul_precision("highest" if is_float32 else None):
+            return self.model.using(params).embed(batch["image"])
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluator:
+    """Runs a model on batches of one shape, so that no image's result depends on the others."""
+
+    model: Classifier
+    transform: Transform
+    batch_size: int
+
+    @property
+    def embed(self) -> Callable[[PyTree, Batch], Features]:
+        """Maps (params, batch) to the embeddings, which are what every head reads."""
+        return _Embed(self.model)
+
+    def in_batches(
+        self,
+        function: Callable[..., PyTree],
+        arguments: tuple[PyTree, ...],
+        examples: Examples,
+        seeds: Seeds | None = None,
+        augment: bool = False,
+    ) -> Iterator[PyTree]:
+        """Yields `function(*arguments, batch)` for all examples. It is compiled once a run."""
+        share = devices.share_of(self.batch_size)
+        batches = streams.in_order(examples, self.transform, share, seeds, augment)
+        results = devices.map_batches(function, arguments, batches)
+        return progress.counted(results, len(examples), self.batch_size)
+
+    def collect(
+        self,
+        function: Callable[..., PyTree],
+        arguments: tuple[PyTree, ...],
+        examples: Examples,
+        seeds: Seeds | None = None,
+        augment: bool = False,
+    ) -> PyTree:
+        """Joins what `in_batches` yields."""
+        return devices.concatenate(self.in_batches(function, arguments, examples, seeds, augment))
+
+    def augmented_features(self, params: PyTree, examples: Examples, seeds: Seeds) -> Rows:
+        """Returns the backbone's output for one augmented view of each example."""
+        return self.collect(self._features, (params,), examples, seeds, augment=True)
+
+    def stream(
+        self, replicated: PyTree, items: Iterable[_Item], load: Callable[[_Item], Pixels | None]
+    ) -> Iterator[tuple[_Item, Float[np.ndarray, " width"]]]:
+        """Yields each item with its embedding, but for those that `load` turns into None.
+
+        Unlike `in_batches`, it need not know the images' number, and its memory does not grow with
+        it. `replicated` is the parameters, from `devices.replicate`.
+        """
+        share = devices.share_of(self.batch_size)
+        ahead = _loaded_ahead(load, items, 2 * self.batch_size + 2)
+        loaded = ((item, pixels) for item, pixels in ahead if pixels is not None)
+        while pairs := list(itertools.islice(loaded, self.batch_size)):
+            rows, weight = share.rows(len(pairs))
+            batch = {"image": np.stack([pairs[row][1] for row in rows]), "weight": weight}
+            (embeddings,) = devices.map_replicated(self.embed, (replicated,), [batch])
+            yield from zip((item for item, _ in pairs), embeddings, strict=True)
+
+    def _features(self, params: PyTree, batch: Batch) -> Features:
+        return self.model.using(params).features(batch["image"])
+
+
+def _loaded_ahead(
+    load: Callable[[_Item], Pixels | None], items: Iterable[_Item], count: int
+) -> Iterator[tuple[_Item, Pixels | None]]:
+    """Loads in threads, at most `count` items ahead."""
+    pending: collections.deque[tuple[_Item, Future[Pixels | None]]] = collections.deque()
+    with ThreadPoolExecutor(min(count, os.cpu_count() or 1)) as threads:
+        for item in items:
+            pending.append((item, threads.submit(load, item)))
+            if len(pending) >= count:
+                oldest, future = pending.popleft()
+                yield oldest, future.result()
+        yield from ((item, future.result()) for item, future in pending)

@@ -1,0 +1,73 @@
+"""The one way to learn a task. A run takes it for each of its tasks, and `learn` for one more."""
+
+from collections.abc import Sequence
+
+from ml_collections import ConfigDict
+
+from clvit.data.examples import Examples
+from clvit.data.tasks import Task
+from clvit.heads import HEADS
+from clvit.heads import stages as head_stages
+from clvit.inference.surveys import sharing_passes
+from clvit.learners.base import Learner, Setup
+from clvit.learners.methods import make_learner
+from clvit.models import networks, pretrained
+from clvit.models.networks import Network
+from clvit.models.pretrained import Pretrained
+from clvit.training.phase import Phase, Stage
+
+
+def learner_for(
+    config: ConfigDict, task_sizes: Sequence[int], columns: int, earlier: Network | None = None
+) -> tuple[Learner, Pretrained | None]:
+    """Returns the config's learner, on a network with at least `columns` in its head.
+
+    That is the `earlier` network, or else a new one, which comes with its pretrained weights.
+    """
+    weights = None
+    if earlier:
+        # The learner adds the task tokens again, with one for the new task.
+        network: Network = earlier | {
+            "columns": max(columns, earlier["columns"]),
+            "task_tokens": [],
+        }
+    else:
+        if config.model.weights:
+            weights = pretrained.load(config.model.weights, config.model.image_size)
+        network = networks.initial(config.model, columns, weights)
+    model = networks.for_training(networks.build(network, config.precision), config)
+    return make_learner(Setup(config, model, tuple(task_sizes))), weights
+
+
+def trains(learner: Learner, task: Task) -> bool:
+    """Whether the learner takes any gradient step on the task."""
+    return any(isinstance(stage, Phase) for stage in learner.stages(task))
+
+
+def learn_task(
+    learner: Learner,
+    task: Task,
+    counted: Examples | None = None,
+    before_fitting: Sequence[Stage] = (),
+    carry_along: head_stages.CarryAlong | None = None,
+) -> list[Stage]:
+    """Returns the stages that learn `task`: the learner's own, and those of the test-time heads.
+
+    Args:
+        learner: The method.
+        task: Its classes and training images.
+        counted: The images that the heads are fitted on, if those are not the training images.
+        before_fitting: The caller's own stages, for when the statistics are up to date.
+        carry_along: Moves the caller's own entries whenever the statistics are carried.
+    """
+    setup = learner.setup
+    config, evaluator, heads = setup.config, setup.evaluator, setup.heads
+    stages = learner.stages(task)
+    if trains(learner, task):
+        if config.heads.carry and task.index and not setup.is_frozen:
+            stages = head_stages.with_carrying(stages, heads, evaluator, task, carry_along)
+        if config.train.head_start != "random":
+            start = HEADS[config.train.head_start](config, networks.describe(setup.model))
+            stages.insert(0, head_stages.head_start(start, evaluator, task))
+    stages += head_stages.adding(heads, evaluator, task.train if counted is None else counted)
+    return sharing_passes([*stages, *before_fitting, *head_stages.fitting(heads, task)])

@@ -1,0 +1,44 @@
+"""Brings what an earlier format stored up to the current one. Nothing on the disk is changed."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+
+def entries(stored: dict[str, Any], record: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a record's entries, or some of them, in the current layout."""
+    if record["format"] > 1 or "statistics" not in stored:
+        return stored
+    # The heads shared "statistics" and "covariances". Now each has its own.
+    shared = stored["statistics"]
+    moments = {name: shared[name] for name in ("means", "counts")}
+    by_head = {
+        "class_mean": moments,
+        "discriminant": shared,
+        "refined": moments | {"covariances": stored.get("covariances", {})},
+    }
+    fitted = {key.partition("/")[0] for key in record["arrays"].get("heads", ())}
+    rest = {name: entry for name, entry in stored.items() if name != "covariances"}
+    return rest | {"statistics": {name: by_head[name] for name in sorted(fitted)}}
+
+
+def stage(stored: str | int, names: Sequence[str]) -> str:
+    """Returns the name of a stopped run's stage, given its task's. Format 1 stored a position."""
+    if isinstance(stored, str):
+        return stored
+    # The heads were fitted in the stage that added to their statistics.
+    return [name for name in names if name != "fit heads"][stored]
+
+
+def recipe(config: Mapping[str, Any]) -> str:
+    """Returns the name of a stored config's recipe, given its values by dotted key.
+
+    Format 1 recorded none, but the recommended recipe is known by having two of its three parts.
+    """
+    if config.get("recipe"):
+        return config["recipe"]
+    parts = (
+        config["average.floor"] < 1,
+        config["heads.carry"],
+        config["train.head_start"] != "random",
+    )
+    return "recommended:cpu" if "recipe" not in config and sum(parts) >= 2 else ""
