@@ -114,7 +114,8 @@ def _gallery(
 
 
 def _masks(masks: Float[np.ndarray, "layers *heads tokens"]) -> Figure:
-    by_layer = masks.reshape(len(masks), -1, masks.shape[-1]).mean(axis=1)[:, 1:]
+    patches = math.isqrt(masks.shape[-1]) ** 2  # They follow any class token and registers.
+    by_layer = masks.reshape(len(masks), -1, masks.shape[-1]).mean(axis=1)[:, -patches:]
     figure, panels = style.panels(len(by_layer), 6, 1.15 if len(by_layer) > 4 else 1.8, 1.35)
     for layer, (axes, mask) in enumerate(zip(panels, by_layer, strict=True)):
         image = axes.imshow(_square(mask), "cividis", clim=(0, by_layer.max() or 1))
