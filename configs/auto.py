@@ -11,7 +11,8 @@ from clvit.config import load_config
 
 
 def get_config() -> ConfigDict:
-    config = load_config("frozen")
+    config = load_config("recommended")
     config.method = "auto"
     config.micro_batches = 1  # It trains only on an accelerator.
+    config.frozen.views = 1  # If a head is trained, each image is encoded once.
     return config

@@ -15,7 +15,7 @@ from tests.helpers import ROOT
 
 MODULES = ["clvit", "clvit.config", "clvit.learners", "clvit.models"]
 MODULES += ["hc2d_jax", "arcl_jax", "arcl_jax.linen", "arcl_jax.nnx"]
-ALIASES = ("Stage", "State")
+ALIASES = ("Batch", "Stage", "State")
 
 
 def exported():
