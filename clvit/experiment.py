@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 from clu import parameter_overview
 from ml_collections import ConfigDict
-from tensorboardX import SummaryWriter
 
-from clvit import files, provenance, results, store
+from clvit import events, files, provenance, results, store
 from clvit import workdir as workdirs
 from clvit.config import stored
 from clvit.config.checks import check, warn_of_idle_keys
@@ -189,10 +188,8 @@ def _events(workdir: Path) -> Iterator[_LogScalar]:
     if not devices.is_first_host():
         yield lambda name, value, step: None
         return
-    with files.writing_to(workdir):
-        writer = SummaryWriter(str(workdir.resolve() / "events"), flush_secs=30)
-    with contextlib.closing(writer):
-        yield writer.add_scalar
+    with events.writing(workdir / "events") as log_scalar:
+        yield log_scalar
 
 
 def _evaluate(

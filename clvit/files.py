@@ -208,11 +208,6 @@ def remove_if_empty(folder: Path) -> None:
             folder.rmdir()
 
 
-def remove_tree(path: Path) -> None:
-    """Deletes a folder and all in it, if it exists."""
-    shutil.rmtree(path, ignore_errors=True)
-
-
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Turns a failure to reach `path` into a message."""

@@ -136,10 +136,16 @@ def undo(folder: Path) -> Trained:
     require(folder)
     kept = store.Store(folder)
     with workdir.claim(folder):
-        previous = kept.record(store.PREVIOUS) or {}
-        if "model" not in previous:
-            raise UserError(f"{folder} has no earlier version to go back to.")
-        kept.restore_previous()
+        try:
+            previous = kept.record(store.PREVIOUS) or {}
+            if "model" not in previous or not kept.has_two_versions():
+                raise UserError(f"{folder} has no earlier version to go back to.")
+            kept.restore_previous()
+        except store.Damaged as damage:
+            raise UserError(
+                f"{damage}\nThe version before is not whole, so nothing was undone. "
+                "Only a backup can bring it back."
+            ) from damage
     return Trained(**previous["model"])
 
 

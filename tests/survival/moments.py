@@ -73,3 +73,14 @@ def watching(folder):
             patch.setattr(owner, name, watched(getattr(owner, name), owner is not os))
         yield moments
     look()
+
+
+def outside_checkpoints(moments):
+    """Keeps one of each stretch of moments that differ only inside Orbax's folders."""
+
+    def outline(moment):
+        return {name: own for name, own in moment.items() if "checkpoints/" not in name}
+
+    return [
+        now for k, now in enumerate(moments) if not k or outline(now) != outline(moments[k - 1])
+    ]

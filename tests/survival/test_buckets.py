@@ -5,7 +5,9 @@ import json
 import pytest
 
 import clvit
+from clvit import experiment, files
 from clvit.commands import main
+from tests.helpers import TINY_VIT, dying_after_save, tiny_config
 from tests.lifecycle.conftest import FLAGS, write_digits
 from tests.survival.bucket import serving
 
@@ -36,6 +38,21 @@ def test_learning_editing_and_exporting(bucket, tmp_path, capsys):
     kept = {name.split("/")[2] for name in bucket.objects if name.startswith("model/checkpoints/")}
     assert "notes-1" in kept and "heads-1" not in kept and "heads-2" in kept
     assert "without file locks" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_run_that_is_stopped_and_resumed(bucket, runner):
+    short = "data.class_order=3,0", "data.num_tasks=1", "train.epochs=1", "head=class_mean"
+    config = tiny_config(*short, "checkpoint_seconds=0", spec=TINY_VIT)
+    with dying_after_save(task=0, step=1):
+        experiment.run(config, files.as_path("gs://bucket/run"))
+    flags = [f"--config.{override}" for override in short]
+    assert main([f"--config={TINY_VIT}", "--workdir=gs://bucket/run", *flags]) == 0
+    results = json.loads(bucket.objects["run/results.json"])
+    assert results["resumes"] == 1
+    assert results["params_sha256"] == runner(TINY_VIT, *short)[0]["params_sha256"]
+    events = b"".join(own for name, own in bucket.objects.items() if name.startswith("run/events/"))
+    assert b"evaluation/accuracy" in events and "run/report.html" in bucket.objects
 
 
 @pytest.mark.parametrize(

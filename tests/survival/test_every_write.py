@@ -6,10 +6,11 @@ import shutil
 
 import pytest
 
-from clvit import outputs, store
+from clvit import experiment, outputs, store
 from clvit.commands import main
+from tests.helpers import TINY_VIT, tiny_config
 from tests.lifecycle.conftest import write_digits
-from tests.survival.moments import content, rebuilt, watching
+from tests.survival.moments import content, outside_checkpoints, rebuilt, watching
 
 
 def versions(folder, moment=None):
@@ -92,3 +93,18 @@ def test_a_set_of_files_is_never_mixed_and_the_next_write_tidies(tmp_path, monke
         assert found in (old, new) if has_links else len({*found.values()}) == 1
         outputs.replace(folder, new, found)
         assert {name: own for name, own in content(folder).items() if own is not None} == new
+
+
+@pytest.mark.slow
+def test_a_run_goes_on_from_any_write(tmp_path):
+    overrides = "method=frozen", "head=class_mean", "data.class_order=3,0", "data.num_tasks=1"
+    config = tiny_config(*overrides, spec=TINY_VIT)
+    expected = experiment.run(config, tmp_path / "unwatched")["accuracy_matrix"]
+    with watching(tmp_path / "run") as moments:
+        experiment.run(config, tmp_path / "run")
+    moments = outside_checkpoints(moments)
+    assert len(moments) > 20
+    for k, moment in enumerate(moments):
+        folder = rebuilt(moment, tmp_path / str(k))
+        assert experiment.run(config, folder)["accuracy_matrix"] == expected
+        assert "model" in store.Store(folder).record()
