@@ -107,24 +107,20 @@ def load(folder: Path, only: Collection[str] | None = None) -> Trained:
     """Reads the model in `folder`, with all its state or `only` some entries."""
     require(folder)
     kept = store.Store(folder)
-    try:
+    with recovery.advising(folder):
         record = kept.record() or {}
         if "model" not in record:
             raise UserError(
                 f"{folder} holds a run that has not finished. Repeat its command first."
             )
         return Trained(**record["model"], state=kept.arrays(record, only))
-    except store.Damaged as damage:
-        advice = f"`clvit classes {folder} undo` goes back to the version before."
-        if workdir.is_finished(folder):
-            advice += " If its run made the only version, repeat that run's command."
-        raise UserError(f"{damage}\n{advice}") from damage
 
 
 def save(model: Trained, folder: Path) -> None:
     """Makes `model` the newest version in `folder`, which the caller has claimed."""
     kept = store.Store(folder)
-    before = kept.record() or {}
+    with recovery.advising(folder):
+        before = kept.record() or {}
     if before and "model" not in before:
         raise UserError(f"{folder} holds a run that has not finished. Choose a new folder.")
     run = {"run": before["run"]} if "run" in before else {}  # A workdir's report needs it.

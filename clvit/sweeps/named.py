@@ -1,5 +1,5 @@
-"""Every named sweep, at full scale and as NAME:cpu. The papers' also come as NAME:quick."""
+"""Every named sweep. Most come at full scale and as NAME:cpu, and the papers' as NAME:quick too."""
 
-from clvit.sweeps import papers, recommended
+from clvit.sweeps import hc2d_readings, papers, recommended
 
-SWEEPS = papers.SWEEPS | recommended.sweeps("") | recommended.sweeps(":cpu")
+SWEEPS = papers.SWEEPS | hc2d_readings.SWEEPS | recommended.sweeps("") | recommended.sweeps(":cpu")
