@@ -45,8 +45,8 @@ class ImageRef:
         if self.digest:
             return self.digest
         picture = self.picture()
-        if isinstance(picture, os.PathLike):
-            return digest(picture.read_bytes())
+        if isinstance(self.origin, os.PathLike):
+            return digest(self.origin.read_bytes())
         if isinstance(picture, bytes):
             return digest(picture)
         if isinstance(picture, Image.Image) and picture.palette:  # Its array holds only indices.

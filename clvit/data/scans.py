@@ -127,7 +127,8 @@ def scan(
             return error
         return stamp, image.identify().hex()
 
-    found, good, skipped = [], {}, 0
+    good: dict[str, str] = {}
+    found, skipped = [], 0
     with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as threads:
         for image, outcome in zip(candidates, threads.map(inspect, candidates), strict=True):
             if isinstance(outcome, tuple):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from clvit.data.folders import class_name
+from clvit.data.names import class_name
 from clvit.errors import UserError, did_you_mean
 from clvit.learners import memory
 from clvit.lifecycle.calibration import calibrated

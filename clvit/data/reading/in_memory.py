@@ -189,6 +189,6 @@ def _cell(rows: Any, place: int, key: int | str) -> Any:
 
 
 def _is_one_image(value: Any) -> bool:
-    shape = getattr(value, "shape", ())
+    shape: Sequence[int] = getattr(value, "shape", ())
     is_array = len(shape) == 2 or (len(shape) == 3 and shape[-1] <= 4)
     return isinstance(value, str | bytes) or is_array

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from clvit.data import archives, names, scans
 from clvit.data.hints import Hints
-from clvit.data.labelled import Source, Split
+from clvit.data.labelled import ImageRef, Source, Split
 from clvit.data.reading import discovery, splits
 from clvit.errors import UserError
 
@@ -194,7 +194,7 @@ def _class_folders(parents: Sequence[Path], name: str) -> Split:
 
 
 def _pooled(name: str, parts: Sequence[Split]) -> Split:
-    classes = collections.defaultdict(list)
+    classes: dict[str, list[Path | ImageRef]] = collections.defaultdict(list)
     for part in parts:
         for class_name, own in part.classes.items():
             classes[class_name] += own

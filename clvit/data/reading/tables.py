@@ -1,6 +1,7 @@
 """Reads a table that gives each image's class."""
 
 import collections
+import dataclasses
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -45,7 +46,7 @@ def read(path: Path, lookup: Lookup, hints: Hints) -> Source:
         source = Source(source.name, reading, source.train, usable[test].train, source.warnings)
     if left := [title for title in usable if title not in used]:
         warning = f"Left out of {path}: the sheets {names.listed(left)}. Put all rows on one."
-        return Source(**vars(source) | {"warnings": (*source.warnings, warning)})
+        return dataclasses.replace(source, warnings=(*source.warnings, warning))
     return source
 
 
