@@ -25,6 +25,7 @@ from clvit.lifecycle.lessons import Lesson
 from clvit.lifecycle.predictor import Predictor, predictor_of
 
 _Path = str | os.PathLike[str]
+_Range = str | tuple[float, float] | None
 _Image = _Path | InMemory
 _Source = _Path | Iterable[Any]
 
@@ -67,6 +68,7 @@ class Model:
         images: _Path | None = None,
         path_column: str | int | None = None,
         label_column: str | int | None = None,
+        pixel_range: _Range = None,
     ) -> Lesson:
         """Learns the images that are new to it. If that fails, nothing changes.
 
@@ -79,9 +81,11 @@ class Model:
             images: The folder or archive of a table's images.
             path_column: The column of a table or a data set that holds the images.
             label_column: The column that holds their classes.
+            pixel_range: The values of black and white in images that are not 8-bit, as a pair or
+                as "LOW:HIGH". The model remembers it.
         """
         before = self._whole() if self._predictor else None
-        recipe = recipes.choose(before, self._config, {})
+        recipe = recipes.choose(before, self._config, {}, pixel_range)
         hints = _hints(layout, images, path_column, label_column)
         source = _source(folder, labels, hints, before.columns if before else ())
         with tempfile.TemporaryDirectory() as scratch:
@@ -89,15 +93,18 @@ class Model:
         self._become(trained)
         return lesson
 
-    def predict(self, images: _Image | Iterable[_Image], top_k: int = 1) -> list[Prediction]:
+    def predict(
+        self, images: _Image | Iterable[_Image], top_k: int = 1, *, pixel_range: _Range = None
+    ) -> list[Prediction]:
         """Returns a prediction for each image, in order.
 
         Args:
             images: One image or several, each a file's path or bytes, a file object, a Pillow image
                 or an array of shape [height, width] or [height, width, channels].
             top_k: How many classes each prediction's `top` holds.
+            pixel_range: As for `learn`, in place of the model's own.
         """
-        predictor = self._ready()
+        predictor = self._ready().with_pixel_range(pixel_range)
         if top_k < 1:
             raise UserError(f"top_k={top_k} will not do: it must be 1 or more.")
         stream = predictor.backbone.stream(
@@ -115,11 +122,12 @@ class Model:
         images: _Path | None = None,
         path_column: str | int | None = None,
         label_column: str | int | None = None,
+        pixel_range: _Range = None,
     ) -> Evaluation:
         """Scores it on whatever `learn` takes, or on the test split of that if it has one."""
         predictor, hints = self._ready(), _hints(layout, images, path_column, label_column)
         source = _source(folder, labels, hints, evaluation.known_names(predictor, self._trained))
-        return evaluation.evaluate(predictor, source, self._trained)
+        return evaluation.evaluate(predictor.with_pixel_range(pixel_range), source, self._trained)
 
     def rename(self, old: str, new: str) -> None:
         """Renames a class. A folder that has the old name goes on feeding it."""

@@ -25,6 +25,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.update(seed=0, batch_size=16, checkpoint_seconds=120)
     config.micro_batches = 4  # On a CPU a whole batch at once takes 6 GB.
     config.model.weights = "facebook/dinov2-small"
+    config.pixels.update(colour_profiles=True, background="contrast")
     config.augment.update(flip=True, policy="none")
     config.train.update(epochs=3, learning_rate=1e-5)
     return config

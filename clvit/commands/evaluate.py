@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--format", choices=("text", "json"), default="text", help="json has one object"
     )
     options.add_hints(parser)
+    options.add_pixel_range(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -30,7 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
     hints = options.hints(arguments)
     predictor, model = serving.open_model(arguments.model, (*ENTRIES, "learned"))
     source = reading.source_at(arguments.folder, hints, evaluation.known_names(predictor, model))
-    result = evaluation.evaluate(predictor, source, model)
+    result = evaluation.evaluate(predictor.with_pixel_range(arguments.pixel_range), source, model)
     if arguments.format == "json":
         print(json.dumps(dataclasses.asdict(result)))
         return

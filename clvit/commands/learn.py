@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "auto, which takes one of the next two by the device and the number of images)",
     )
     options.add_hints(parser)
+    options.add_pixel_range(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -34,7 +35,9 @@ def run(arguments: argparse.Namespace) -> None:
     reading.refuse_among_classes(target, source)
     with workdir.claim(target), attempts.tidying(scratch):
         before = saved.load(target) if workdir.has_save(target) else None
-        recipe = recipes.choose(before, arguments.config, arguments.overrides)
+        recipe = recipes.choose(
+            before, arguments.config, arguments.overrides, arguments.pixel_range
+        )
         model, lesson = lessons.teach(before, recipe, source, scratch)
         if model is not before:
             saved.save(model, target)

@@ -77,6 +77,15 @@ def add_hints(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, default="", metavar=metavar, help=purpose)
 
 
+def add_pixel_range(parser: argparse.ArgumentParser) -> None:
+    """Adds --pixel-range."""
+    parser.add_argument(
+        "--pixel-range",
+        metavar="LOW:HIGH",
+        help="the values of black and white in images of more than 8 bits, such as 0:4095",
+    )
+
+
 def hints(arguments: argparse.Namespace) -> Hints:
     """Returns what the flags of `add_hints` say."""
     return Hints(arguments.layout, arguments.images, arguments.path_column, arguments.label_column)

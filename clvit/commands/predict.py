@@ -13,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares `predict`."""
     options.add_model(parser, takes_exports=True)
     options.add_images(parser)
+    options.add_pixel_range(parser)
     parser.add_argument(
         "--top-k", type=options.count, default=1, metavar="K", help="give the K likeliest classes"
     )
@@ -26,7 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
     from clvit.lifecycle import serving
 
     serving.require_paths(arguments.paths)
-    predictor, _ = serving.open_model(arguments.model)
+    predictor = serving.open_model(arguments.model)[0].with_pixel_range(arguments.pixel_range)
     writer = csv.writer(sys.stdout, lineterminator="\n")
     if arguments.format == "csv":
         writer.writerow(["path", "label", "probability"])

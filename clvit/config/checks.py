@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 from clvit.config.defaults import default_config
 from clvit.config.loading import departures, flatten, values_of
 from clvit.config.scope import idle_keys
+from clvit.data import images, ranges
 from clvit.data.autoaugment import POLICIES
 from clvit.data.hints import LAYOUTS
 from clvit.errors import UserError
@@ -72,6 +73,11 @@ _RULES = {
     "data.order": _one_of(["shuffled", "dytox"]),
     "data.split": _one_of(["test", "validation"]),
     "data.validation_fraction": _Rule(lambda value: 0 < value < 1, "between 0 and 1"),
+    "pixels.range": _Rule(
+        lambda value: value in (ranges.BY_TYPE, ranges.AUTO) or bool(ranges.parse(value)),
+        "LOW:HIGH, such as 0:4095",
+    ),
+    "pixels.background": _one_of(images.BACKGROUNDS),
     "augment.crop": _one_of(["padded", "resized"]),
     "augment.policy": _one_of(["none", "randaugment", *POLICIES]),
     "augment.magnitude": _Rule(lambda value: 0 <= value <= 10, "from 0 to 10"),

@@ -42,6 +42,7 @@ def default_config() -> ConfigDict:
                 "token_cache_mb": 2048.0,
                 "workers": 0,
             },
+            "pixels": {"range": "", "colour_profiles": False, "background": "white"},
             "augment": {
                 "crop": "padded",
                 "padding": 4,

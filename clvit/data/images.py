@@ -63,7 +63,10 @@ class Decoding:
     def of(cls, config: ConfigDict) -> "Decoding":
         """Returns what `config` asks for."""
         # Twice the model's size leaves a random crop enough detail, and bounds what a photo costs.
-        return cls(2 * config.model.image_size)
+        pixels = config.pixels
+        return cls(
+            2 * config.model.image_size, pixels.range, pixels.colour_profiles, pixels.background
+        )
 
 
 def read(image: Picture, decoding: Decoding) -> Pixels:

@@ -14,7 +14,7 @@ import zlib
 from pathlib import Path
 from typing import NamedTuple
 
-from clvit.data import images, names, scans
+from clvit.data import images, looks, names, scans
 from clvit.data.examples import Dataset
 from clvit.data.hints import Hints
 from clvit.data.labelled import Classes, ImageRef, as_examples
@@ -50,6 +50,7 @@ def load(
             f"{min(map(str, shared))} is in both lists. A test image must not be trained on."
         )
     order = tuple(sorted(numbers, key=lambda name: (numbers[name], name)))
+    decoding = looks.checked_for_run(_classes(train), decoding)
     return Dataset(order, *(as_examples(_classes(own), order, decoding) for own in (train, test)))
 
 

@@ -104,6 +104,11 @@ def joined(extents: Sequence[Extent]) -> Extent:
     )
 
 
+def of_type(extent: Extent) -> Range:
+    """Returns the range that `BY_TYPE` stands for."""
+    return 0, 65535 if extent.is_uint16 else 255
+
+
 def evident(extent: Extent, is_whole_set: bool) -> str | None:
     """Returns the range that the values leave no doubt of, if there is one.
 
@@ -147,7 +152,7 @@ def scaled(image: Deep, setting: str, name: str) -> UInt8[np.ndarray, "height wi
 def _range_for(image: Deep, setting: str, name: str) -> Range:
     extent, stated = extent_of(image), parse(setting)
     if setting == BY_TYPE and (extent.is_uint16 or not image.top):
-        stated = (0, 65535 if extent.is_uint16 else 255)
+        stated = of_type(extent)
     elif image.top and not (stated and stated[1] <= image.top):
         return 0, image.top
     if not stated and setting == AUTO:

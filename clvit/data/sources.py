@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from clvit import files
-from clvit.data import archives, images, listings, names, reading
+from clvit.data import archives, images, listings, looks, names, reading
 from clvit.data.examples import Dataset, Examples, with_seeded_test_split
 from clvit.data.hints import Hints
 from clvit.data.labelled import Classes, Source, as_examples
@@ -70,7 +70,7 @@ def _dataset(source: Source, decoding: images.Decoding, only: Collection[str]) -
     for name, other in names.twins(sorted(source.train.classes), ()).items():
         log.warning("%r and %r are two classes. If they are one, spell them alike.", other, name)
     train = _counted(reading.list_images(source.train, only))
-    order = tuple(train)
+    order, decoding = tuple(train), looks.checked_for_run(train, decoding)
     if not source.test:
         return with_seeded_test_split(as_examples(train, order, decoding), order)
     test = _counted(reading.list_images(source.test, only, for_scoring=True))

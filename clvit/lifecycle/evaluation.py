@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from clvit.data import names, reading
-from clvit.data.labelled import Source, Split
+from clvit.data import copies, names, reading
+from clvit.data.examples import Pixels
+from clvit.data.labelled import ImageRef, Source, Split
 from clvit.errors import UserError
-from clvit.lifecycle import ledger
+from clvit.lifecycle import cautions, ledger
 from clvit.lifecycle.predictor import Predictor
 from clvit.lifecycle.saved import Trained
 from clvit.lifecycle.scores import Scores
@@ -75,10 +76,19 @@ def score(predictor: Predictor, split: Split, model: Trained | None) -> Scores:
             "Some images stand in two classes, and count in both: %s.", names.listed(doubled)
         )
 
-    backbone = predictor.backbone
-    stream = backbone.stream(truth, lambda image: backbone.pixels(image.picture()))
+    backbone, prints = predictor.backbone, []
+
+    def load(image: ImageRef) -> Pixels:
+        pixels = image.read(backbone.decoding)
+        if learned and image.digest not in learned:
+            prints.append(copies.fingerprint(pixels))
+        return backbone.transform.plain(pixels)
+
+    stream = backbone.stream(truth, load)
     shown = progress.counted(stream, len(truth))
     best = [next(iter(predictor.ranking(embedding, 1).items())) for _, embedding in shown]
+    if model:
+        cautions.of_scored_copies(model, prints)
     answers, confidence = [places[name] for name, _ in best], [share for _, share in best]
     return Scores(predictor.classes, *map(np.array, ([*truth.values()], answers, confidence)))
 

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, UInt8
 
 from clvit import files, outputs, store, workdir
 from clvit.config import default_config
+from clvit.data.images import Decoding
 from clvit.data.transforms import Transform
 from clvit.errors import UserError
 from clvit.heads import HEADS
@@ -35,6 +36,7 @@ def write(predictor: Predictor, out: Path) -> list[str]:
         "is_linear": head.keys() == {"kernel", "bias"},
         "names": predictor.names,
         "transform": dataclasses.asdict(backbone.transform),
+        "decoding": dataclasses.asdict(backbone.decoding),
     }
     documents: dict[str, Any] = {"classes.json": predictor.classes}
     if not about["is_linear"]:  # No other library's classifier could hold it.
@@ -77,7 +79,8 @@ def read(path: Path) -> Predictor:
         head = params["head"]["linear"]
     # Format 1 named no head. All of its heads answer as the network's own does.
     kind = HEADS[about.get("head", default_config().head)](default_config(), about["network"])
-    backbone = Backbone(model, params, Transform(**about["transform"]))
+    decoding = Decoding(**about.get("decoding", {"short_side": 2 * model.image_size}))
+    backbone = Backbone(model, params, Transform(**about["transform"]), decoding)
     return Predictor(backbone, kind, head, about["names"])
 
 

@@ -2,12 +2,14 @@
 
 import collections
 import dataclasses
+from collections.abc import Mapping
 
 import numpy as np
 from jaxtyping import UInt8
 
 from clvit.data.examples import Examples
 from clvit.data.labelled import Classes, ImageRef
+from clvit.data.looks import Look
 from clvit.lifecycle.saved import Trained
 from clvit.store import Arrays
 
@@ -34,11 +36,27 @@ def digests_of(examples: Examples) -> UInt8[np.ndarray, "examples 16"]:
     return np.frombuffer(b"".join(examples.digests()), np.uint8).reshape(-1, 16)
 
 
-def with_images(state: Arrays, examples: Examples) -> Arrays:
-    """Adds the examples to the state's "learned" entry."""
+def with_images(
+    state: Arrays, examples: Examples, looks: Mapping[bytes, Look] | None = None
+) -> Arrays:
+    """Adds the examples to the state's "learned" entry, with their `looks` by digest."""
     new = {"digests": digests_of(examples), "labels": examples.labels}
-    before = state.get("learned", {name: rows[:0] for name, rows in new.items()})
+    if looks:
+        own = [looks[digest.tobytes()] for digest in new["digests"]]
+        new["pixel_digests"] = np.stack([np.frombuffer(k.pixel_digest, np.uint8) for k in own])
+        new["fingerprints"] = np.stack([look.fingerprint for look in own])
+    before = state.get("learned", {"labels": examples.labels[:0]})
+    # Images from a run or from format 1 have no looks. Zeros match nothing.
+    count = len(before["labels"])
+    before = {name: np.zeros((count, *v.shape[1:]), v.dtype) for name, v in new.items()} | before
     return state | {"learned": {name: np.concatenate([before[name], new[name]]) for name in new}}
+
+
+def by_pixels(model: Trained) -> dict[bytes, bytes]:
+    """Returns each learned image's digest, by the digest of its pixels."""
+    learned = model.state["learned"]
+    pairs = zip(learned.get("pixel_digests", ()), learned["digests"], strict=False)
+    return {pixels.tobytes(): digest.tobytes() for pixels, digest in pairs}
 
 
 def learned_as(model: Trained) -> dict[bytes, str]:

@@ -12,7 +12,7 @@ from clvit.config.loading import as_json, method_name
 from clvit.data import names, reading
 from clvit.data.labelled import Source
 from clvit.errors import UserError
-from clvit.lifecycle import evaluation, ledger, next_task, recipes
+from clvit.lifecycle import cautions, evaluation, intake, ledger, next_task, recipes
 from clvit.lifecycle.predictor import predictor_of
 from clvit.lifecycle.saved import Trained
 from clvit.lifecycle.scores import Scores
@@ -78,7 +78,8 @@ def teach(
     reading.announce(source)
     _warn_of_twins(before, sorted(source.train.classes))
     listing = reading.list_images(source.train)
-    triage = ledger.triage(before, listing.classes)
+    taken = intake.take_in(before, recipe, listing.classes)
+    recipe, triage = taken.recipe, taken.triage
     _report_conflicts(triage)
     counts = {name: len(images) for name, images in triage.new.items()}
     improved = {
@@ -108,7 +109,7 @@ def teach(
         devices.describe(),
         networks.resolve_precision(config.precision),
     )
-    model, held_out = next_task.learn(before, config, triage.new, scratch)
+    model, held_out = next_task.learn(before, config, triage.new, taken.looks, scratch)
     change = f"learning {total:,} images from {Path(source.name).resolve().name}"
     model = dataclasses.replace(model, config=as_json(recipe), change=change)
     lesson = dataclasses.replace(lesson, method=method_name(config))
@@ -118,7 +119,9 @@ def teach(
         except UserError as error:  # The learning is good, whatever is wrong with these.
             log.warning("%s was not scored: %s", test.name, error)
         else:
+            cautions.of_classes(model, triage.new, scores)
             return model, _scored(lesson, scores, f"images in {test.name}")
+    cautions.of_classes(model, triage.new, held_out)
     if not held_out:
         return model, lesson
     covered = len(set(held_out.truth.tolist()))

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,8 @@ from ml_collections import ConfigDict
 from clvit import learning, store
 from clvit.config.loading import OPERATIONAL, as_json, flatten
 from clvit.data import images, labelled
-from clvit.data.examples import Dataset, Examples, split_each_class
+from clvit.data.examples import Dataset, Examples
+from clvit.data.looks import Look
 from clvit.data.tasks import Task, cached
 from clvit.errors import UserError
 from clvit.learners import memory
@@ -20,6 +22,7 @@ from clvit.learners.base import Learner, Setup
 from clvit.learners.finetune import Finetune, Joint
 from clvit.learners.task_heads import SeqFT
 from clvit.lifecycle import attempts, calibration, growth, ledger
+from clvit.lifecycle.families import Families
 from clvit.lifecycle.saved import Trained
 from clvit.lifecycle.scores import Scores
 from clvit.models import classifier, networks
@@ -34,7 +37,11 @@ _MOST_HELD_OUT = 20  # Of one class, in one addition.
 
 
 def learn(
-    before: Trained | None, config: ConfigDict, new: labelled.Classes, scratch: Path
+    before: Trained | None,
+    config: ConfigDict,
+    new: labelled.Classes,
+    looks: Mapping[bytes, Look],
+    scratch: Path,
 ) -> tuple[Trained, Scores | None]:
     """Returns the model with the `new` images, and its scores on images that it held out.
 
@@ -47,26 +54,29 @@ def learn(
     examples = labelled.as_examples(new, first_columns, images.Decoding.of(config))
     _refuse_what_cannot_work(model, learner, examples)
     head, trains = learner.setup.heads[0], learning.trains(learner, _task(model, examples))
+    learned = ledger.with_images(model.state, examples, looks)["learned"]
+    families = Families.of(learned)
+    families.report()
     # What nothing trains on needs no holding out: a closed-form head is cross-validated.
     held_out, taught = examples, examples
     if trains or not head.is_closed_form:
         labels = [str(name) for name in model.names]
-        held_out, taught = split_each_class(
-            examples, labels, lambda size: min(size // 5, _MOST_HELD_OUT), "held out"
+        held_out, taught = families.split(
+            examples, labels, lambda size: min(size // 5, _MOST_HELD_OUT)
         )
     if trains and not learner.setup.is_frozen and not (head.is_closed_form and config.heads.carry):
         model = calibration.without_probes(model)  # They belong to the backbone as it is now.
     task, state = _with_recalled(model, learner, taught)
     own: list[Stage] = []
     if len(held_out):
-        own.append(calibration.probing(head, learner.setup.evaluator, held_out))
+        own.append(calibration.probing(head, learner.setup.evaluator, held_out, families))
     if len(task.classes) == 1 and not trains:
         start = functools.partial(head.start_column, column=task.classes.start)
         own.append(Update("start column", start))
     counted = examples if head.is_closed_form else taught
     stages = learning.learn_task(learner, task, counted, own, calibration.with_carried_probes)
     saves = attempts.begin(scratch, _identity(model, taught)) if trains else None
-    state = ledger.with_images(_run(stages, learner.setup, task, state, saves), examples)
+    state = _run(stages, learner.setup, task, state, saves) | {"learned": learned}
     return calibration.calibrated(dataclasses.replace(model, state=state))
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float, PyTree
 from scipy.special import softmax
 
-from clvit.data import images
+from clvit.data import images, ranges
 from clvit.data.examples import Pixels
 from clvit.data.transforms import Transform
 from clvit.heads.base import Fitted, Head
@@ -33,12 +33,11 @@ class Backbone:
     model: Classifier
     params: PyTree
     transform: Transform
-    decoding: images.Decoding | None = None  # None is what an export of format 1 means.
+    decoding: images.Decoding
 
     def pixels(self, image: images.Picture) -> Pixels:
         """Brings an image to the model's size, as in training."""
-        decoding = self.decoding or images.Decoding(2 * self.model.image_size)
-        return self.transform.plain(images.read(image, decoding))
+        return self.transform.plain(images.read(image, self.decoding))
 
     def stream(
         self, items: Iterable[_Item], load: Callable[[_Item], Pixels | None]
@@ -76,6 +75,15 @@ class Predictor:
         """Each column's place in `classes`."""
         places = {name: place for place, name in enumerate(self.classes)}
         return np.array([places[name] for name in self.names])
+
+    def with_pixel_range(self, bounds: str | Sequence[float] | None) -> "Predictor":
+        """Returns it reading deep images in that range, or itself if none is given."""
+        if bounds is None:
+            return self
+        decoding = dataclasses.replace(self.backbone.decoding, pixel_range=ranges.as_text(bounds))
+        return dataclasses.replace(
+            self, backbone=dataclasses.replace(self.backbone, decoding=decoding)
+        )
 
     def logits(self, embeddings: Features) -> Float[np.ndarray, "examples classes"]:
         """Returns each class's logit. A class of several columns takes their greatest."""

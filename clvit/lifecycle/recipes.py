@@ -7,6 +7,7 @@ import jax
 from ml_collections import ConfigDict
 
 from clvit.config import checks, loading, stored
+from clvit.data import ranges
 from clvit.errors import UserError
 from clvit.heads import HEADS
 from clvit.lifecycle.saved import Trained
@@ -17,13 +18,18 @@ _AUTO = "auto"  # The method that each addition settles anew, and the default co
 _FEWEST_TO_TRAIN_ON = 50  # Images of a new class. Training has not been measured on fewer.
 # What the model's weights and statistics were made with.
 _FIXED = ("method", "learner", "head", "memory.shards")
-_FIXED_PREFIXES = ("model.", "augment.eval_")
+_FIXED_PREFIXES = ("model.", "augment.eval_", "pixels.")
 
 
 def choose(
-    model: Trained | None, given: str | ConfigDict | None, overrides: Mapping[str, str]
+    model: Trained | None,
+    given: str | ConfigDict | None,
+    overrides: Mapping[str, str],
+    pixel_range: str | Sequence[float] | None = None,
 ) -> ConfigDict:
     """Returns the `given` config, or else the model's own or the default, with `overrides`."""
+    if pixel_range is not None:
+        overrides = {**overrides, "pixels.range": ranges.as_text(pixel_range)}
     for key in overrides.keys() - set(loading.OPERATIONAL):
         if key.startswith(("data.", "other_heads")):
             raise UserError(f"{key} is for a run. `learn` takes all new images of its folder.")
@@ -85,9 +91,14 @@ def _fitted_to(model: Trained, config: ConfigDict, given: Collection[str]) -> Co
     methods = {model.config["method"], config.method}
     if _can_alternate(config) and methods <= {_AUTO, "frozen", "seq_ft"}:
         changes.pop("method", None)
+    if ranges.parse(config.pixels.range) and not ranges.parse(model.recipe().pixels.range):
+        changes.pop("pixels.range")  # It may be given a range once.
     fixed = [key for key in changes if key in _FIXED or key.startswith(_FIXED_PREFIXES)]
     if {*fixed} & {"method", "learner", *given}:
-        lines = ["A model keeps the method, the head and the backbone that it began with:"]
+        lines = [
+            "A model keeps the method, the head and the backbone that it began with, "
+            "and how it reads pixels:"
+        ]
         lines += [changes[key] for key in fixed]
         raise UserError("\n".join([*lines, "Leave these as they are, or make a new model."]))
     return stored.with_stored_values(config, model.config, fixed)

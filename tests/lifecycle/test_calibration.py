@@ -3,6 +3,7 @@ import pytest
 from scipy.special import softmax
 
 from clvit.lifecycle import calibration
+from clvit.lifecycle.families import Families
 from clvit.lifecycle.scores import Scores
 
 
@@ -35,7 +36,9 @@ def test_probes_are_bounded_and_independent_of_the_order():
         np.arange(500) // 450,
         rng.integers(256, size=(500, 16), dtype="u1"),
     )
-    at_once = calibration.with_probes({}, *rows)
-    late = calibration.with_probes({}, *(part[300:] for part in rows))
-    np.testing.assert_equal(calibration.with_probes(late, *(part[:300] for part in rows)), at_once)
+    at_once = calibration.with_probes({}, *rows, Families({}))
+    late = calibration.with_probes({}, *(part[300:] for part in rows), Families({}))
+    np.testing.assert_equal(
+        calibration.with_probes(late, *(part[:300] for part in rows), Families({})), at_once
+    )
     assert np.bincount(at_once["probes"]["labels"]).tolist() == [200, 50]

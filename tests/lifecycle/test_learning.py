@@ -84,8 +84,9 @@ def test_paths_arrays_and_pillow_images_agree_in_any_batch(model_dir, held_out):
     for one in (str(paths[3]), arrays[3], Image.open(paths[3])):
         assert model.predict(one, 4) == together[3:4]
     assert sum(together[0].top.values()) == pytest.approx(1)
-    with pytest.raises(UserError, match="must be uint8"):
-        model.predict(arrays / 255)
+    assert model.predict(arrays / 255, 4) == together
+    with pytest.raises(UserError, match="--pixel-range"):
+        model.predict(arrays - 500.0)
 
 
 RECIPES = [

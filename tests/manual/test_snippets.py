@@ -1,9 +1,8 @@
 """The manual's Python is run as it stands, and so are the commands of its first pages."""
 
-import shutil
-
 import numpy as np
 import pytest
+from PIL import Image
 
 import clvit
 from clvit import files
@@ -43,7 +42,8 @@ def desk(tmp_path, monkeypatch):
     for folder, digits in {"photos": "01", "more_photos": "46", "inbox": "6"}.items():
         write_digits(tmp_path / folder, dict.fromkeys(digits, 10))
     write_digits(tmp_path / "test_photos", dict.fromkeys("0146", 3), start=50)
-    shutil.copy(tmp_path / "test_photos/1/50.png", "new.jpg")
+    (exif := Image.Exif())[274] = 6  # Stored on its side, as phones do.
+    Image.open(tmp_path / "test_photos/1/50.png").rotate(90).save("new.jpg", exif=exif, quality=95)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     return tmp_path
 

@@ -1,0 +1,110 @@
+"""Keeps an image and its near-copies, a family, on one side of whatever is held out.
+
+A model that is scored on the mirror image of one that it learned is only asked to remember it.
+"""
+
+import collections
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from jaxtyping import Bool, Int, UInt8
+
+from clvit.data import copies
+from clvit.data.examples import Examples, Indices, split_each_class
+from clvit.lifecycle import ledger
+from clvit.store import Arrays
+
+log = logging.getLogger(__name__)
+
+_Digests = UInt8[np.ndarray, "examples 16"]
+_MOST_COPIES = 16  # A larger family that is most of a class is how the class looks.
+
+
+@dataclasses.dataclass(frozen=True)
+class Families:
+    """The families among a model's images.
+
+    Attributes:
+        heads: The least digest in its family, for each image that has a near-copy.
+        look_alikes: How many images are too much alike to be kept together.
+    """
+
+    heads: dict[bytes, bytes]
+    look_alikes: int = 0
+
+    @classmethod
+    def of(cls, learned: Arrays) -> "Families":
+        """Finds them in a state's "learned" entry. A run's or a format 1 model's has none."""
+        if "fingerprints" not in learned:
+            return cls({})
+        order = np.lexsort(learned["digests"].T)  # The order of learning then changes nothing.
+        digests, labels = learned["digests"][order], learned["labels"][order]
+        first = copies.families(learned["fingerprints"][order])
+        sizes = np.bincount(first)[first]
+        # One camera on one scene makes a family of a whole class, and none of it could be scored.
+        is_most = (sizes > _MOST_COPIES) & (
+            2 * _in_class(first, labels) > np.bincount(labels)[labels]
+        )
+        is_look = np.isin(first, first[is_most])
+        joined = np.flatnonzero((sizes > 1) & ~is_look)
+        heads = {digests[k].tobytes(): digests[first[k]].tobytes() for k in joined}
+        return cls(heads, int(is_look.sum()))
+
+    def heads_of(self, digests: _Digests) -> _Digests:
+        """Returns the digest by which each image's family is known."""
+        heads = (self.heads.get(own, own) for own in map(np.ndarray.tobytes, digests))
+        return np.frombuffer(b"".join(heads), np.uint8).reshape(-1, 16)
+
+    def firsts(self, digests: _Digests) -> Indices:
+        """Returns the place among `digests` of the first of each one's family."""
+        _, first, family = np.unique(
+            self.heads_of(digests), axis=0, return_index=True, return_inverse=True
+        )
+        return first[family.ravel()]
+
+    def are_whole(self, digests: _Digests) -> Bool[np.ndarray, " examples"]:
+        """Whether each image's whole family is among `digests`."""
+        firsts = self.firsts(digests)
+        sizes = [self._sizes.get(head.tobytes(), 1) for head in self.heads_of(digests)]
+        return np.bincount(firsts)[firsts] >= np.array(sizes, int)
+
+    def split(
+        self, examples: Examples, names: Sequence[str], count: Callable[[int], int]
+    ) -> tuple[Examples, Examples]:
+        """Draws `count(its families)` families from each class; returns them and the rest."""
+        codes = self.firsts(ledger.digests_of(examples)) * len(names) + examples.labels
+        places = np.sort(np.unique(codes, return_index=True)[1])
+        # Each stands for its family, and reading it gives that family's code.
+        stand_ins = Examples(lambda i: codes[places[i]], examples.labels[places])
+        drawn, _ = split_each_class(stand_ins, names, count, "held out")
+        is_held = np.isin(codes, [drawn.read(i) for i in range(len(drawn))])
+        return examples.take(np.flatnonzero(is_held)), examples.take(np.flatnonzero(~is_held))
+
+    def report(self) -> None:
+        """Says what was found, since it bears on the held-out accuracy."""
+        if self.heads:
+            log.info(
+                "%s images are near-copies of one another. Each is held out only with its copies.",
+                f"{len(self.heads):,}",
+            )
+        if self.look_alikes:
+            log.warning(
+                "%s images are so alike that they cannot be held out apart. If they are copies, "
+                "the held-out accuracy is too high: `evaluate` on other images to be sure.",
+                f"{self.look_alikes:,}",
+            )
+
+    @functools.cached_property
+    def _sizes(self) -> collections.Counter[bytes]:
+        return collections.Counter(self.heads.values())
+
+
+def _in_class(groups: Indices, labels: Indices) -> Int[np.ndarray, " examples"]:
+    """Returns how many of its own class each image's group has."""
+    _, own, counts = np.unique(
+        groups * (labels.max() + 1) + labels, return_inverse=True, return_counts=True
+    )
+    return counts[own]
