@@ -214,7 +214,7 @@ def _each(images: _Image | Iterable[_Image]) -> Iterable[Any]:
         return [images]
     if hasattr(images, "read"):  # A file object would iterate over its lines.
         return [images]
-    if len(getattr(images, "shape", ())) > 1:  # A column of paths has a shape too.
+    if hasattr(images, "shape") and len(images.shape) > 1:  # A column of paths has a shape too.
         is_one = len(images.shape) == 2 or (len(images.shape) == 3 and images.shape[-1] <= 4)
         return [np.asarray(images)] if is_one else np.asarray(images)
     return images

@@ -59,7 +59,7 @@ def _read(root: Path, listing: Path, hints: Hints) -> _Entries:
         return _table(root, listing, hints)
     lines = [line.strip() for line in io.StringIO(_text(listing), newline=None)]
     entries: _Entries = {}
-    missing = []
+    missing: list[Path] = []
     for line in filter(None, lines):
         labelled = re.fullmatch(r'(.+?)[\s,;]+"?(\d+)"?', line)
         path = root / (labelled[1] if labelled else line).strip('"').replace("\\", "/")
