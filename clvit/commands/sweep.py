@@ -58,6 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
             print(options.program(), shlex.join(job.arguments()))
         return 0
 
+    _fetch_weights([job for job in planned if not workdir.is_finished(job.workdir)])
     failed = []
     for number, job in enumerate(planned, start=1):
         is_finished = workdir.is_finished(job.workdir)
@@ -77,6 +78,19 @@ def run(arguments: argparse.Namespace) -> int:
         )
         log.error("%s", "\n".join(f"  {job.workdir}" for job in failed))
     return 1 if failed else 0
+
+
+def _fetch_weights(planned: list[Job]) -> None:
+    """Says at the start which checkpoints are missing. The runs that have theirs still go on."""
+    from clvit.config import loading
+    from clvit.models import pretrained
+
+    sources = [loading.load(job.config, job.overrides).config.model.weights for job in planned]
+    for source in filter(None, dict.fromkeys(sources)):
+        try:
+            pretrained.fetch(source)
+        except UserError as error:
+            log.warning("%d run(s) will fail. %s", sources.count(source), error)
 
 
 def _plan(arguments: argparse.Namespace) -> tuple[Path, list[Job]]:

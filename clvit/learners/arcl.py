@@ -16,10 +16,9 @@ from clvit.errors import UserError
 from clvit.inference.surveys import Survey
 from clvit.learners.base import Setup
 from clvit.learners.task_heads import SeqFT
-from clvit.models import classifier, vit
+from clvit.models import classifier
 from clvit.models.attention_maps import attention_maps
-from clvit.models.layers import Tokens
-from clvit.models.self_attention import Bias, Kernel
+from clvit.models.self_attention import QKV, Attend, Projection
 from clvit.training.phase import (
     BatchLoss,
     FlatParams,
@@ -39,15 +38,14 @@ class ARCL(SeqFT):
 
     def __init__(self, setup: Setup):
         super().__init__(setup)
-        if not isinstance(setup.model.encoder, vit.Encoder):
+        if not setup.model.qkv_kernels:
             raise UserError(
                 "method=arcl needs a pretrained ViT. Set model.weights, or use --config=arcl_cifar."
             )
         if (setup.model.image_size // setup.model.encoder.spec.patch_size) < 2:
             raise UserError("method=arcl needs more than one patch. Raise model.image_size.")
         self.options = setup.config.arcl
-        blocks = [f"encoder/block{layer}" for layer in range(setup.model.encoder.spec.depth - 1)]
-        self._kernels = [f"{block}/qkv_kernel" for block in (*blocks, "readout/block")]
+        self._kernels = setup.model.qkv_kernels
 
     def train_phase(self, task: Task) -> Phase:
         phase = super().train_phase(task)
@@ -80,10 +78,20 @@ class ARCL(SeqFT):
     def _probed_loss(self, params: PyTree, context: PyTree, batch: Batch) -> tuple[Scalar, Terms]:
         axis = self.options.axis or _AXES[self.options.reading]
 
-        def attention(layer: int, x: Tokens, kernel: Kernel, bias: Bias, **options: Any) -> Array:
+        def attention(layer: int, qkv: QKV, origin: Projection, attend: Attend | None) -> Array:
             probe, mask = context["probes"][self._kernels[layer]], context["masks"][layer]
-            return arcl_jax.retained_attention(
-                x, kernel, bias, probe.astype(x.dtype), mask, axis=axis, **options
+            if origin.inputs:  # Projecting here too keeps the rounding of the published runs.
+                x, heads, queries = origin.inputs[0], qkv.key.shape[2], origin.queries
+                options: dict[str, Any] = {"num_heads": heads, "queries": queries, "attend": attend}
+                mixed = arcl_jax.retained_attention(
+                    *origin.inputs, probe.astype(x.dtype), mask, axis=axis, **options
+                )
+                return mixed.reshape(qkv.query.shape)
+            # A prefix adapter's keys follow the tokens'. Like the class token's, they are masked.
+            prompts = jnp.zeros((*mask.shape[:-1], qkv.key.shape[1] - mask.shape[-1]))
+            mask = jnp.concatenate([mask, prompts], axis=-1)
+            return arcl_jax.paired_attention(
+                *qkv, origin.again(probe), mask, axis=axis, attend=attend
             )
 
         model = classifier.with_spec(self.setup.model, attention=attention).using(params)
@@ -119,6 +127,7 @@ class ARCL(SeqFT):
                 rule=options.threshold or None,
                 regions="attention" if options.regions == "constant" else options.regions,
                 per_head=options.per_head,
+                prefix_tokens=self.setup.model.prefix_tokens,
                 key=jax.random.key(seed),  # An image's own, so the device count changes nothing.
             )[0]
 

@@ -16,7 +16,7 @@ from clvit.learners import losses, slots
 from clvit.learners.base import Setup
 from clvit.learners.replay import Replay
 from clvit.learners.slots import Place
-from clvit.models import classifier, convit
+from clvit.models import classifier
 from clvit.models.classifier import Head, Logits
 from clvit.models.layers import ClassAttention, Features, Seeds, Tokens, keep_first
 from clvit.training.phase import Scalar, Stage, State, Terms, Update
@@ -138,7 +138,7 @@ class DyTox(Replay):
 
 
 def _check(setup: Setup) -> None:
-    if not isinstance(setup.model.encoder, convit.Encoder):
+    if not setup.model.family.task_tokens:
         raise UserError(
             f"method={setup.config.method} needs ConViT's class attention. Clear model.weights, "
             "or choose replay or hc2d, which also run on a pretrained ViT."

@@ -19,7 +19,7 @@ from clvit.data.transforms import Transform
 from clvit.errors import UserError
 from clvit.heads import HEADS
 from clvit.lifecycle.predictor import Backbone, Predictor
-from clvit.models import networks, to_transformers, vit
+from clvit.models import networks, to_transformers
 
 WEIGHTS, PROGRAM = "model.safetensors", "model.jaxexport"
 
@@ -41,7 +41,7 @@ def write(predictor: Predictor, out: Path) -> list[str]:
     documents: dict[str, Any] = {"classes.json": predictor.classes}
     if not about["is_linear"]:  # No other library's classifier could hold it.
         tensors = traverse_util.flatten_dict(backbone.params | {"served": head}, sep="/")
-    elif isinstance(spec := backbone.model.encoder.spec, vit.Spec):
+    elif to_transformers.fits(spec := backbone.model.encoder.spec):
         tensors = to_transformers.tensors(backbone.params, head, spec)
         documents["config.json"] = to_transformers.config(
             spec, network["image_size"], predictor.names
@@ -72,7 +72,7 @@ def read(path: Path) -> Predictor:
     if not about.get("is_linear", True):
         params = traverse_util.unflatten_dict(tensors, sep="/")
         head = params.pop("served")
-    elif isinstance(spec := model.encoder.spec, vit.Spec):
+    elif to_transformers.fits(spec := model.encoder.spec):
         params, head = to_transformers.read_back(tensors, spec, model.image_size, str(path))
     else:
         params = traverse_util.unflatten_dict(tensors, sep="/")

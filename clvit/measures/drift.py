@@ -42,4 +42,5 @@ class Drift:
 
     def _maps(self, params: PyTree, batch: Batch) -> Float[Array, "batch patches"]:
         attention = attention_maps(self.evaluator.model, params, batch["image"])
-        return arcl_jax.rollout(attention, order="released")[:, -1]
+        prefix = self.evaluator.model.prefix_tokens
+        return arcl_jax.rollout(attention, order="released", prefix_tokens=prefix)[:, -1]

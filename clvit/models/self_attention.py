@@ -27,12 +27,22 @@ class QKV(NamedTuple):
     value: Keys
 
 
-# Returns the part of a block's `QKV` that is linear in its kernel, for another kernel. No gradient
-# reaches the tokens through it.
-Reproject = Callable[[Array], QKV]
+class Projection(NamedTuple):
+    """Where a block's `QKV` came from.
+
+    Attributes:
+        again: Returns the part that is linear in the kernel, for another kernel. No gradient
+            reaches the tokens through it.
+        inputs: The tokens, kernel and bias, unless adapters or rotary positions acted too.
+        queries: How many leading tokens attend, or None for all.
+    """
+
+    again: Callable[[Array], QKV]
+    inputs: tuple[Tokens, Kernel, Bias] | None
+    queries: int | None
 
 
-def plain(layer: int, qkv: QKV, reproject: Reproject, attend: Attend | None) -> Queries:
+def plain(layer: int, qkv: QKV, origin: Projection, attend: Attend | None) -> Queries:
     """Softmax attention, or `attend` if there is one. Other routines need the other arguments."""
     if attend:
         return attend(*qkv)

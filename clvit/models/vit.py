@@ -5,7 +5,6 @@ The residual stream, the norms and the softmax are float32; `dtype` is that of t
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable
 
 import einops
@@ -137,13 +136,9 @@ class Block(nn.Module):
             return QKV(*map(self_attention.lengthened, qkv, (x.shape[1] for x in attending)))
 
         attend = self_attention.fused if spec.fused_attention and not self.class_only else None
-        if "kernel" in inspect.signature(spec.attention).parameters:  # It projects for itself.
-            assert not adapters and not spec.rope_theta and spec.prefix_tokens == 1
-            options = {"num_heads": spec.heads, "queries": queries, "attend": attend}
-            mixed = spec.attention(self.layer, normed, kernel, bias, **options)
-            mixed = mixed.reshape(attending.query.shape)
-        else:
-            mixed = spec.attention(self.layer, attending, reproject, attend)
+        inputs = None if adapters or spec.rope_theta else (normed, kernel, bias)
+        origin = self_attention.Projection(reproject, inputs, queries)
+        mixed = spec.attention(self.layer, attending, origin, attend)
 
         # The routine keeps its probabilities to itself. XLA drops these lines unless their results
         # are used, and then shares the projection with it.
