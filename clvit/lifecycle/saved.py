@@ -15,6 +15,7 @@ from clvit.config.loading import as_json, flatten
 from clvit.errors import UserError
 from clvit.heads import HEADS
 from clvit.heads.base import Head
+from clvit.lifecycle import recovery
 from clvit.models import networks
 from clvit.models.classifier import Classifier
 
