@@ -122,7 +122,7 @@ def _train(plan: Plan, workdir: Path, advice: str) -> dict[str, Any]:
         seconds = config.checkpoint_seconds
         loop = Loop(stages, setup.engine(), checkpoints, seconds, record, log_scalar)
         state = loop.run(state, advice)
-    outcome = results.collect(config, tasks, record, state)
+    outcome = results.collect(config, tasks, record, state, setup.model.weights)
     learned = ledger.with_images(state, plan.dataset.train)
     about = saved.about_run(config, setup.model, plan.dataset.class_names, setup.task_sizes)
     checkpoints.save(record, learned, model=about)

@@ -22,9 +22,9 @@ from clvit.training.phase import State
 
 
 def collect(
-    config: ConfigDict, tasks: Sequence[Task], record: Record, state: State
+    config: ConfigDict, tasks: Sequence[Task], record: Record, state: State, weights: str
 ) -> dict[str, Any]:
-    """Sums up a finished run."""
+    """Sums up a finished run. `weights` names the Hub revision that it began from, if any."""
     test_counts = [len(task.test) for task in tasks]
     by_head = {
         head: accuracies([scores[head]["correct"] for scores in record.scores], test_counts)
@@ -46,6 +46,7 @@ def collect(
         "diagnosis": {name: row.tolist() for name, row in state.get("diagnosis", {}).items()},
         "phase_means": _phase_means(record.losses),
         **record.origin,
+        "weights": weights,
         "first_step": record.first_step or {"loss": None, "grad_norm": None},
         "parameters": int(parameter_overview.count_parameters(state["params"])),
         "params_sha256": params_sha256(state["params"]),

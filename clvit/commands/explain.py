@@ -17,7 +17,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Writes the pictures, and prints each one's path."""
-    from clvit import files
     from clvit.lifecycle import explanations, serving
 
     serving.require_paths(arguments.paths)
@@ -26,7 +25,5 @@ def run(arguments: argparse.Namespace) -> None:
     for path, embedding in serving.embeddings(predictor, arguments.paths):
         if path.name.endswith(explanations.ENDING):  # --out may be among the paths.
             continue
-        target = arguments.out / explanations.file_name(path, taken)
-        with files.writing_to(arguments.out):
-            target.write_bytes(explanations.draw(predictor, path, embedding))
-        print(target)
+        picture = explanations.draw(predictor, path, embedding)
+        print(explanations.write(picture, path, arguments.out, taken))

@@ -9,12 +9,14 @@ import jax
 import numpy as np
 from jaxtyping import Float, PyTree
 
+from clvit import files
 from clvit.lifecycle.predictor import Predictor
 from clvit.models.classifier import Classifier, PixelBatch
 from clvit.models.layers import ClassAttention
 from clvit.reports import pictures, style
 
 ENDING = ".attention.png"
+_SIGNATURE = b"tEXtSoftware\0clvit"  # The PNG chunk that `draw` asks for.
 
 
 def draw(predictor: Predictor, path: Path, embedding: Float[np.ndarray, " width"]) -> bytes:
@@ -36,17 +38,26 @@ def draw(predictor: Predictor, path: Path, embedding: Float[np.ndarray, " width"
         right.set_title(style.wrapped(f"{name}: {probability:.0%}"))
         for axes in (left, right):
             pictures.bare(axes)
-        figure.savefig(png := io.BytesIO(), format="png")
+        figure.savefig(png := io.BytesIO(), format="png", metadata={"Software": "clvit"})
     return png.getvalue()
 
 
-def file_name(path: Path, taken: set[str]) -> str:
-    """Names the picture of `path`, unlike any in `taken`, and adds it to them."""
-    stem = path.stem.encode(errors="replace")[:200].decode(errors="ignore")
+def write(picture: bytes, image: Path, out: Path, taken: set[str]) -> Path:
+    """Writes the `picture` of `image` into `out`, and returns its path.
+
+    Its name is not in `taken`, to which it is added. It replaces only an earlier picture of ours.
+    """
+    stem = image.stem.encode(errors="replace")[:200].decode(errors="ignore")
     names = (f"{stem}{f'-{k}' if k > 1 else ''}{ENDING}" for k in itertools.count(1))
-    name = next(name for name in names if name.casefold() not in taken)
+    with files.writing_to(out):
+        name = next(name for name in names if name.casefold() not in taken and _is_free(out / name))
+        files.write_bytes(out / name, picture)
     taken.add(name.casefold())
-    return name
+    return out / name
+
+
+def _is_free(path: Path) -> bool:
+    return not path.exists() or _SIGNATURE in (files.read_if_there(path) or b"")
 
 
 @functools.partial(jax.jit, static_argnums=0)

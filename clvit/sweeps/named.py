@@ -1,4 +1,4 @@
-"""Every named sweep. Most come at full scale and as NAME:cpu, and the papers' as NAME:quick too."""
+"""Every named sweep. Most also come as NAME:cpu, and the papers' as NAME:quick."""
 
 from clvit.sweeps import hc2d_readings, papers, recommended
 

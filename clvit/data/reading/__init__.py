@@ -63,7 +63,7 @@ def refuse_among_classes(target: Path, source: Source) -> None:
     """Raises if a new folder at `target` would be read as a class, or as a part of one."""
     places = (place for own in source.train.classes.values() for place in own)
     for parent in {place.parent for place in places if not isinstance(place, ImageRef)}:
-        if target.resolve().is_relative_to(parent.resolve()):
+        if files.resolved(target).is_relative_to(files.resolved(parent)):
             raise UserError(f"{target} would pass for a class of {parent}. Keep it outside.")
 
 
