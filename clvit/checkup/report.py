@@ -1,0 +1,91 @@
+"""What a check found, as the JSON that a user attaches and as the text that they read."""
+
+import math
+import resource
+import sys
+from typing import Any
+
+import jax
+
+from clvit.checkup.comparisons import Comparison
+from clvit.checkup.timing import Projection
+from clvit.data.workers import AUTO
+from clvit.training.progress import duration
+
+_WAITING_SHARE = 0.15  # Below this share of the steps' time, waiting is lost in the noise.
+
+
+def of_timing(projection: Projection, workers: int, cores: int) -> dict[str, Any]:
+    """Returns the JSON's entries on time and memory."""
+    memory = jax.local_devices()[0].memory_stats() or {}
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    steps = [phase["device_bytes"] or 0 for phase in projection.phases.values()]
+    return {
+        "projected_seconds": sum(projection.seconds.values()),
+        "projection_is_whole": projection.is_whole,
+        "seconds": projection.seconds,
+        "phases": projection.phases,
+        **bottleneck(projection, workers, cores, jax.default_backend() == "cpu"),
+        "peak_bytes": {
+            "compiled_step": max(steps, default=0) or None,
+            "device": memory.get("peak_bytes_in_use"),
+            "device_limit": memory.get("bytes_limit"),
+            "host": peak if sys.platform == "darwin" else peak * 1024,
+        },
+    }
+
+
+def bottleneck(projection: Projection, workers: int, cores: int, is_cpu: bool) -> dict[str, str]:
+    """Says whether "input" or "compute" limits the run, and what to change."""
+    phases = projection.phases.values()
+
+    def total(name: str) -> float:
+        return sum(phase["steps"] * phase[name] for phase in phases)
+
+    step, compute, making = map(total, ("step_seconds", "compute_seconds", "input_seconds"))
+    # A step can also be slow for other reasons, such as a busy machine.
+    if not phases or min(step - compute, making) <= _WAITING_SHARE * step:
+        advice = (
+            "An accelerator would help most."
+            if is_cpu
+            else "More devices would help. So may fewer micro_batches, and remat=false."
+        )
+        return {"bottleneck": "compute", "advice": advice}
+    needed = math.ceil(2 * making / compute)
+    if needed >= cores:
+        advice = f"Keeping up takes about {needed + 1} cores, and this process has {cores}."
+    elif workers == AUTO or workers >= needed:
+        advice = "There are enough workers. Put the images on a local disk, or raise data.cache_mb."
+    else:
+        advice = f"Add --config.data.workers={needed}, or {AUTO} to have it chosen for each phase."
+    waiting = f"The devices wait for {1 - compute / step:.0%} of the steps' time."
+    return {"bottleneck": "input", "advice": f"{waiting} {advice}"}
+
+
+def comparison_line(one: Comparison) -> str:
+    """Returns a line of the table."""
+    verdict = "ok" if one.passed else "FAILED"
+    if one.error is None:
+        return f"{verdict:<7}{one.name:<42}{one.note.partition(chr(10))[0]}"
+    return f"{verdict:<7}{one.name:<42}error {one.error:.1e}, at most {one.tolerance:g}"
+
+
+def timing_text(found: dict[str, Any]) -> str:
+    """Puts what `of_timing` returns into words."""
+    lines = [f"{'':<14}{'In all':>14}{'Steps':>11}{'A step':>12}{'Compute':>12}{'Input':>12}"]
+    for name, seconds in found["seconds"].items():
+        lines.append(f"{name:<14}{duration(seconds):>14}")
+        if phase := found["phases"].get(name):
+            times = (phase[f"{part}_seconds"] for part in ("step", "compute", "input"))
+            lines[-1] += f"{phase['steps']:>11,}" + "".join(f"{1e3 * t:>9,.1f} ms" for t in times)
+    places = {"compiled_step": "for the largest step", "device": "on a device"}
+    places |= {"device_limit": "available there", "host": "on the host"}
+    peaks = found["peak_bytes"]
+    memory = (
+        f"{peaks[name] / 1e9:.2f} GB {place}" for name, place in places.items() if peaks[name]
+    )
+    lines += ["", f"Peak memory: {', '.join(memory)}."]
+    lines.append(f"Projected time: {duration(found['projected_seconds'])}.")
+    if not found["projection_is_whole"]:
+        lines[-1] += " That is rough: the check ran out of time before it had seen every stage."
+    return "\n".join([*lines, f"The bottleneck is {found['bottleneck']}. {found['advice']}"])
