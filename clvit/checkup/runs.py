@@ -13,8 +13,8 @@ from clvit.config.checks import check
 from clvit.data import tasks as splits
 from clvit.data.examples import Dataset
 from clvit.data.tasks import Task
-from clvit.models import classifier
 from clvit.plan import make_plan
+from clvit.scoring import Scorer
 from clvit.training.engine import Engine
 from clvit.training.phase import Stage, State
 
@@ -55,9 +55,9 @@ def open_run(config: ConfigDict) -> Run:
         plan.dataset,
         setup.task_sizes,
         plan.stages,
-        lambda: {"params": classifier.initial_params(setup.model, config.seed, plan.pretrained)},
+        lambda: {"params": plan.initial_params()},
         setup.engine(),
-        setup.evaluator.score,
+        Scorer(setup).score,
         setup.is_frozen,
     )
 

@@ -12,6 +12,7 @@ from types import ModuleType
 
 from clvit import files
 from clvit.commands import (
+    check,
     classes,
     evaluate,
     explain,
@@ -37,6 +38,7 @@ _COMMANDS = {
     "export": export,
     "sweep": sweep,
     "report": report,
+    "check": check,
 }
 
 
@@ -44,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status: 2 for a user's mistake, 128 + N for signal N."""
     try:
         command, arguments = _parse(list(sys.argv[1:] if argv is None else argv))
-        process.configure()
+        process.configure(trains=command in (train, learn, sweep, check))
         status = command.run(arguments) or 0
         sys.stdout.flush()  # At exit, a failure would be past our reach.
         return status

@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 
 from clvit import __version__
-from clvit.commands import hosts, options
+from clvit.commands import accelerators, hosts, options
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
         log.info("Prepared. This config now runs without a network.")
         return
     hosts.join(arguments)
+    accelerators.warn_if_unused()
     advice = ""
     if not loaded.variant and "cpu" in loaded.variants and jax.default_backend() == "cpu":
         advice = (

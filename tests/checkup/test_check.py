@@ -1,6 +1,5 @@
 """`clvit check` passes on sound devices, fails on faulty ones, and adds up the right times."""
 
-import argparse
 import dataclasses
 import json
 
@@ -8,17 +7,15 @@ import jax
 import optax
 import pytest
 
+from clvit import commands
 from clvit.checkup import comparisons, report, runs, timing
-from clvit.commands import check, options
-from clvit.errors import UserError
 from clvit.training import devices
 from clvit.training.phase import Gradients
 from tests.helpers import TINY, tiny_config
 
 
 def run_check(out, *flags):
-    check.add_arguments(parser := argparse.ArgumentParser())
-    status = check.run(options.parse(parser, [f"--config={TINY}", f"--out={out}", *flags]))
+    status = commands.main(["check", f"--config={TINY}", f"--out={out}", *flags])
     return status, json.loads(out.read_text())
 
 
@@ -80,11 +77,10 @@ def test_a_drivers_refusal_is_a_failed_comparison():
     assert (result.passed, result.error) == (False, None) and "No kernel image" in result.note
 
 
-def test_another_file_is_not_overwritten(tmp_path):
+def test_another_file_is_not_overwritten(tmp_path, capsys):
     (notes := tmp_path / "notes.json").write_text("{}")
-    with pytest.raises(UserError, match="Choose another --out"):
-        run_check(notes)
-    assert notes.read_text() == "{}"
+    assert run_check(notes) == (2, {})
+    assert "Choose another --out" in capsys.readouterr().err
 
 
 PACE = timing.Pace(1.0, 1.0, 0.1, start_seconds=0.0, device_bytes=None)
