@@ -34,6 +34,8 @@ def get_config(variant: str = "") -> ConfigDict:
         label_smoothing=0,
         repeats=1,
     )
+    if not variant:
+        config.data.workers, config.augment.on_device = -1, True
     if variant:
         config.update(batch_size=50, checkpoint_seconds=120)
         config.data.update(train_per_class=100, test_per_class=30)

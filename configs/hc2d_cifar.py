@@ -20,6 +20,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.method = "dytox_hc2d"
     config.data.order = "dytox"
     if not variant:
+        config.data.workers = -1
         config.memory.shards = 2  # The paper's "distributed" memory.
         return config
     config.batch_size = 64

@@ -15,6 +15,7 @@ VARIANTS = ("cpu",)
 
 def get_config(variant: str = "") -> ConfigDict:
     config = load_config(f"arcl_cifar:{variant}")
+    config.data.workers, config.augment.on_device = 0, False
     config.update(method="seq_ft", head="discriminant")
     config.heads.update(carry=True, fit_shrinkage=True)
     config.average.floor = 0.25

@@ -78,6 +78,7 @@ _RULES = {
         "LOW:HIGH, such as 0:4095",
     ),
     "pixels.background": _one_of(images.BACKGROUNDS),
+    "data.workers": _Rule(lambda value: value >= -1, "0 or more, or -1 to have it chosen"),
     "augment.crop": _one_of(["padded", "resized"]),
     "augment.policy": _one_of(["none", "randaugment", *POLICIES]),
     "augment.magnitude": _Rule(lambda value: 0 <= value <= 10, "from 0 to 10"),

@@ -51,6 +51,7 @@ def default_config() -> ConfigDict:
                 "magnitude": 9.0,
                 "eval_crop": 1.0,
                 "eval_stretch": False,
+                "on_device": False,
             },
             "model": {
                 "weights": "",

@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
+from clvit.config import load_config
 from clvit.data import streams
 from clvit.data.examples import Examples
 from clvit.data.streams import Pool
@@ -56,3 +57,9 @@ def test_a_phase_trains_the_same_either_way(policy, mixup, is_sent_small):
     )
     assert ("crop_shape" in device.feed(0)) == is_sent_small
     assert device.read_metrics() == pytest.approx(host.read_metrics(), rel=1e-2)
+
+
+def test_only_arcl_cifar_at_the_papers_scale_opts_in():
+    assert Transform(224, **load_config("arcl_cifar").augment).sends_crops
+    for name in ("arcl_cifar:cpu", "arcl_imagenet_r", "arcl_domainnet", "recommended"):
+        assert not load_config(name).augment.on_device
