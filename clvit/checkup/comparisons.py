@@ -141,10 +141,11 @@ def _compare_step(
 
     # Adam's first update is the gradient's sign, which rounding decides wherever that is near 0.
     # So the CPU's optimiser is given the devices' gradients.
-    before, optimizer = split_params(state["params"], phase.trains)[0], phase.optimizer(_RATE)
+    before = split_params(state["params"], phase.trains)[0]
 
     @_plainly_compiled
     def update(params: FlatParams, grads: FlatParams, extra_args: PyTree) -> optax.Updates:
+        optimizer = phase.optimizer(jax.numpy.asarray(_RATE))
         return optimizer.update(grads, optimizer.init(params), params, **extra_args)[0]
 
     with _host():

@@ -47,7 +47,8 @@ def _two_tasks(like: ConfigDict, precision: str) -> ConfigDict:
 def _write_vit(folder: Path) -> None:
     """Writes a checkpoint as transformers' `ViTModel` would."""
     rng, width = np.random.default_rng(0), _VIT_WIDTH
-    layers = {"embeddings.patch_embeddings.projection": (width, 3, _VIT_PATCH, _VIT_PATCH)}
+    layers: dict[str, tuple[int, ...]] = {}
+    layers["embeddings.patch_embeddings.projection"] = (width, 3, _VIT_PATCH, _VIT_PATCH)
     norms = ["layernorm"]
     for block in (f"encoder.layer.{index}" for index in range(_VIT_DEPTH)):
         attention = [f"attention.attention.{name}" for name in ("query", "key", "value")]

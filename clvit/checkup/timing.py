@@ -87,7 +87,8 @@ def project(config: ConfigDict, limit_seconds: float) -> Projection:
         runs.save(state)
         saving, compiling = clock() - start, clock.compiling()
 
-    seconds, steps = collections.Counter[str](), collections.Counter[str]()
+    seconds: dict[str, float] = collections.defaultdict(float)
+    steps = collections.Counter[str]()
     paces = {name: pace for task in costs for name, pace in task.paces.items()}
     scored = 0
     for task, phases in zip(run.tasks, in_full, strict=True):
@@ -100,7 +101,7 @@ def project(config: ConfigDict, limit_seconds: float) -> Projection:
         scored = len(task.test) + (0 if run.scores_once else scored)
         seconds["other stages"] += own.other_stages
         seconds["evaluation"] += own.each_test_image * scored
-    timed_saves = seconds.total() / max(config.checkpoint_seconds, saving)
+    timed_saves = sum(seconds.values()) / max(config.checkpoint_seconds, saving)
     parts = {"saving": saving * (len(run.tasks) + timed_saves), "loading": loading}
     return Projection(
         {**seconds, **parts, "compiling": compiling},

@@ -30,7 +30,8 @@ def join(arguments: argparse.Namespace) -> None:
     jax.distributed.initialize(**settings)
     # Only process 0 writes compiled programs, and JAX needs all to read the same ones. Our
     # folder may be each host's own.
-    is_ours = jax.config.jax_compilation_cache_dir == str(process.compiled_programs())
+    folder = jax.config.jax_compilation_cache_dir  # type: ignore[attr-defined]
+    is_ours = folder == str(process.compiled_programs())
     if is_ours and jax.process_count() > 1:
         jax.config.update("jax_enable_compilation_cache", False)
     if jax.process_index():
