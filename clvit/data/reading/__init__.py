@@ -9,6 +9,7 @@ import logging
 from collections.abc import Collection
 from pathlib import Path
 
+from clvit import files
 from clvit.data import archives, names, scans
 from clvit.data.hints import Hints
 from clvit.data.labelled import Classes, ImageRef, Source, Split
