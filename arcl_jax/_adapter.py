@@ -158,7 +158,8 @@ def _find_layers(runs: Sequence[Run], params: PyTree) -> tuple[Run, dict[str, _S
 
 def _trace(run: Run, params: PyTree) -> dict[str, _Shapes]:
     """Returns the self-attention layers in the order in which they first run."""
-    whole_shapes, found = {}, {}
+    whole_shapes: dict[Any, Any] = {}
+    found: dict[Any, Any] = {}
 
     def lend(name: str, sample: Array) -> Array:
         whole_shapes[name] = sample.shape

@@ -45,7 +45,7 @@ def paired_value_and_grad(
         leaves, structure = jax.tree.flatten(grads)
         masked = [leaf[1] if own else None for leaf, own in zip(leaves, differs, strict=True)]
         value, plain = jax.tree.map(lambda lanes: lanes[0], (values, grads))
-        return value, plain, structure.unflatten(masked)
+        return value, plain, jax.tree.unflatten(structure, masked)
 
     return paired
 

@@ -78,7 +78,8 @@ def _split(
     function: Callable[[Any], Any], model: nnx.Module, where: Where, wrt: Any
 ) -> tuple[PyTree, list[_adapter.Run]]:
     """Returns what is differentiated, and the ways to run `function` on a copy of the model."""
-    graph, params, rest = nnx.split(model, wrt, ...)
+    parts: Any = nnx.split(model, wrt, ...)
+    graph, params, rest = parts
 
     def run(kind: type, params: PyTree, lend: Lend, hook: Hook) -> tuple[Any, PyTree]:
         twin = nnx.merge(graph, params, rest, copy=True)

@@ -37,12 +37,10 @@ def main() -> None:
         + [copies.fingerprint(copy_of(examples.read(i))) for i in range(made)]
     )
     start = time.process_time()
-    family = copies.families(prints)
+    group = copies.groups(prints)
     print(f"Searched {len(prints):,} images in {time.process_time() - start:.0f} CPU seconds.")
-    print(f"Found {np.mean(family[count:] == family[:made]):.1%} of the {made:,} copies.")
-    print(
-        f"{count - len(set(family[:count])):,} of the set's own {count:,} were joined to another."
-    )
+    print(f"Found {np.mean(group[count:] == group[:made]):.1%} of the {made:,} copies.")
+    print(f"{count - len(set(group[:count])):,} of the set's own {count:,} were joined to another.")
 
 
 if __name__ == "__main__":

@@ -4,7 +4,9 @@
     python main.py --config=configs/arcl_cifar.py:cpu    # DINOv2-S at 84, on a subset
     python main.py --config=configs/arcl_cifar.py:quick  # that model on 40 classes in 5 tasks
 
-The recipe is that of the released code. docs/results.md has the measured times and scores.
+The recipe is that of the released code, and at the paper's scale so is the checkpoint. The variants
+take another, so their scores do not compare with the paper's.
+docs/results.md has the measured times and scores.
 """
 
 from ml_collections import ConfigDict
@@ -17,8 +19,7 @@ VARIANTS = ("cpu", "quick")
 def get_config(variant: str = "") -> ConfigDict:
     config = default_config()
     config.update(seed=2025, method="arcl", head="refined", batch_size=100)
-    # The authors' checkpoint is timm/vit_base_patch16_224.augreg_in21k; see docs/arcl.md.
-    config.model.update(weights="google/vit-base-patch16-224-in21k", image_size=224)
+    config.model.update(weights="timm/vit_base_patch16_224.augreg_in21k", image_size=224)
     config.model.update(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))  # If none is stated.
     config.augment.update(crop="resized", flip=False, policy="autoaugment_cifar")
     config.train.update(
@@ -36,7 +37,7 @@ def get_config(variant: str = "") -> ConfigDict:
     )
     if not variant:
         config.data.workers, config.augment.on_device = -1, True
-    if variant:
+    else:
         config.update(batch_size=50, checkpoint_seconds=120)
         config.data.update(train_per_class=100, test_per_class=30)
         config.model.update(weights="facebook/dinov2-small", image_size=84)

@@ -19,7 +19,12 @@ def get_config(variant: str = "") -> ConfigDict:
     config = default_config()  # The defaults are most of DyTox's recipe.
     config.method = "dytox_hc2d"
     config.data.order = "dytox"
+    # How these were chosen is in docs/hc2d.md. Phase I takes a quarter of the task's epochs, at the
+    # task's rate, and Phase II is the task's own training.
+    config.hc2d.update(placement="during", base_loss="whole", lambda_unit="gradient")
+    config.hc2d.update(lambda_ind=0.01, lambda_pos=0.01, lambda_neg=0.01)
     if not variant:
+        config.hc2d.separate.update(epochs=125, learning_rate=config.train.learning_rate)
         config.data.workers = -1
         config.memory.shards = 2  # The paper's "distributed" memory.
         return config
@@ -38,8 +43,8 @@ def get_config(variant: str = "") -> ConfigDict:
         repeats=1,
     )
     config.hc2d.views = 1
-    for phase in (config.hc2d.separate, config.hc2d.consolidate):
-        phase.update(epochs=6, learning_rate=2e-3)  # Tuned on `quick`: see docs/reproductions.md.
+    config.hc2d.separate.update(epochs=3, learning_rate=config.train.learning_rate)
+    config.hc2d.consolidate.update(epochs=6, learning_rate=2e-3)  # For the other placements.
     config.balance.update(epochs=10, learning_rate=5e-4, schedule="cosine", views=4)
     if variant == "quick":
         config.data.train_per_class = 150

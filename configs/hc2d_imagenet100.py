@@ -28,5 +28,6 @@ def get_config(variant: str = "") -> ConfigDict:
     config.batch_size = 512
     config.memory.shards = 4
     config.train.learning_rate, config.balance.learning_rate = 5e-4, 5e-5
+    config.hc2d.separate.learning_rate = config.train.learning_rate
     config.model.update(image_size=224, patch_size=16)
     return config

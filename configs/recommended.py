@@ -4,29 +4,47 @@
     python main.py --config=configs/recommended.py:cpu            # CIFAR-100, as arcl_cifar:cpu
 
 With --config.method=frozen it is the frozen control under the same head. See docs/recommended.md.
+The other recipes of `learn` are this one with a few changes.
 """
 
 from ml_collections import ConfigDict
 
-from clvit.config import load_config
+from clvit.config import default_config
 
 VARIANTS = ("cpu",)
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    config = load_config(f"arcl_cifar:{variant}")
-    config.data.workers, config.augment.on_device = 0, False
-    config.update(method="seq_ft", head="discriminant")
+    config = default_config()
+    config.update(method="seq_ft", head="discriminant", batch_size=16, checkpoint_seconds=120)
+    config.micro_batches = 4  # On a CPU a whole batch at once takes 6 GB.
+    config.model.update(weights="facebook/dinov2-small", image_size=224)
+    config.model.update(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))  # If none is stated.
+    config.augment.update(crop="resized", policy="none")
+    config.pixels.update(colour_profiles=True, background="contrast")
     config.heads.update(carry=True, fit_shrinkage=True)
     config.average.floor = 0.25
-    config.train.update(head_start="discriminant", temperature=16, head_rate_factor=20)
-    config.train.update(learning_rate=5e-5, schedule="cosine", weight_decay=0)
+    config.train.update(
+        parameters="qkv",
+        epochs=3,
+        optimizer="adam",
+        learning_rate=1e-5,
+        head_rate_factor=20,
+        head_start="discriminant",
+        schedule="cosine",
+        warmup_epochs=0,
+        weight_decay=0,
+        temperature=16,
+        label_smoothing=0,
+        repeats=1,
+    )
     if variant == "cpu":
-        return config
-    config.update(seed=0, batch_size=16, checkpoint_seconds=120)
-    config.micro_batches = 4  # On a CPU a whole batch at once takes 6 GB.
-    config.model.weights = "facebook/dinov2-small"
-    config.pixels.update(colour_profiles=True, background="contrast")
-    config.augment.update(flip=True, policy="none")
-    config.train.update(epochs=3, learning_rate=1e-5)
+        config.update(seed=2025, batch_size=50, micro_batches=1)
+        config.data.update(train_per_class=100, test_per_class=30)
+        config.pixels = default_config().pixels  # As in arcl_cifar, whose protocol this is.
+        config.model.image_size = 84
+        config.augment.update(crop="padded", padding=8)
+        config.train.learning_rate = 5e-5
+        config.frozen.views = config.hc2d.views = config.balance.views = 1
+        config.hc2d.separate.epochs = config.hc2d.consolidate.epochs = config.balance.epochs = 3
     return config

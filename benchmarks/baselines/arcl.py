@@ -43,7 +43,9 @@ class Step(base.Baseline):
     def update(self) -> None:
         clip, ratios = self.config["arcl.clip"], {}
         for path, mask in zip([*self._kept], self.context["masks"], strict=True):
-            ratio = _masked_gradient(self._kept.pop(path), mask) / self.trained[path].grad
+            plain = self.trained[path].grad
+            assert plain is not None
+            ratio = _masked_gradient(self._kept.pop(path), mask) / plain
             ratios[path] = ratio.nan_to_num_(1).clamp_(-clip, clip)
         before = {path: self.trained[path].clone() for path in ratios}
         self.optimizer.step()

@@ -4,8 +4,8 @@ import argparse
 import logging
 from pathlib import Path
 
-from clvit import __version__
 from clvit.commands import accelerators, hosts, options
+from clvit.version import __version__
 
 log = logging.getLogger(__name__)
 

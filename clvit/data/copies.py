@@ -42,7 +42,7 @@ def fingerprint(pixels: Pixels) -> Float[np.ndarray, " width"]:
 def pairs(prints: Fingerprints) -> Pairs:
     """Returns the places of images that are copies, the lower first, in O(n log n) time.
 
-    Not every pair of a large family is there, but enough of them to join it.
+    Not every pair of a large group is there, but enough of them to join it.
     """
     detailed = np.flatnonzero(_size(_products(prints)) > _LEAST_DETAIL)
     found = detailed[_candidates(_keys(prints[detailed]))]
@@ -50,12 +50,12 @@ def pairs(prints: Fingerprints) -> Pairs:
     return found[np.concatenate([_match(prints[own[:, 0]], prints[own[:, 1]]) for own in pieces])]
 
 
-def families(prints: Fingerprints) -> Int[np.ndarray, " images"]:
+def groups(prints: Fingerprints) -> Int[np.ndarray, " images"]:
     """Returns, for each image, the first place among it, its copies and their copies."""
     first, second = pairs(prints).T
     links = sparse.coo_array((np.ones(len(first)), (first, second)), (len(prints), len(prints)))
-    _, family = sparse.csgraph.connected_components(links, directed=False)
-    return np.unique(family, return_index=True)[1][family]
+    _, group = sparse.csgraph.connected_components(links, directed=False)
+    return np.unique(group, return_index=True)[1][group]
 
 
 def _ways(square: np.ndarray) -> list[np.ndarray]:

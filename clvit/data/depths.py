@@ -89,7 +89,7 @@ def of_pillow(image: Image.Image, stream: IO[bytes] | None = None) -> Deep | Non
     # A PGM states its greatest value. Pillow tells it only to the decoder, which makes it 65535.
     tiles = getattr(image, "tile", ())
     top = next((tile.args[-1] for tile in tiles if tile.codec_name.startswith("ppm")), 65535)
-    values = np.atleast_3d(image)
+    values = np.atleast_3d(np.asarray(image))
     if top == 65535:
         return Deep(values)
     return Deep(np.rint(values * np.float32(top / 65535)).astype(np.int32), top)

@@ -114,7 +114,7 @@ def evident(extent: Extent, is_whole_set: bool) -> str | None:
 
     A set that all but reaches 1023 has 10 bits. One such image might be a dark one of 12.
     """
-    least_highs = {255: 230 if extent.is_uint16 else 16, 65535: 16384}
+    least_highs: dict[int, float] = {255: 230 if extent.is_uint16 else 16, 65535: 16384}
     if extent.is_float:
         least_highs = {1: 0} | least_highs
     if is_whole_set:

@@ -19,7 +19,7 @@ from clvit.heads.statistics import Features, Labels
 from clvit.inference.evaluator import Evaluator
 from clvit.inference.surveys import Survey
 from clvit.lifecycle import ledger
-from clvit.lifecycle.families import Families
+from clvit.lifecycle.copy_groups import CopyGroups
 from clvit.lifecycle.predictor import predictor_of
 from clvit.lifecycle.saved import Trained
 from clvit.lifecycle.scores import Scores
@@ -32,27 +32,27 @@ _PROBES_IN_ALL, _PROBES_PER_CLASS = 4096, (4, 200)
 
 
 def with_probes(
-    state: Arrays, embeddings: Features, labels: Labels, digests: np.ndarray, families: Families
+    state: Arrays, embeddings: Features, labels: Labels, digests: np.ndarray, groups: CopyGroups
 ) -> Arrays:
-    """Adds probes. A class that has too many keeps the families of lowest digest, a fair sample."""
+    """Adds probes. A class that has too many keeps the groups of lowest digest, a fair sample."""
     new = {"embeddings": embeddings, "labels": labels, "digests": digests}
     new["is_carried"] = np.zeros(len(labels), bool)
     before = state.get("probes", {name: rows[:0] for name, rows in new.items()})
     joined = {name: np.concatenate([before[name], new[name]]) for name in new}
     order = np.lexsort(
-        [*joined["digests"].T, *families.heads_of(joined["digests"]).T, joined["labels"]]
+        [*joined["digests"].T, *groups.keys_of(joined["digests"]).T, joined["labels"]]
     )
     quota = np.clip(_PROBES_IN_ALL // len(np.unique(joined["labels"])), *_PROBES_PER_CLASS)
     kept = order[rank_in_class(joined["labels"][order]) < quota]
     return state | {"probes": {name: rows[kept] for name, rows in joined.items()}}
 
 
-def probing(head: Head, evaluator: Evaluator, examples: Examples, families: Families) -> Survey:
+def probing(head: Head, evaluator: Evaluator, examples: Examples, groups: CopyGroups) -> Survey:
     """Returns the stage that makes probes of `examples`."""
 
     def keep(state: Arrays, embeddings: Features) -> Arrays:
         digests = ledger.digests_of(examples)
-        return with_probes(state, head.inputs(embeddings), examples.labels, digests, families)
+        return with_probes(state, head.inputs(embeddings), examples.labels, digests, groups)
 
     return Survey("probes", evaluator, examples, evaluator.embed, keep)
 
@@ -79,10 +79,10 @@ def calibrated(model: Trained) -> tuple[Trained, Scores | None]:
     """Refits a closed-form head and the temperature. Returns the probes' scores too, if any."""
     head, plain = model.head(), dataclasses.replace(model, temperature=1.0)
     kept = model.state.get("statistics", {}).get(head.name, {})
-    families = Families.of(model.state.get("learned", {}))
-    probes = _without_copies_elsewhere(model.state.get("probes", {}), families)
+    groups = CopyGroups.of(model.state.get("learned", {}))
+    probes = _without_copies_elsewhere(model.state.get("probes", {}), groups)
     if head.is_closed_form:
-        probes, folds = _in_folds(probes, kept, families)
+        probes, folds = _in_folds(probes, kept, groups)
         inputs, labels = probes["embeddings"], probes["labels"]
         fitted, logits = head.cross_validate(kept, inputs, labels, folds)
         plain = dataclasses.replace(plain, state=model.state | {"heads": {head.name: fitted}})
@@ -130,23 +130,23 @@ def temperature(logits: _Logits, truth: Labels) -> float:
     return float(scale * np.exp(optimize.minimize_scalar(loss, bounds=(-9, 4)).x))
 
 
-def _without_copies_elsewhere(probes: Arrays, families: Families) -> Arrays:
+def _without_copies_elsewhere(probes: Arrays, groups: CopyGroups) -> Arrays:
     """Leaves out each probe that has a near-copy which is no probe, and so stays in the model."""
-    if not probes or not (is_whole := families.are_whole(probes["digests"])).any():
+    if not probes or not (is_whole := groups.are_whole(probes["digests"])).any():
         return {}
     return _chosen(probes, is_whole)
 
 
 def _in_folds(
-    probes: Arrays, kept: Kept, families: Families
+    probes: Arrays, kept: Kept, groups: CopyGroups
 ) -> tuple[Arrays, list[Bool[np.ndarray, " examples"]]]:
-    """Deals each class's families to the folds in turn, but for those that would empty a class."""
+    """Deals each class's groups to the folds in turn, but for those that would empty a class."""
     if not probes:
         none = {"embeddings": kept["means"][:0], "labels": kept["counts"][:0]}
         return none | {"is_carried": np.zeros(0, bool)}, []
-    labels, firsts = probes["labels"], families.firsts(probes["digests"])
-    leaders, family = np.unique(firsts, return_inverse=True)
-    fold_of = ((rank_in_class(labels[leaders]) + labels[leaders]) % _FOLDS)[family]
+    labels, firsts = probes["labels"], groups.firsts(probes["digests"])
+    leaders, group = np.unique(firsts, return_inverse=True)
+    fold_of = ((rank_in_class(labels[leaders]) + labels[leaders]) % _FOLDS)[group]
     cells = labels * _FOLDS + fold_of
     can_leave = np.bincount(cells)[cells] < kept["counts"][labels]
     fold_of = fold_of[can_leave]

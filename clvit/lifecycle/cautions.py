@@ -78,7 +78,7 @@ def of_scored_copies(model: Trained, prints: Sequence[np.ndarray]) -> None:
     """Counts the images to score, given by their fingerprints, that are copies of learned ones."""
     if (earlier := model.state["learned"].get("fingerprints")) is None:
         return
-    firsts = copies.families(np.vstack([earlier, *prints]))[len(earlier) :]
+    firsts = copies.groups(np.vstack([earlier, *prints]))[len(earlier) :]
     if count := int((firsts < len(earlier)).sum()):
         log.warning(
             "%d of these images are near-copies of learned ones, so the scores are too high.", count

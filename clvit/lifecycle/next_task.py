@@ -22,7 +22,7 @@ from clvit.learners.base import Learner, Setup
 from clvit.learners.finetune import Finetune, Joint
 from clvit.learners.task_heads import SeqFT
 from clvit.lifecycle import attempts, calibration, growth, ledger
-from clvit.lifecycle.families import Families
+from clvit.lifecycle.copy_groups import CopyGroups
 from clvit.lifecycle.saved import Trained
 from clvit.lifecycle.scores import Scores
 from clvit.models import classifier, networks
@@ -55,13 +55,13 @@ def learn(
     _refuse_what_cannot_work(model, learner, examples)
     head, trains = learner.setup.heads[0], learning.trains(learner, _task(model, examples))
     learned = ledger.with_images(model.state, examples, looks)["learned"]
-    families = Families.of(learned)
-    families.report()
+    groups = CopyGroups.of(learned)
+    groups.report()
     # What nothing trains on needs no holding out: a closed-form head is cross-validated.
     held_out, taught = examples, examples
     if trains or not head.is_closed_form:
         labels = [str(name) for name in model.names]
-        held_out, taught = families.split(
+        held_out, taught = groups.split(
             examples, labels, lambda size: min(size // 5, _MOST_HELD_OUT)
         )
     if trains and not learner.setup.is_frozen and not (head.is_closed_form and config.heads.carry):
@@ -69,7 +69,7 @@ def learn(
     task, state = _with_recalled(model, learner, taught)
     own: list[Stage] = []
     if len(held_out):
-        own.append(calibration.probing(head, learner.setup.evaluator, held_out, families))
+        own.append(calibration.probing(head, learner.setup.evaluator, held_out, groups))
     if len(task.classes) == 1 and not trains:
         start = functools.partial(head.start_column, column=task.classes.start)
         own.append(Update("start column", start))

@@ -54,7 +54,7 @@ class Layout:
     def sizes(self, checkpoint: Checkpoint, epsilon: float, **defaults: Any) -> dict[str, Any]:
         """Returns most of a `vit.Spec`. An older config leaves out what equals its default."""
         usual = {"num_attention_heads": 12, "num_hidden_layers": 12, "hidden_act": "gelu"}
-        config = usual | defaults | checkpoint.config
+        config: dict[str, Any] = usual | defaults | checkpoint.config
         width, _, _, patch_size = checkpoint.shape(f"{self.embed}.weight", 4)
         if config["hidden_act"] not in vit.ACTIVATIONS:
             raise checkpoint.refusal(f"uses the activation {config['hidden_act']}")

@@ -7,9 +7,9 @@ from sklearn.datasets import load_digits, load_sample_images
 from clvit.data import copies
 
 
-def families(pictures):
+def groups(pictures):
     prints = [copies.fingerprint(np.asarray(picture.convert("RGB"))) for picture in pictures]
-    return copies.families(np.stack(prints)).tolist()
+    return copies.groups(np.stack(prints)).tolist()
 
 
 def resaved(image, quality):
@@ -30,16 +30,16 @@ def test_each_photograph_is_joined_to_its_copies_and_to_nothing_else():
         copy = ImageOps.scale(tile.rotate(90 * rng.integers(4), expand=True), rng.uniform(0.6, 2))
         copy = ImageOps.mirror(copy) if rng.random() < 0.5 else copy
         made.append(resaved(copy, int(rng.integers(60, 95))))
-    assert families(tiles + made) == [*range(8)] * 7
+    assert groups(tiles + made) == [*range(8)] * 7
 
 
 def test_similar_flat_and_recoloured_pictures_stay_apart():
     digits = [Image.fromarray(np.uint8(15 * digit)) for digit in load_digits().images[:600]]
     flat = [Image.new("L", (8, 8), shade) for shade in (0, 1, 254, 255)]
     tinted = [ImageOps.colorize(digits[0], "black", ink) for ink in ("red", "green", "blue")]
-    assert families(digits + flat + tinted) == [*range(607)]
+    assert groups(digits + flat + tinted) == [*range(607)]
 
 
-def test_a_large_family_is_whole():
+def test_a_large_group_is_whole():
     digit = Image.fromarray(np.uint8(15 * load_digits().images[3]))
-    assert set(families([digit, ImageOps.mirror(digit)] * 100)) == {0}
+    assert set(groups([digit, ImageOps.mirror(digit)] * 100)) == {0}

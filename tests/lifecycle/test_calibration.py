@@ -3,7 +3,7 @@ import pytest
 from scipy.special import softmax
 
 from clvit.lifecycle import calibration
-from clvit.lifecycle.families import Families
+from clvit.lifecycle.copy_groups import CopyGroups
 from clvit.lifecycle.scores import Scores
 
 
@@ -36,9 +36,9 @@ def test_probes_are_bounded_and_independent_of_the_order():
         np.arange(500) // 450,
         rng.integers(256, size=(500, 16), dtype="u1"),
     )
-    at_once = calibration.with_probes({}, *rows, Families({}))
-    late = calibration.with_probes({}, *(part[300:] for part in rows), Families({}))
+    at_once = calibration.with_probes({}, *rows, CopyGroups({}))
+    late = calibration.with_probes({}, *(part[300:] for part in rows), CopyGroups({}))
     np.testing.assert_equal(
-        calibration.with_probes(late, *(part[:300] for part in rows), Families({})), at_once
+        calibration.with_probes(late, *(part[:300] for part in rows), CopyGroups({})), at_once
     )
     assert np.bincount(at_once["probes"]["labels"]).tolist() == [200, 50]

@@ -11,7 +11,7 @@ from clvit.data.examples import Examples
 from clvit.data.images import Decoding
 from clvit.errors import UserError
 from clvit.lifecycle import cautions, saved
-from clvit.lifecycle.families import Families
+from clvit.lifecycle.copy_groups import CopyGroups
 from clvit.lifecycle.scores import Scores
 from tests.lifecycle.conftest import FLAGS, small_model, write_digits
 
@@ -88,16 +88,16 @@ def test_copies_do_not_raise_the_held_out_accuracy(tmp_path):
     assert lesson.scored == 60 and lesson.accuracy < 55
 
 
-def test_a_family_is_on_one_side_of_the_held_out_split():
+def test_a_group_is_on_one_side_of_the_held_out_split():
     digests = np.arange(40, dtype=np.uint8).repeat(16).reshape(40, 16)
-    families = Families(
+    groups = CopyGroups(
         {own.tobytes(): digests[k // 2 * 2].tobytes() for k, own in enumerate(digests)}
     )
     examples = Examples(lambda i: i, np.arange(40) // 20, lambda i: digests[i].tobytes())
-    held, rest = families.split(examples, ["a", "b"], lambda size: size // 5)
+    held, rest = groups.split(examples, ["a", "b"], lambda size: size // 5)
     places = [held.read(i) for i in range(len(held))]
     assert (len(places), len(rest), len({place // 2 for place in places})) == (8, 32, 4)
-    assert families.are_whole(digests[:3]).tolist() == [True, True, False]
+    assert groups.are_whole(digests[:3]).tolist() == [True, True, False]
 
 
 def test_a_copy_of_a_learned_image_is_reported(tmp_path, run):

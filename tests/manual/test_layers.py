@@ -1,21 +1,50 @@
-"""Imports point one way, as docs/architecture.md says."""
+"""Imports point one way, as the table in docs/architecture.md says."""
 
 import ast
-import graphlib
+import re
+import sys
 
 from tests.helpers import ROOT
+
+LEAVES = {
+    "hc2d_jax": {"jax", "optax", "numpy", "jaxtyping"},
+    "arcl_jax": {"jax", "optax", "numpy", "jaxtyping", "einops", "flax"},
+}
 
 
 def imported(path):
     for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("clvit"):
-            yield from (f"{node.module}.{name.name}".split(".")[1] for name in node.names)
+        if isinstance(node, ast.Import):
+            yield from (name.name for name in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield from (f"{node.module}.{name.name}" for name in node.names)
 
 
-def test_no_two_parts_of_clvit_need_each_other():
-    needs = {}
+def parts_in_order():
+    table = (ROOT / "docs/architecture.md").read_text().partition("\n## ")[0]
+    cells = re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)
+    return re.findall(r"`(\w+)(?:/|\.py)`", " ".join(cells))
+
+
+def test_each_part_imports_only_those_listed_before_it():
+    order, wrong = parts_in_order(), set()
     for path in (ROOT / "clvit").rglob("*.py"):
         part = path.relative_to(ROOT).parts[1].removesuffix(".py")
-        needs.setdefault(part, set()).update(set(imported(path)) - {part})
-    order = [*graphlib.TopologicalSorter(needs).static_order()]  # A cycle raises.
-    assert order.index("training") < order.index("heads") < order.index("learners")
+        allowed = order[: order.index(part) + 1]
+        for name in imported(path):
+            package, _, rest = name.partition(".")
+            if package == "clvit" and rest.partition(".")[0] not in allowed:
+                wrong.add((str(path.relative_to(ROOT)), name))
+    assert not wrong
+
+
+def test_training_knows_no_method_and_no_model():
+    names = {name for path in (ROOT / "clvit/training").glob("*.py") for name in imported(path)}
+    assert not [name for name in names if name.startswith((*LEAVES, "clvit.models"))]
+
+
+def test_the_libraries_import_only_what_they_declare():
+    for package, declared in LEAVES.items():
+        paths = (ROOT / package).glob("*.py")
+        roots = {name.partition(".")[0] for path in paths for name in imported(path)}
+        assert roots - sys.stdlib_module_names <= declared

@@ -27,7 +27,7 @@ class Pool(nn.Module):
         kernel = self.param("kernel", small_normal, (spec.width, 3 * spec.width))
         bias = self.param("bias", nn.initializers.zeros, (3 * spec.width,))
         tokens = jnp.concatenate([jnp.tile(probe[None, None], (batch, 1, 1)), patches], axis=1)
-        inputs = (x.astype(spec.dtype) for x in (tokens, kernel, bias))
+        inputs = tokens.astype(spec.dtype), kernel.astype(spec.dtype), bias.astype(spec.dtype)
         query, key, value = self_attention.project(*inputs, heads=spec.heads, queries=1)
         attention = nn.softmax(self_attention.scores(query, key[:, 1:]))
         mixed = attention.astype(value.dtype) @ value[:, 1:].swapaxes(1, 2)

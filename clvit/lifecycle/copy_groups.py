@@ -1,4 +1,4 @@
-"""Keeps an image and its near-copies, a family, on one side of whatever is held out.
+"""Keeps an image and its near-copies, a group, on one side of whatever is held out.
 
 A model that is scored on the mirror image of one that it learned is only asked to remember it.
 """
@@ -20,15 +20,15 @@ from clvit.store import Arrays
 log = logging.getLogger(__name__)
 
 _Digests = UInt8[np.ndarray, "examples 16"]
-_MOST_COPIES = 16  # A larger family that is most of a class is how the class looks.
+_MOST_COPIES = 16  # A larger group that is most of a class is how the class looks.
 
 
 @dataclasses.dataclass(frozen=True)
-class Families:
-    """The families among a model's images.
+class CopyGroups:
+    """The groups among a model's images.
 
     Attributes:
-        heads: The least digest in its family, for each image that has a near-copy.
+        heads: The least digest in its group, for each image that has a near-copy.
         look_alikes: How many images are too much alike to be kept together.
     """
 
@@ -36,15 +36,15 @@ class Families:
     look_alikes: int = 0
 
     @classmethod
-    def of(cls, learned: Arrays) -> "Families":
+    def of(cls, learned: Arrays) -> "CopyGroups":
         """Finds them in a state's "learned" entry. A run's or a format 1 model's has none."""
         if "fingerprints" not in learned:
             return cls({})
         order = np.lexsort(learned["digests"].T)  # The order of learning then changes nothing.
         digests, labels = learned["digests"][order], learned["labels"][order]
-        first = copies.families(learned["fingerprints"][order])
+        first = copies.groups(learned["fingerprints"][order])
         sizes = np.bincount(first)[first]
-        # One camera on one scene makes a family of a whole class, and none of it could be scored.
+        # One camera on one scene makes a group of a whole class, and none of it could be scored.
         is_most = (sizes > _MOST_COPIES) & (
             2 * _in_class(first, labels) > np.bincount(labels)[labels]
         )
@@ -53,31 +53,31 @@ class Families:
         heads = {digests[k].tobytes(): digests[first[k]].tobytes() for k in joined}
         return cls(heads, int(is_look.sum()))
 
-    def heads_of(self, digests: _Digests) -> _Digests:
-        """Returns the digest by which each image's family is known."""
+    def keys_of(self, digests: _Digests) -> _Digests:
+        """Returns the digest by which each image's group is known."""
         heads = (self.heads.get(own, own) for own in map(np.ndarray.tobytes, digests))
         return np.frombuffer(b"".join(heads), np.uint8).reshape(-1, 16)
 
     def firsts(self, digests: _Digests) -> Indices:
-        """Returns the place among `digests` of the first of each one's family."""
-        _, first, family = np.unique(
-            self.heads_of(digests), axis=0, return_index=True, return_inverse=True
+        """Returns the place among `digests` of the first of each one's group."""
+        _, first, group = np.unique(
+            self.keys_of(digests), axis=0, return_index=True, return_inverse=True
         )
-        return first[family.ravel()]
+        return first[group.ravel()]
 
     def are_whole(self, digests: _Digests) -> Bool[np.ndarray, " examples"]:
-        """Whether each image's whole family is among `digests`."""
+        """Whether each image's whole group is among `digests`."""
         firsts = self.firsts(digests)
-        sizes = [self._sizes.get(head.tobytes(), 1) for head in self.heads_of(digests)]
+        sizes = [self._sizes.get(head.tobytes(), 1) for head in self.keys_of(digests)]
         return np.bincount(firsts)[firsts] >= np.array(sizes, int)
 
     def split(
         self, examples: Examples, names: Sequence[str], count: Callable[[int], int]
     ) -> tuple[Examples, Examples]:
-        """Draws `count(its families)` families from each class; returns them and the rest."""
+        """Draws `count(its groups)` groups from each class; returns them and the rest."""
         codes = self.firsts(ledger.digests_of(examples)) * len(names) + examples.labels
         places = np.sort(np.unique(codes, return_index=True)[1])
-        # Each stands for its family, and reading it gives that family's code.
+        # Each stands for its group, and reading it gives that group's code.
         stand_ins = Examples(lambda i: codes[places[i]], examples.labels[places])
         drawn, _ = split_each_class(stand_ins, names, count, "held out")
         is_held = np.isin(codes, [drawn.read(i) for i in range(len(drawn))])
