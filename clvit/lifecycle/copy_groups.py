@@ -28,11 +28,11 @@ class CopyGroups:
     """The groups among a model's images.
 
     Attributes:
-        heads: The least digest in its group, for each image that has a near-copy.
+        keys: The least digest in its group, for each image that has a near-copy.
         look_alikes: How many images are too much alike to be kept together.
     """
 
-    heads: dict[bytes, bytes]
+    keys: dict[bytes, bytes]
     look_alikes: int = 0
 
     @classmethod
@@ -50,13 +50,13 @@ class CopyGroups:
         )
         is_look = np.isin(first, first[is_most])
         joined = np.flatnonzero((sizes > 1) & ~is_look)
-        heads = {digests[k].tobytes(): digests[first[k]].tobytes() for k in joined}
-        return cls(heads, int(is_look.sum()))
+        keys = {digests[k].tobytes(): digests[first[k]].tobytes() for k in joined}
+        return cls(keys, int(is_look.sum()))
 
     def keys_of(self, digests: _Digests) -> _Digests:
         """Returns the digest by which each image's group is known."""
-        heads = (self.heads.get(own, own) for own in map(np.ndarray.tobytes, digests))
-        return np.frombuffer(b"".join(heads), np.uint8).reshape(-1, 16)
+        keys = (self.keys.get(own, own) for own in map(np.ndarray.tobytes, digests))
+        return np.frombuffer(b"".join(keys), np.uint8).reshape(-1, 16)
 
     def firsts(self, digests: _Digests) -> Indices:
         """Returns the place among `digests` of the first of each one's group."""
@@ -68,7 +68,7 @@ class CopyGroups:
     def are_whole(self, digests: _Digests) -> Bool[np.ndarray, " examples"]:
         """Whether each image's whole group is among `digests`."""
         firsts = self.firsts(digests)
-        sizes = [self._sizes.get(head.tobytes(), 1) for head in self.keys_of(digests)]
+        sizes = [self._sizes.get(key.tobytes(), 1) for key in self.keys_of(digests)]
         return np.bincount(firsts)[firsts] >= np.array(sizes, int)
 
     def split(
@@ -85,10 +85,10 @@ class CopyGroups:
 
     def report(self) -> None:
         """Says what was found, since it bears on the held-out accuracy."""
-        if self.heads:
+        if self.keys:
             log.info(
                 "%s images are near-copies of one another. Each is held out only with its copies.",
-                f"{len(self.heads):,}",
+                f"{len(self.keys):,}",
             )
         if self.look_alikes:
             log.warning(
@@ -99,7 +99,7 @@ class CopyGroups:
 
     @functools.cached_property
     def _sizes(self) -> collections.Counter[bytes]:
-        return collections.Counter(self.heads.values())
+        return collections.Counter(self.keys.values())
 
 
 def _in_class(groups: Indices, labels: Indices) -> Int[np.ndarray, " examples"]:

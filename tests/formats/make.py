@@ -18,10 +18,14 @@ IMAGES = np.uint8(DIGITS.images[-8:] * 15)
 WEIGHTS = "model.weights=tests/golden/vit/dinov2"
 
 
-RUNS = (*METHODS, "recommended")
+RUNS = (*METHODS, "recommended", "during")
 
 
 def config_of(method):
+    if method == "during":
+        config = config_of("dytox_hc2d")
+        config.hc2d.update(placement="during", base_loss="whole", lambda_unit="gradient")
+        return config
     if method == "recommended":  # It stops in the second task, so that there is an average.
         config = config_of("seq_ft")
         config.head, config.train.head_start = "discriminant", "discriminant"
