@@ -30,7 +30,9 @@ class Case:
     batches: int = 0
 
 
-_PHASES = {"method": "hc2d", "hc2d.placement": "only"}
+# The baseline computes the paper's loss with plain weights.
+_PHASES = {"method": "hc2d", "hc2d.placement": "only", "hc2d.base_loss": "classification"}
+_PHASES |= {"hc2d.lambda_unit": "absolute", "hc2d.lambda_pos": "3", "hc2d.lambda_neg": "4"}
 CASES = {
     "arcl_step": Case("arcl_cifar", {}, "train", 8, "arcl.Step"),
     "dytox_step_10": Case("hc2d_cifar", {"method": "dytox"}, "train", 32, "dytox.Step"),

@@ -23,6 +23,9 @@ _FREE = (
     "other_heads",
     "data.source",
     "hc2d.diagnose",
+    "hc2d.placement",
+    "hc2d.base_loss",
+    "hc2d.lambda_unit",
     "hc2d.separate.",
     "hc2d.consolidate.",
 )

@@ -52,7 +52,7 @@ def test_every_key_is_in_the_manual():
 @pytest.fixture
 def refusal(tmp_path, capsys, monkeypatch):
     """Runs the command line on a mistake, and returns its message."""
-    monkeypatch.setattr(process, "configure", lambda: None)
+    monkeypatch.setattr(process, "configure", lambda trains: None)
     monkeypatch.chdir(tmp_path)
 
     def refusal(*arguments):

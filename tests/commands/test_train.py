@@ -33,6 +33,7 @@ def test_a_mistake_exits_with_2(tmp_path):
     assert "data.num_tasks=11 is more than the 10 classes" in err
 
 
+@pytest.mark.slow
 def test_prepare_only(tmp_path, cache):
     (tmp_path / "cifar.tar.gz").write_bytes(cifar_archive()[0])
     out, _ = run_clvit(
@@ -52,7 +53,7 @@ def test_the_papers_model_goes_through_every_phase(tmp_path):
         "batch_size=4",
     ]
     overrides += [
-        f"{phase}.epochs=2" for phase in ("train", "hc2d.separate", "hc2d.consolidate", "balance")
+        f"{phase}.epochs=2" for phase in ("train", "hc2d.separate", "balance")
     ]
     flags = [f"--config.{override}" for override in overrides]
     _, err = run_clvit("--config=hc2d_cifar", *flags, cwd=tmp_path, devices=1, optimized=True)
@@ -61,9 +62,8 @@ def test_the_papers_model_goes_through_every_phase(tmp_path):
     phases = [*dict.fromkeys((entry["task"], entry["phase"]) for entry in losses)]
     assert phases == [
         (0, "train"),
-        (1, "train"),
         (1, "separate"),
-        (1, "consolidate"),
+        (1, "train"),
         (1, "balance"),
     ]
 

@@ -56,7 +56,7 @@ def test_the_training_loss_with_the_new_task_in_its_slot(monkeypatch, has_teache
     batch = {"image": None, "seed": None, "label": GOLDEN["labels"], "weight": jnp.ones(5)}
     loss, terms = dytox.loss(
         jax.device_put(bank | {"slot": slot}),
-        context(1, 3, 6) | {"teacher": PARAMS if has_teacher else None},
+        context(1, 3, 6) | ({"teacher": PARAMS} if has_teacher else {}),
         batch,
     )
     expected = {"bce": GOLDEN["loss_bce"], "divergence": GOLDEN["loss_div"]}

@@ -112,8 +112,8 @@ def test_what_is_never_averaged(tmp_path, caplog):
         ("hc2d_cifar", ["train.epochs=50"], 50_000, None),
         ("hc2d_cifar", [], 10_000, None),
         ("hc2d_cifar:cpu", [], 50_000, None),
-        ("arcl_cifar", [], 50_000, None),
-        ("arcl_cifar", ["model.weights=timm/vit_base_patch16_224.augreg_in21k"], 50_000, 90.87),
+        ("arcl_cifar", ["model.weights=google/vit-base-patch16-224-in21k"], 50_000, None),
+        ("arcl_cifar", [], 50_000, 90.87),
     ],
 )
 def test_published_figures_need_the_papers_protocol(tmp_path, spec, overrides, train_count, last):

@@ -76,6 +76,7 @@ def test_dytox_plus_without_distillation(run):
     assert results["first_step"] != run()[0]["first_step"]
 
 
+@pytest.mark.slow
 def test_compilations_do_not_grow_with_the_tasks(tmp_path, caplog):
     config = tiny_config(
         "method=dytox_hc2d", "data.class_order=", "data.task_sizes=2,1,1,2,1,1,2", "memory.size=20"
@@ -86,6 +87,7 @@ def test_compilations_do_not_grow_with_the_tasks(tmp_path, caplog):
     assert early.count("Compiling ") >= 5 and late.count("Compiling ") == 0
 
 
+@pytest.mark.slow
 def test_a_users_learner_gets_hc2ds_phases(tmp_path):
     config = loading.load(str(ROOT / "examples" / "own_learner.py"), {}).config
     results = experiment.run(config, tmp_path)

@@ -19,6 +19,7 @@ def run(runner):
     return functools.partial(runner, TINY, "method=dytox_hc2d", "train.weight_decay=0.1")
 
 
+@pytest.mark.slow
 def test_without_its_terms_during_is_dytoxs_own_training(run):
     # Under "after", Phase I begins where DyTox's own training has ended.
     dytoxs = run()[2][1, "separate"]["params"]["encoder"]
@@ -32,6 +33,7 @@ def test_without_its_terms_during_is_dytoxs_own_training(run):
     assert distance(control) < 1e-5 and distance(with_terms) > 1e-3
 
 
+@pytest.mark.slow
 def test_during_trains_a_copy_of_the_snapshots_top_and_then_the_model(run):
     starts = run(*DURING)[2]
     assert [name for task, name in starts if task == 1] == ["separate", "train", "balance"]

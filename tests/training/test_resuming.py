@@ -76,6 +76,7 @@ def test_stages_go_by_their_names():
     assert [migrations.stage(place, names) for place in (2, 3)] == ["drift", "evaluate"]
 
 
+@pytest.mark.slow
 def test_a_run_finds_its_place_after_a_stage_is_added_before_it(tmp_path, monkeypatch):
     config = tiny_config("method=finetune", "checkpoint_seconds=0", "measure.drift=false")
     whole = experiment.run(config, tmp_path / "whole")
