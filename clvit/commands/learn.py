@@ -2,7 +2,7 @@
 
 import argparse
 
-from clvit.commands import options
+from clvit.commands import accelerators, options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
     known = saved.load(target, ["learned"]).columns if workdir.has_save(target) else {}
     source = reading.source_at(arguments.folder, options.hints(arguments), known)
     reading.refuse_among_classes(target, source)
+    accelerators.warn_if_unused()
     with workdir.claim(target), attempts.tidying(scratch):
         before = saved.load(target) if workdir.has_save(target) else None
         recipe = recipes.choose(

@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from clvit.data import copies, ranges
 from clvit.data.examples import digest
-from clvit.data.images import Decoding
+from clvit.data.images import Decoding, Unreadable
 from clvit.data.labelled import Classes, ImageRef
 from clvit.errors import UserError
 
@@ -69,8 +69,15 @@ def checked_for_run(classes: Classes, decoding: Decoding) -> Decoding:
         return decoding
     images = [image for own in classes.values() for image in own]
     sample = images[:: len(images) // _SAMPLED_IN_A_RUN + 1]
-    found = _each(sample, Decoding(8, ranges.MEASURE))
-    if deep := [own for own in found if isinstance(own, ranges.Unknown)]:
+    deep: list[ranges.Unknown] = []
+    for image in sample:
+        try:
+            image.read(Decoding(8, ranges.MEASURE))
+        except ranges.Unknown as unknown:
+            deep.append(ranges.Unknown(unknown.name, unknown.extent))
+        except Unreadable:  # A listed file is named when the run comes to read it.
+            continue
+    if deep:
         extent = ranges.joined([own.extent for own in deep])
         evident = ranges.evident(extent, is_whole_set=True)
         if evident != ranges.as_text(ranges.of_type(extent)):

@@ -43,6 +43,12 @@ def test_domains_are_pooled_and_the_split_is_said_not_to_be_the_papers(caplog):
     assert "no paper's split" in caplog.text
 
 
+def test_generated_domains_are_pooled(tmp_path):
+    write_images(tmp_path, {f"{domain}/{name}": 5 for domain in ("art", "photo") for name in "abc"})
+    dataset = tasks.open_dataset(tiny_config(f"data.source={tmp_path}", spec="arcl_domainnet"))
+    assert (sorted(dataset.class_names), len(dataset.train), len(dataset.test)) == ([*"abc"], 24, 6)
+
+
 def test_only_the_largest_classes_are_kept(tmp_path):
     write_images(tmp_path, {"real/ant": 5, "real/bee": 4, "real/cat": 3, "sketch/cat": 7})
     config = tiny_config(f"data.source={tmp_path}", "data.largest_classes=2", spec="arcl_domainnet")

@@ -2,7 +2,7 @@ import shutil
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
 
 import clvit
 from clvit import Model, UserError
@@ -172,10 +172,31 @@ def test_what_is_refused(model_dir, tmp_path):
         Model().predict([])
 
 
+REAL_WEIGHTS = "model.weights=facebook/dinov2-small@ed25f3a31f01632728cabb09d1542f84ab7b0056"
+
+
+@pytest.mark.slow
+def test_drawn_shapes_with_the_real_backbone():
+    rng = np.random.default_rng(0)
+
+    def drawn(corners):
+        image = Image.new("RGB", (96, 96), tuple(rng.integers(160, 256, 3)))
+        circle, colour = (*rng.uniform(40, 56, 2), rng.uniform(25, 38)), rng.integers(120, size=3)
+        ImageDraw.Draw(image).regular_polygon(circle, corners, rng.uniform(0, 360), tuple(colour))
+        return image
+
+    model = Model(tiny_config(REAL_WEIGHTS, "model.image_size=84", spec="auto"))
+    shapes = {"triangle": 3, "square": 4, "disc": 60}
+    for names in (["triangle", "square"], ["disc"]):
+        model.learn({name: [drawn(shapes[name]) for _ in range(10)] for name in names})
+    test = {name: [drawn(corners) for _ in range(10)] for name, corners in shapes.items()}
+    assert model.evaluate(test).accuracy >= 90
+
+
 @pytest.mark.slow
 def test_real_flowers_with_the_defaults(tmp_path):
     model, classes = (
-        Model(),
+        Model(tiny_config(REAL_WEIGHTS, spec="auto")),
         sorted(path for path in shared_data("flowers").iterdir() if path.is_dir()),
     )
     for group in (classes[:3], classes[3:]):
