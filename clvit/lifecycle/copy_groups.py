@@ -28,20 +28,25 @@ class CopyGroups:
     """The groups among a model's images.
 
     Attributes:
-        keys: The least digest in its group, for each image that has a near-copy.
+        keys: The least pixel digest in its group, for each image that has a near-copy.
+        by_pixels: Each image's digest of its pixels, by that of its file. Groups go by those, so
+            that the same pictures in another file format are held out alike.
         look_alikes: How many images are too much alike to be kept together.
     """
 
     keys: dict[bytes, bytes]
     look_alikes: int = 0
+    by_pixels: dict[bytes, bytes] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, learned: Arrays) -> "CopyGroups":
         """Finds them in a state's "learned" entry. A run's or a format 1 model's has none."""
         if "fingerprints" not in learned:
             return cls({})
-        order = np.lexsort(learned["digests"].T)  # The order of learning then changes nothing.
-        digests, labels = learned["digests"][order], learned["labels"][order]
+        is_known = learned["pixel_digests"].any(axis=1, keepdims=True)
+        pixels = np.where(is_known, learned["pixel_digests"], learned["digests"])
+        order = np.lexsort(pixels.T)  # The order of learning then changes nothing.
+        digests, pixels, labels = learned["digests"][order], pixels[order], learned["labels"][order]
         first = copies.groups(learned["fingerprints"][order])
         sizes = np.bincount(first)[first]
         # One camera on one scene makes a group of a whole class, and none of it could be scored.
@@ -50,12 +55,14 @@ class CopyGroups:
         )
         is_look = np.isin(first, first[is_most])
         joined = np.flatnonzero((sizes > 1) & ~is_look)
-        keys = {digests[k].tobytes(): digests[first[k]].tobytes() for k in joined}
-        return cls(keys, int(is_look.sum()))
+        keys = {digests[k].tobytes(): pixels[first[k]].tobytes() for k in joined}
+        by_pixels = {own.tobytes(): row.tobytes() for own, row in zip(digests, pixels, strict=True)}
+        return cls(keys, int(is_look.sum()), by_pixels)
 
     def keys_of(self, digests: _Digests) -> _Digests:
         """Returns the digest by which each image's group is known."""
-        keys = (self.keys.get(own, own) for own in map(np.ndarray.tobytes, digests))
+        files = map(np.ndarray.tobytes, digests)
+        keys = (self.keys.get(own) or self.by_pixels.get(own, own) for own in files)
         return np.frombuffer(b"".join(keys), np.uint8).reshape(-1, 16)
 
     def firsts(self, digests: _Digests) -> Indices:

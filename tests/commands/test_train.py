@@ -52,9 +52,7 @@ def test_the_papers_model_goes_through_every_phase(tmp_path):
         "data.num_tasks=2",
         "batch_size=4",
     ]
-    overrides += [
-        f"{phase}.epochs=2" for phase in ("train", "hc2d.separate", "balance")
-    ]
+    overrides += [f"{phase}.epochs=2" for phase in ("train", "hc2d.separate", "balance")]
     flags = [f"--config.{override}" for override in overrides]
     _, err = run_clvit("--config=hc2d_cifar", *flags, cwd=tmp_path, devices=1, optimized=True)
     assert "left. This config is sized for accelerators" in err and "--config=hc2d_cifar:cpu" in err

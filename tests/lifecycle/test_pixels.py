@@ -56,6 +56,10 @@ def test_deep_images_give_the_8_bit_model_and_the_range_is_remembered(tmp_path, 
     clvit.load(tmp_path / "m32").export(tmp_path / "shipped")
 
     assert answers(tmp_path / "m10", ten) == answers(tmp_path / "m10", plain)
+    for deep_one, plain_one in zip(
+        answers(tmp_path / "m10", ten), answers(tmp_path / "m8", plain), strict=True
+    ):
+        assert deep_one.top == pytest.approx(plain_one.top, abs=1e-4)
     expected = [one.label for one in answers(tmp_path / "m8", plain)]
     for model, folder in (("m10", ten), ("m32", wide), ("shipped", wide)):
         assert [one.label for one in answers(tmp_path / model, folder)] == expected

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import jax
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -32,14 +33,16 @@ def test_transformers_reads_each_family_with_its_lora_folded_in(name, tmp_path):
     model, params, pixels = opened(FOLDERS / name, 12)
     model = with_adapters(model, LoRA(2, ("query", "key", "value"), scale=0.5))
     params = as_if_trained(classifier.with_adapter_params(params, model, 0))
-    spec, expected = model.encoder.spec, model.using(params).features(pixels)
+    spec, expected = model.encoder.spec, model.using(jax.device_put(params)).features(pixels)
     tensors = to_transformers.tensors(params, params["head"]["linear"], spec)
     tensors = {name: np.ascontiguousarray(leaf) for name, leaf in tensors.items()}
     save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
     (tmp_path / "config.json").write_text(json.dumps(to_transformers.config(spec, 12, "abc")))
     np.testing.assert_allclose(their_features(model, pixels, tmp_path), expected, atol=1e-4)
     again, _ = to_transformers.read_back(tensors, spec, 12, name)
-    np.testing.assert_allclose(model.using(again).features(pixels), expected, atol=1e-4)
+    np.testing.assert_allclose(
+        model.using(jax.device_put(again)).features(pixels), expected, atol=1e-4
+    )
 
 
 def test_the_real_dinov2_with_registers():
