@@ -44,7 +44,7 @@ class CopyGroups:
         if "fingerprints" not in learned:
             return cls({})
         is_known = learned["pixel_digests"].any(axis=1, keepdims=True)
-        pixels = np.where(is_known, learned["pixel_digests"], learned["digests"])
+        pixels: _Digests = np.where(is_known, learned["pixel_digests"], learned["digests"])
         order = np.lexsort(pixels.T)  # The order of learning then changes nothing.
         digests, pixels, labels = learned["digests"][order], pixels[order], learned["labels"][order]
         first = copies.groups(learned["fingerprints"][order])
