@@ -43,8 +43,9 @@ class CopyGroups:
         """Finds them in a state's "learned" entry. A run's or a format 1 model's has none."""
         if "fingerprints" not in learned:
             return cls({})
-        is_known = learned["pixel_digests"].any(axis=1, keepdims=True)
-        pixels: _Digests = np.where(is_known, learned["pixel_digests"], learned["digests"])
+        pixels = learned["pixel_digests"].copy()
+        is_unknown = ~pixels.any(axis=1)  # As for the images of a run, or of format 1.
+        pixels[is_unknown] = learned["digests"][is_unknown]
         order = np.lexsort(pixels.T)  # The order of learning then changes nothing.
         digests, pixels, labels = learned["digests"][order], pixels[order], learned["labels"][order]
         first = copies.groups(learned["fingerprints"][order])
