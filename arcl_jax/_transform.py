@@ -22,7 +22,9 @@ TAKEN = object()  # In place of a masked gradient that an outer transform is goi
 Clip = int | float | Array | None
 
 
-def scale_by_gradient_ratio(clip: Clip = 10.0) -> optax.GradientTransformationExtraArgs:
+def scale_by_gradient_ratio(
+    clip: Clip = 10.0, *, skip_nonfinite: bool = True
+) -> optax.GradientTransformationExtraArgs:
     r"""Scales each update by the ratio of its masked gradient to its plain gradient.
 
     An adaptive optimiser would normalise a masked gradient back to full size. So it is given the
@@ -34,12 +36,14 @@ def scale_by_gradient_ratio(clip: Clip = 10.0) -> optax.GradientTransformationEx
 
     The update takes two keyword arguments. `plain_grads` is what the optimiser was given.
     `masked_grads` mirrors it, and a None leaf or subtree leaves that update as it is. Average both
-    over devices first. A step whose masked gradient alone is not finite gets zero updates.
+    over devices first.
 
     `paired_optimizer` puts this in its place for you, and adds accumulation.
 
     Args:
         clip: The bound c on the ratio. With None there is none, and the ratio is 0 where it is x/0.
+        skip_nonfinite: Whether a step whose masked gradient alone is not finite gets zero updates.
+            Turn it off in a loop that should stop at a NaN.
 
     Returns:
         A stateless transformation.
@@ -73,13 +77,16 @@ def scale_by_gradient_ratio(clip: Clip = 10.0) -> optax.GradientTransformationEx
         # `optax.apply_if_finite` sees only the plain gradient. A NaN in that one is left to show.
         goes_on = is_finite(masked_grads) | ~is_finite(plain_grads)
 
+        def unless_skipped(value: Array) -> Array:
+            return jnp.where(goes_on, value, 0) if skip_nonfinite else value
+
         def scale(path: jax.tree_util.KeyPath, update: Array) -> Array:
-            update = jnp.where(goes_on, update, 0)
+            update = unless_skipped(update)
             if path not in masked:
                 return update
             if path not in plain:
                 raise ValueError(f"plain_grads lacks {jax.tree_util.keystr(path)}.")
-            ratio = jnp.where(goes_on, _ratio(masked[path], plain[path], clip), 0)
+            ratio = unless_skipped(_ratio(masked[path], plain[path], clip))
             return (update.astype(ratio.dtype) * ratio).astype(update.dtype)
 
         return jax.tree.map_with_path(scale, updates), state

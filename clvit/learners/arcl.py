@@ -109,9 +109,9 @@ class ARCL(SeqFT):
         return Gradients(value, terms, plain, {"plain_grads": plain, "masked_grads": masked})
 
     def _masked_optimizer(self, rate: Scalar) -> optax.GradientTransformation:
-        return optax.chain(
-            self.optimizer(rate), arcl_jax.scale_by_gradient_ratio(self.options.clip)
-        )
+        # A NaN must stop the run, and not pass as a step that did nothing.
+        ratio = arcl_jax.scale_by_gradient_ratio(self.options.clip, skip_nonfinite=False)
+        return optax.chain(self.optimizer(rate), ratio)
 
     def _image_masks(
         self, params: PyTree, batch: Batch

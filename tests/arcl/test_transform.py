@@ -179,3 +179,12 @@ def test_bad_settings():
         scale_by_gradient_ratio(clip=0)
     with pytest.raises(ValueError, match="every must be"):
         accumulate_paired_gradients(optax.sgd(1.0), every=0)
+
+
+@pytest.mark.parametrize(("skips", "expected"), [(True, 0.0), (False, np.nan)])
+def test_a_nan_in_the_masked_gradient_is_skipped_or_shown(skips, expected):
+    ratio, grads = scale_by_gradient_ratio(skip_nonfinite=skips), jnp.ones(1)
+    updates, _ = ratio.update(
+        grads, ratio.init(grads), plain_grads=grads, masked_grads=grads * np.nan
+    )
+    np.testing.assert_equal(float(updates[0]), expected)
