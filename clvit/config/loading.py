@@ -144,14 +144,15 @@ def _shipped() -> dict[str, Path]:
     package = Path(__file__).resolve().parents[1]
     # The wheel has the configs inside the package; a checkout has them beside it.
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    return {path.stem: path for path in sorted(folder.glob("*.py"))}
+    paths = [*sorted(folder.glob("*.py")), *sorted(folder.glob("rivals/*.py"))]
+    return {path.stem: path for path in paths}
 
 
 def _find(file: str) -> Path:
     if Path(file).is_file():
         return Path(file)
     shipped = _shipped()
-    name = file.removeprefix("configs/").removesuffix(".py")
+    name = file.removeprefix("configs/").removeprefix("rivals/").removesuffix(".py")
     if name not in shipped:
         raise UserError(
             f"There is no config {file}. Give a file's path, or one of: {', '.join(shipped)}."

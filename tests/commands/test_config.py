@@ -11,7 +11,7 @@ from tests.helpers import ROOT, TINY, tiny_config
 
 
 @pytest.mark.parametrize(
-    "path", sorted((ROOT / "configs").glob("*.py")), ids=lambda path: path.stem
+    "path", sorted((ROOT / "configs").rglob("*.py")), ids=lambda path: path.stem
 )
 def test_shipped_configs_are_valid_by_name_and_by_path(path):
     loaded = loading.load(path.stem, {})

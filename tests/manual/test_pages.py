@@ -11,7 +11,7 @@ from clvit.lifecycle import recipes
 from tests.helpers import ROOT
 from tests.manual import pages
 
-PROGRAMS = sorted([*ROOT.glob("configs/*.py"), *ROOT.glob("examples/*.py")])
+PROGRAMS = sorted([*ROOT.glob("configs/**/*.py"), *ROOT.glob("examples/*.py")])
 
 
 def shell_of(path):

@@ -1,0 +1,19 @@
+"""SimpleCIL (Zhou et al., 2023): the nearest class mean, by cosine, on a frozen ViT.
+
+    python main.py --config=configs/rivals/simplecil.py        # as arcl_cifar
+    python main.py --config=configs/rivals/simplecil.py:cpu    # as arcl_cifar:cpu
+
+docs/league.md has the scores.
+"""
+
+from ml_collections import ConfigDict
+
+from clvit.config import load_config
+
+VARIANTS = ("cpu", "quick")
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    config = load_config(f"arcl_cifar:{variant}")
+    config.update(method="frozen", head="class_mean")
+    return config
