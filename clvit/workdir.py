@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from clvit import files, provenance, store
-from clvit.data import scans
+from clvit import files, store
 from clvit.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -107,6 +106,8 @@ def _is_a_runs(folder: Path, name: str) -> bool:
 
 def _refuse_images(folder: Path) -> None:
     """Our subfolders would pass for classes there. It is what a forgotten MODEL_DIR leads to."""
+    from clvit.data import scans  # Opening a model need not wait for the image libraries.
+
     found = filter(scans.is_named_as_image, scans.walk(folder) if folder.is_dir() else ())
     if image := next((path for path in found if path.parent != folder), None):
         raise UserError(
@@ -116,6 +117,8 @@ def _refuse_images(folder: Path) -> None:
 
 def describe_run(workdir: Path, config: Mapping[str, Any], devices: str, precision: str) -> None:
     """Writes the resolved config, and the versions and hardware that run it."""
+    from clvit import provenance
+
     environment = {"versions": provenance.versions(), "devices": devices, "precision": precision}
     with files.writing_to(workdir):
         files.write_json(workdir / "config.json", config)

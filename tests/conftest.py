@@ -3,7 +3,6 @@ import importlib.metadata
 import logging
 import os
 import signal
-import sys
 
 # Before JAX starts. The tests' programs are tiny, so compiling them well costs more than it saves.
 os.environ["JAX_PLATFORMS"] = os.environ.get("CLVIT_TEST_PLATFORM", "cpu")
@@ -52,9 +51,7 @@ def _process_settings():
     """Undoes what a command that runs in this process sets."""
     log, handler = logging.getLogger("clvit"), signal.getsignal(signal.SIGTERM)
     log.setLevel(logging.INFO)
-    hook = sys.unraisablehook
     yield
-    sys.unraisablehook = hook
     log.handlers, log.propagate = [], True
     signal.signal(signal.SIGTERM, handler)
 

@@ -32,13 +32,6 @@ def _stop(number: int, frame: FrameType | None) -> None:
     raise Stopped(number)
 
 
-def _report_unraisable(failure: "sys.UnraisableHookArgs") -> None:
-    # Orbax closes its event loop at a damaged checkpoint's first bad array. Each read that is
-    # still under way would then print a traceback, and bury our message.
-    if str(failure.exc_value) != "Event loop is closed":
-        sys.__unraisablehook__(failure)
-
-
 def compiled_programs() -> Path:
     """Returns the folder of JAX's compilation cache, unless the user has chosen another."""
     from clvit import files
@@ -75,7 +68,6 @@ def configure(trains: bool = True) -> None:
     log.handlers, log.propagate = [_AboveTheBar()], False
     log.setLevel(logging.INFO)
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax and tfds narrate at WARNING.
-    sys.unraisablehook = _report_unraisable
 
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(compiled_programs()))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")

@@ -9,7 +9,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from clvit import files, workdir
-from clvit.config import loading, scope
+from clvit.config import loading
 from clvit.config.defaults import default_config
 from clvit.errors import UserError
 
@@ -30,6 +30,8 @@ def filled_in(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 def changes(stored: Mapping[str, Any], config: ConfigDict) -> dict[str, str]:
     """Describes, by key, how `config` differs from a stored one in what shapes the results."""
+    from clvit.config import scope  # It imports every method, and with them JAX.
+
     old, new = filled_in(stored), loading.values_of(config)
     ignored = {"recipe", *loading.OPERATIONAL, *scope.idle_keys(new)}
     return {

@@ -1,11 +1,11 @@
-"""A trained model as a value, and as a folder."""
+"""A trained model as a value, and as a folder. Opening one imports no JAX."""
 
 import bisect
 import dataclasses
 import itertools
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ml_collections import ConfigDict
 
@@ -13,11 +13,12 @@ from clvit import store, workdir
 from clvit.config import default_config, stored
 from clvit.config.loading import as_json, flatten
 from clvit.errors import UserError
-from clvit.heads import HEADS
-from clvit.heads.base import Head
 from clvit.lifecycle import recovery
-from clvit.models import networks
-from clvit.models.classifier import Classifier
+
+if TYPE_CHECKING:
+    from clvit.heads.base import Head
+    from clvit.models.classifier import Classifier
+    from clvit.models.networks import Network
 
 BY_ITS_RUN = "running its config"
 
@@ -42,7 +43,7 @@ class Trained:
     """
 
     config: dict[str, Any]
-    network: networks.Network
+    network: "Network"
     names: list[str | None]
     task_sizes: list[int]
     temperature: float = 1.0
@@ -89,15 +90,20 @@ class Trained:
         config = default_config()
         return stored.with_stored_values(config, self.config, flatten(config).keys() - {"learner"})
 
-    def head(self) -> Head:
+    def head(self) -> "Head":
         """Returns its test-time head."""
+        from clvit.heads import HEADS
+
         return HEADS[self.config["head"]](self.recipe(), self.network)
 
 
 def about_run(
-    config: ConfigDict, model: Classifier, names: Sequence[str], task_sizes: Sequence[int]
+    config: ConfigDict, model: "Classifier", names: Sequence[str], task_sizes: Sequence[int]
 ) -> dict[str, Any]:
     """Returns what makes a finished run's last save a model."""
+    from clvit.heads import HEADS
+    from clvit.models import networks
+
     temperature = 1.0 if HEADS[config.head].is_closed_form else config.train.temperature
     network = networks.describe(model)
     trained = Trained(as_json(config), network, [*names], [*task_sizes], temperature)

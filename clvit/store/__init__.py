@@ -1,9 +1,9 @@
 """The stored format of workdirs and models: a JSON record, and the Orbax checkpoints that it names.
 
-See `docs/format.md`. Reading a record imports neither JAX nor Orbax.
+See `docs/format.md`. Reading imports neither JAX nor Orbax.
 """
 
-from clvit.store.commits import PREVIOUS, RECORD, Arrays, Store
+from clvit.store.commits import PREVIOUS, RECORD, Arrays, Store, digest_of
 from clvit.store.records import FORMAT, Damaged
 
-__all__ = ["FORMAT", "PREVIOUS", "RECORD", "Arrays", "Damaged", "Store"]
+__all__ = ["FORMAT", "PREVIOUS", "RECORD", "Arrays", "Damaged", "Store", "digest_of"]

@@ -2,11 +2,13 @@
 
 Orbax sees only local folders. In a bucket it would bring two more clients beside `etils.epath`,
 each with its own credentials, and with writes that the others' cached listings miss.
+
+Reading goes straight to TensorStore, in which Orbax keeps the arrays, and so needs no JAX.
 """
 
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -33,17 +35,17 @@ def write(folder: Path, arrays: dict[str, np.ndarray]) -> None:
             files.write_bytes(folder / name, (local / name).read_bytes())
 
 
-def read(folder: Path) -> dict[str, np.ndarray]:
-    """Returns what `write` was given."""
+def read(folder: Path, keys: Collection[str]) -> dict[str, np.ndarray]:
+    """Returns those of the arrays that `write` was given."""
     if not files.is_remote(folder):
-        return _restored(folder, folder)
+        return _restored(folder, folder, keys)
     # A bucket that cannot be reached is not damage, and must not send a run back to an older save.
     with files.reading(folder), tempfile.TemporaryDirectory() as scratch:
         local = Path(scratch, folder.name)
         for name in _files_in(folder):
             (local / name).parent.mkdir(parents=True, exist_ok=True)
             (local / name).write_bytes((folder / name).read_bytes())
-        return _restored(local, folder)
+        return _restored(local, folder, keys)
 
 
 def remove(folder: Path) -> None:
@@ -51,11 +53,19 @@ def remove(folder: Path) -> None:
     files.remove_matching(folder, _ORBAX_FILES)
 
 
-def _restored(local: Path, folder: Path) -> dict[str, np.ndarray]:
-    checkpointer = _checkpointer()
+def _restored(local: Path, folder: Path, keys: Collection[str]) -> dict[str, np.ndarray]:
+    import tensorstore
+
+    database = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{local}/"}}
     try:
-        return {key: np.asarray(leaf) for key, leaf in checkpointer.restore(local).items()}
-    except Exception as error:  # Orbax's and TensorStore's errors share no narrower base.
+        root = tensorstore.KvStore.open(database).result()
+        opening = {
+            key: tensorstore.open({"driver": "zarr"}, kvstore=root / f"{key}/", read=True)
+            for key in keys
+        }
+        reading = {key: array.result().read() for key, array in opening.items()}
+        return {key: values.result() for key, values in reading.items()}
+    except ValueError as error:  # TensorStore raises it for whatever goes wrong.
         raise Damaged(f"{folder} is damaged or missing.") from error
 
 

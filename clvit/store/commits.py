@@ -8,6 +8,7 @@
 After a kill, the next change begins with the fourth part.
 """
 
+import collections
 import contextlib
 import hashlib
 import re
@@ -19,7 +20,7 @@ import numpy as np
 
 from clvit import files
 from clvit.errors import UserError
-from clvit.store import checkpoints, migrations, records
+from clvit.store import checkpoints, migrations, records, trees
 from clvit.store.records import Damaged, Json
 
 RECORD, PREVIOUS, PENDING = "record.json", "previous.json", "record.pending.json"
@@ -47,19 +48,22 @@ class Store:
 
     def arrays(self, record: Json, only: Collection[str] | None = None) -> Arrays:
         """Reads and verifies a record's entries, or `only` some. The next commit follows it."""
-        from flax import traverse_util
-
-        places = {name: keys for name, keys in record["arrays"].items() if not only or name in only}
-        folders = sorted(records.checkpoints_of({"arrays": places}))
-        contents = {folder: checkpoints.read(self._root / folder) for folder in folders}
+        places = {
+            name: keys for name, keys in record["arrays"].items() if only is None or name in only
+        }
+        wanted = collections.defaultdict(set)
+        for keys in places.values():
+            for key, (folder, _) in keys.items():
+                wanted[folder].add(key)
+        contents = {one: checkpoints.read(self._root / one, wanted[one]) for one in sorted(wanted)}
         entries = {}
         for name, keys in places.items():
             for key, (folder, digest) in keys.items():
-                if key not in contents[folder] or self._digest(contents[folder][key]) != digest:
+                if self._digest(contents[folder][key]) != digest:
                     raise Damaged(f"{self._root / folder} is damaged: its {key} has changed.")
             flat = {key: contents[folder][key] for key, (folder, _) in keys.items()}
-            entries[name] = traverse_util.unflatten_dict(flat, sep="/")
-        if not only:
+            entries[name] = trees.nested(flat)
+        if only is None:
             self._whole = record["arrays"]
         return migrations.entries(entries, record)
 
@@ -193,17 +197,19 @@ class Store:
 
     def _digest(self, leaf: np.ndarray) -> str:
         if id(leaf) not in self._digests:
-            digest = hashlib.sha256(f"{leaf.dtype}{leaf.shape}".encode())
-            digest.update(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
-            self._digests[id(leaf)] = leaf, digest.hexdigest()[:32]
+            self._digests[id(leaf)] = leaf, digest_of(leaf)
         return self._digests[id(leaf)][1]
 
 
-def _flattened(name: str, tree: Any) -> dict[str, np.ndarray]:
-    from flax import traverse_util
+def digest_of(leaf: np.ndarray) -> str:
+    """Returns the digest by which a record knows an array."""
+    digest = hashlib.sha256(f"{leaf.dtype}{leaf.shape}".encode())
+    digest.update(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()[:32]
 
-    flat = traverse_util.flatten_dict(tree, sep="/")
-    arrays = {key: np.asarray(leaf) for key, leaf in flat.items()}
+
+def _flattened(name: str, tree: Any) -> dict[str, np.ndarray]:
+    arrays = {key: np.asarray(leaf) for key, leaf in trees.flattened(tree).items()}
     if empty := [key for key, leaf in arrays.items() if not leaf.size]:
         raise TypeError(f"Orbax cannot store the empty array {name}/{empty[0]}. Leave it out.")
     return arrays

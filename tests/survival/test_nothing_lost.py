@@ -147,10 +147,10 @@ def test_a_limit_on_file_sizes_gives_one_message(model, tmp_path):
     assert done.stderr.count("error:") == 1 and content(model) == before
 
 
-def test_reading_a_record_needs_no_jax(model_dir):
+def test_opening_a_model_needs_no_jax(model_dir):
     code = (
-        "import pathlib, sys; from clvit import store, workdir;"
-        f"assert store.Store(pathlib.Path({str(model_dir)!r})).record()['model'];"
+        "import pathlib, sys; from clvit.lifecycle import saved;"
+        f"assert saved.load(pathlib.Path({str(model_dir)!r})).state['params'];"
         "assert not {'jax', 'orbax', 'flax'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)

@@ -1,0 +1,35 @@
+"""Nested dicts of arrays, by path. Flax does the same, but importing it takes a second."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def flattened(tree: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns each leaf by its path.
+
+    >>> flattened({"head": {"bias": 0, "norm": {}}, "step": 1})
+    {'head/bias': 0, 'step': 1}
+    """
+    flat = {}
+    for name, part in tree.items():
+        if isinstance(part, Mapping):
+            flat |= {f"{name}/{path}": leaf for path, leaf in flattened(part).items()}
+        else:
+            flat[name] = part
+    return flat
+
+
+def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Undoes `flattened`.
+
+    >>> nested({"head/bias": 0, "step": 1})
+    {'head': {'bias': 0}, 'step': 1}
+    """
+    tree: dict[str, Any] = {}
+    for path, leaf in flat.items():
+        *parents, name = path.split("/")
+        branch = tree
+        for parent in parents:
+            branch = branch.setdefault(parent, {})
+        branch[name] = leaf
+    return tree
