@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from clu import parameter_overview
 from flax import traverse_util
@@ -20,6 +21,8 @@ from clvit.training import devices
 from clvit.training.checkpoints import Record
 from clvit.training.phase import State
 
+_MEASURES = ("diagnosis", "drift", "gallery")  # Only a run's report reads these entries.
+
 
 def collect(
     config: ConfigDict, tasks: Sequence[Task], record: Record, state: State, weights: str
@@ -31,6 +34,7 @@ def collect(
         | _top5([scores[head]["top5"] for scores in record.scores], test_counts)
         for head in wanted(config)
     }
+    stored = stored_bytes(state, config.head)
     return {
         "method": method_name(config),
         "recipe": config.recipe,
@@ -51,6 +55,8 @@ def collect(
         "parameters": int(parameter_overview.count_parameters(state["params"])),
         "params_sha256": params_sha256(state["params"]),
         "stored_images": len(state["memory"]["labels"]) if "memory" in state else 0,
+        "stored_bytes": sum(stored.values()),
+        "stored_bytes_by_part": stored,
         "resumes": record.resumes,
         "seconds": round(record.seconds, 1),
         "devices": devices.describe(),
@@ -58,6 +64,15 @@ def collect(
         "code_sha256": provenance.code_sha256(),
         "config": as_json(config),
     }
+
+
+def stored_bytes(state: State, head: str) -> dict[str, int]:
+    """Returns the size of each entry that predicting with `head`, or learning on, needs."""
+    kept = {name: entry for name, entry in state.items() if name not in _MEASURES}
+    kept |= {name: state[name].get(head) for name in ("statistics", "heads") if name in state}
+    leaves = {name: map(np.asarray, jax.tree.leaves(entry)) for name, entry in kept.items()}
+    sizes = {name: sum(leaf.nbytes for leaf in own) for name, own in leaves.items()}
+    return {name: size for name, size in sorted(sizes.items()) if size}
 
 
 def _phase_means(losses: Sequence[dict[str, Any]]) -> dict[str, dict[str, float]]:

@@ -45,7 +45,7 @@ class Scorer:
 
     def _embedded(self, params: PyTree, tasks: Sequence[Task]) -> Iterator[Rows]:
         evaluator = self.setup.evaluator
-        if not self.setup.is_frozen:
+        if not (self.setup.is_frozen or self.setup.has_frozen(len(tasks))):
             test = Examples.joined([task.test for task in tasks])
             return evaluator.in_batches(evaluator.embed, (params,), test)
         norm = jax.tree.leaves(params["head"].get("norm"))

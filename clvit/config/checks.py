@@ -15,7 +15,7 @@ from clvit.data import images, ranges
 from clvit.data.autoaugment import POLICIES
 from clvit.data.hints import LAYOUTS
 from clvit.errors import UserError
-from clvit.heads import HEADS
+from clvit.heads import HEADS, wanted
 from clvit.learners.finetune import BACKBONE_PARAMETERS
 from clvit.learners.methods import METHODS
 from clvit.learners.optimizers import SHAPES
@@ -143,6 +143,12 @@ def check(config: ConfigDict) -> None:
         log.warning("train.warmup_epochs is not below train.epochs, so the rate never peaks.")
     if config.method.startswith("dytox") and config.train.head_start != "random":
         raise UserError("DyTox's heads each read their own token. Set train.head_start=random.")
+    for head in wanted(config) if config.train.freeze_after else ():
+        if not HEADS[head].is_closed_form:
+            raise UserError(
+                f"The {head} head needs training for each class, which train.freeze_after ends. "
+                "Choose one that does not, such as class_mean or discriminant."
+            )
     if not config.model.weights:
         _check_convit(config)
 

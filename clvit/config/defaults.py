@@ -79,6 +79,7 @@ def default_config() -> ConfigDict:
                 "label_smoothing": 0.1,
                 "temperature": 1.0,
                 "repeats": 3,
+                "freeze_after": 0,
             },
             "heads": {
                 "refine_epochs": 20,

@@ -43,6 +43,10 @@ class Setup:
         """The test-time heads, the config's own first."""
         return heads.build(self.config, networks.describe(self.model))
 
+    def has_frozen(self, tasks_done: int) -> bool:
+        """Whether `train.freeze_after` has ended all training once so many tasks are learned."""
+        return 0 < self.config.train.freeze_after <= tasks_done
+
     def engine(self) -> Engine:
         """Returns an engine for the learner's phases."""
         config, data = self.config, self.config.data
@@ -76,6 +80,8 @@ class Learner(abc.ABC):
 
     def stages(self, task: Task) -> list[Stage]:
         """Returns all stages of the task, in order."""
+        if self.setup.has_frozen(task.index):
+            return []
         return [*self.prepare(task), *self.learn(task), *self.retain(task)]
 
     def for_report(self, state: State) -> dict[str, np.ndarray]:
