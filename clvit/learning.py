@@ -50,6 +50,7 @@ def learn_task(
     counted: Examples | None = None,
     before_fitting: Sequence[Stage] = (),
     carry_along: head_stages.CarryAlong | None = None,
+    fits: bool = True,
 ) -> list[Stage]:
     """Returns the stages that learn `task`: the learner's own, and those of the test-time heads.
 
@@ -59,6 +60,7 @@ def learn_task(
         counted: The images that the heads are fitted on, if those are not the training images.
         before_fitting: The caller's own stages, for when the statistics are up to date.
         carry_along: Moves the caller's own entries whenever the statistics are carried.
+        fits: Whether the heads are fitted at the end. A caller that cross-validates one fits it.
     """
     setup = learner.setup
     config, evaluator, heads = setup.config, setup.evaluator, setup.heads
@@ -70,4 +72,5 @@ def learn_task(
             start = HEADS[config.train.head_start](config, networks.describe(setup.model))
             stages.insert(0, head_stages.head_start(start, evaluator, task))
     stages += head_stages.adding(heads, evaluator, task.train if counted is None else counted)
-    return sharing_passes([*stages, *before_fitting, *head_stages.fitting(heads, task)])
+    fitting = head_stages.fitting(heads, task) if fits else []
+    return sharing_passes([*stages, *before_fitting, *fitting])

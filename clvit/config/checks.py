@@ -84,6 +84,7 @@ _RULES = {
     "augment.magnitude": _Rule(lambda value: 0 <= value <= 10, "from 0 to 10"),
     "augment.eval_crop": _SHARE,
     "model.weights": _ANY,
+    "model.embedding": _one_of(["class", "joined", "auto"]),
     "model.drop_path": _RATE,
     "model.stem": _one_of(["linear", "convolutional"]),
     "model.mean": _each((int, float), _ANY, "three numbers", length=3),

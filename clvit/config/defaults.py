@@ -56,6 +56,7 @@ def default_config() -> ConfigDict:
             "model": {
                 "weights": "",
                 "image_size": 32,
+                "embedding": "class",
                 "patch_size": 4,
                 "width": 384,
                 "heads": 12,
@@ -86,6 +87,7 @@ def default_config() -> ConfigDict:
                 "shrinkage": 0.1,
                 "fit_shrinkage": False,
                 "carry": False,
+                "keep_features": False,
             },
             "measure": {"drift": True, "pictures": True},
             "average": {"floor": 1.0},

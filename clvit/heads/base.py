@@ -49,7 +49,8 @@ class Head(abc.ABC):
 
     def inputs(self, embeddings: Features) -> Features:
         """Returns the part that it reads. Of DyTox's tokens, all classes have had the first."""
-        return embeddings[:, : self.network["spec"]["width"]]
+        vectors = 2 if self.network.get("is_joined") else 1
+        return embeddings[:, : vectors * self.network["spec"]["width"]]
 
     def add(self, kept: Kept | None, inputs: Features, labels: Labels) -> Kept:
         """Adds images of new or known classes."""
@@ -113,11 +114,9 @@ class Head(abc.ABC):
     def logits(self, fitted: Fitted, embeddings: Features) -> Logits:
         """Scores each column. It reads no config, and takes JAX's arrays as it does NumPy's."""
 
-    def novelty(
-        self, state: State, columns: Sequence[int], embeddings: Features
-    ) -> Float[np.ndarray, " examples"]:
-        """Says how unlike all `columns` each image is. Higher is stranger."""
-        return -self.logits(self.served(self.fitted(state), columns, 1), embeddings).max(axis=1)
+    def detector(self, kept: Kept, columns: Sequence[int]) -> Fitted:
+        """Returns the arrays with which `novelty.score` tells `columns` from all else, if any."""
+        return {}
 
     def _refusal(self, operation: Operation) -> UserError:
         return UserError(f"The {self.name} head {self.cannot[operation]}.")

@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import Float
 
 from clvit.heads import statistics
 from clvit.heads.base import Fitted, Folds, Kept, Logits
 from clvit.heads.moments import MomentsHead
 from clvit.heads.statistics import Features, Labels, Linear, Square, Statistics
-from clvit.training.phase import State
 
 _SHRINKAGES = np.geomspace(1e-3, 1, 121)
 # The whole correction is unbiased, but lets the noisy mean of a one-image class win too often.
@@ -48,14 +46,11 @@ class Discriminant(MomentsHead):
         fitted["bias"] += credit / kept["counts"].clip(1) * (kept["counts"] > 0)
         return fitted, logits + credit * inverse_counts
 
-    def novelty(
-        self, state: State, columns: Sequence[int], embeddings: Features
-    ) -> Float[np.ndarray, " examples"]:
-        """Returns the squared Mahalanobis distance to the nearest class."""
-        kept, inputs = state["statistics"][self.name], self.inputs(embeddings)
+    def detector(self, kept: Kept, columns: Sequence[int]) -> Fitted:
+        """Its novelty is the squared Mahalanobis distance to the nearest class."""
         inverse = self._precision(kept)
-        nearness = self.logits(discriminant(kept, inverse), inputs)[:, columns].max(axis=1)
-        return ((inputs @ inverse) * inputs).sum(axis=1) - 2 * nearness
+        layer = self.served(discriminant(kept, inverse), columns, 1)
+        return statistics.in_float32(layer | {"quadratic": inverse})
 
     def _precision(self, kept: Kept) -> Square:
         return precision(kept, self.config.heads.shrinkage, self.config.heads.fit_shrinkage)

@@ -45,6 +45,10 @@ class Refined(LinearHead):
                 "task. Choose concatenated, class_mean or discriminant."
             )
 
+    def inputs(self, embeddings: Features) -> Features:
+        """Returns what the trained columns read, since it starts from them."""
+        return embeddings[:, : self.network["spec"]["width"]]
+
     def add(self, kept: Kept | None, inputs: Features, labels: Labels) -> Kept:
         before: Kept = kept or statistics.empty(inputs.shape[1], has_scatter=False)
         factors = dict(before.get("covariances", {}))

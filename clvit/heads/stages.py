@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from clvit.data.examples import Examples
 from clvit.data.tasks import Task
-from clvit.heads import carrying
+from clvit.heads import carrying, statistics
 from clvit.heads.base import Head
 from clvit.heads.carrying import AffineMap
 from clvit.heads.statistics import Features
@@ -31,6 +31,7 @@ def head_start(head: Head, evaluator: Evaluator, task: Task) -> Stage:
         kept = head.add(known, head.inputs(embeddings), task.train.labels)
         params, columns = state["params"], slice(task.classes.start, task.classes.stop)
         linear = {name: leaf.copy() for name, leaf in params["head"]["linear"].items()}
+        kept = statistics.narrowed(kept, len(linear["kernel"]))  # The columns read no patch token.
         for name, leaf in head.fit(kept, linear, task.index).items():
             linear[name][..., columns] = leaf[..., columns]
         return state | {"params": params | {"head": params["head"] | {"linear": linear}}}

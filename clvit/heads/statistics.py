@@ -56,6 +56,12 @@ def dropped(before: Statistics, label: int) -> Statistics:
     }
 
 
+def narrowed(before: Statistics, width: int) -> Statistics:
+    """Returns the statistics of the features' first `width` values."""
+    pooled = {"scatter": before["scatter"][:width, :width]} if "scatter" in before else {}
+    return before | {"means": before["means"][:, :width]} | pooled
+
+
 def in_float32(head: Linear) -> Linear:
     """Returns a fitted head as it is stored."""
     return {name: leaf.astype(np.float32) for name, leaf in head.items()}

@@ -1,113 +1,88 @@
-"""Fits a model's head and its temperature, and says how well it does on images it has not seen.
+"""Fits a model's head, temperature and thresholds, and scores it on images that it has not seen.
 
-A probe is an image whose embedding the state's "probes" keeps for this. A closed-form head has
-learned them too, and is cross-validated by taking them out of its statistics a fold at a time. Any
-other head never trained on them. Probes that were carried along with the statistics still serve
-the temperature, but cannot show forgetting, so they are not scored.
+All of that comes from the probes, a sample of the kept `features`. A closed-form head has learned
+them too, and is cross-validated by taking them out of its statistics a fold at a time. Any other
+head never trained on them. Probes that were carried along with the statistics still serve the
+temperature and the thresholds, but cannot show forgetting, so they are not scored.
 """
 
 import dataclasses
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from scipy import optimize, special
 
-from clvit.data.examples import Examples, rank_in_class
-from clvit.heads.base import Head, Kept
-from clvit.heads.carrying import AffineMap
-from clvit.heads.statistics import Features, Labels
-from clvit.inference.evaluator import Evaluator
-from clvit.inference.surveys import Survey
-from clvit.lifecycle import ledger
+from clvit.data.examples import rank_in_class
+from clvit.heads import novelty
+from clvit.heads.base import Folds, Kept
+from clvit.heads.statistics import Labels
+from clvit.lifecycle import features, rows
 from clvit.lifecycle.copy_groups import CopyGroups
 from clvit.lifecycle.predictor import predictor_of
+from clvit.lifecycle.rows import Rows
 from clvit.lifecycle.saved import Trained
 from clvit.lifecycle.scores import Scores
-from clvit.store import Arrays
 
 _Logits = Float[np.ndarray, "examples classes"]
 _FOLDS = 5
 _PROBES_WORTH_OF_PRIOR = 50
-_PROBES_IN_ALL, _PROBES_PER_CLASS = 4096, (4, 200)
-
-
-def with_probes(
-    state: Arrays, embeddings: Features, labels: Labels, digests: np.ndarray, groups: CopyGroups
-) -> Arrays:
-    """Adds probes. A class that has too many keeps the groups of lowest digest, a fair sample."""
-    new = {"embeddings": embeddings, "labels": labels, "digests": digests}
-    new["is_carried"] = np.zeros(len(labels), bool)
-    before = state.get("probes", {name: rows[:0] for name, rows in new.items()})
-    joined = {name: np.concatenate([before[name], new[name]]) for name in new}
-    order = np.lexsort(
-        [*joined["digests"].T, *groups.keys_of(joined["digests"]).T, joined["labels"]]
-    )
-    quota = np.clip(_PROBES_IN_ALL // len(np.unique(joined["labels"])), *_PROBES_PER_CLASS)
-    kept = order[rank_in_class(joined["labels"][order]) < quota]
-    return state | {"probes": {name: rows[kept] for name, rows in joined.items()}}
-
-
-def probing(head: Head, evaluator: Evaluator, examples: Examples, groups: CopyGroups) -> Survey:
-    """Returns the stage that makes probes of `examples`."""
-
-    def keep(state: Arrays, embeddings: Features) -> Arrays:
-        digests = ledger.digests_of(examples)
-        return with_probes(state, head.inputs(embeddings), examples.labels, digests, groups)
-
-    return Survey("probes", evaluator, examples, evaluator.embed, keep)
-
-
-def with_carried_probes(state: Arrays, move: AffineMap) -> Arrays:
-    """Moves the probes as the statistics that hold them have been moved."""
-    if not (probes := state.get("probes")):
-        return state
-    moved = (probes["embeddings"] @ move.matrix + move.shift).astype(np.float32)
-    is_carried = np.ones(len(moved), bool)
-    return state | {"probes": probes | {"embeddings": moved, "is_carried": is_carried}}
 
 
 def without_probes(model: Trained) -> Trained:
-    """Drops the probes. What they said of the temperature stays, as a prior."""
-    return dataclasses.replace(
-        model,
-        prior_temperature=model.temperature if model.is_calibrated else None,
-        state={name: entry for name, entry in model.state.items() if name != "probes"},
-    )
+    """Drops the features. What they said of the temperature stays, as a prior."""
+    prior = model.temperature if model.is_calibrated else None
+    return dataclasses.replace(model.with_entries(features=None), prior_temperature=prior)
 
 
 def calibrated(model: Trained) -> tuple[Trained, Scores | None]:
-    """Refits a closed-form head and the temperature. Returns the probes' scores too, if any."""
-    head, plain = model.head(), dataclasses.replace(model, temperature=1.0)
+    """Refits a closed-form head, the temperature and the thresholds. Scores the probes, if any."""
+    head, groups = model.head(), CopyGroups.of(model.state.get("learned", {}))
     kept = model.state.get("statistics", {}).get(head.name, {})
-    groups = CopyGroups.of(model.state.get("learned", {}))
-    probes = _without_copies_elsewhere(model.state.get("probes", {}), groups)
+    probes = features.probes(model.state.get("features", {}), groups)
+    if not features.keeps_all(head):
+        model = model.with_entries(features=probes)
+    if probes:  # One that has a near-copy which is no probe would stay in the model by that copy.
+        probes = rows.chosen(probes, groups.are_whole(probes["digests"]))
+    model = model.with_entries(detector=head.detector(kept, model.live_columns), held_out=None)
+    folds: Folds = []
     if head.is_closed_form:
         probes, folds = _in_folds(probes, kept, groups)
-        inputs, labels = probes["embeddings"], probes["labels"]
-        fitted, logits = head.cross_validate(kept, inputs, labels, folds)
-        plain = dataclasses.replace(plain, state=model.state | {"heads": {head.name: fitted}})
+        inputs = probes.get("embeddings", kept["means"][:0])
+        fitted, logits = head.cross_validate(
+            kept, inputs, probes.get("labels", kept["counts"][:0]), folds
+        )
+        model = model.with_entries(heads={head.name: fitted})
         logits = logits[:, model.live_columns]
     elif probes:
-        logits, labels = predictor_of(plain).logits(probes["embeddings"]), probes["labels"]
-    else:
+        logits = _plain_logits(model, probes["embeddings"])
+    if len(model.classes) < 2:
         return model, None
+    if not probes:
+        return _guessed(model, kept) if head.is_closed_form else model, None
+
     places = {name: place for place, name in enumerate(model.classes)}
-    truth = np.array([places[model.names[label] or ""] for label in labels], int)
-    unchanged = dataclasses.replace(plain, temperature=model.temperature)
-    if len(model.classes) < 2 or (model.is_calibrated and not len(labels)):
-        return unchanged, None
-    if not len(labels):  # With nothing to go by, each class's mean stands in as one right answer.
-        logits = predictor_of(plain).logits(kept["means"][model.live_columns])
-        guess = temperature(logits, np.arange(len(logits)))
-        return dataclasses.replace(plain, temperature=guess), None
+    truth = np.array([places[model.names[label] or ""] for label in probes["labels"]])
     divisor = temperature(logits, truth)
     if prior := _prior(model):  # A few probes should not overturn it.
         trust = len(truth) / (len(truth) + _PROBES_WORTH_OF_PRIOR)
         divisor = divisor**trust * prior ** (1 - trust)
-    is_fresh = ~probes["is_carried"]
-    shares = special.softmax(logits[is_fresh] / divisor, axis=1)
-    scores = Scores(model.classes, truth[is_fresh], shares.argmax(axis=1), shares.max(axis=1))
-    return dataclasses.replace(plain, temperature=divisor, is_calibrated=True), scores or None
+    shares = special.softmax(logits / divisor, axis=1)
+    held_out = {
+        "novelty": np.sort(_novelty(model, kept, probes, folds, logits / divisor)),
+        "probability": np.sort(shares[np.arange(len(truth)), truth]),
+    }
+    fresh = shares[(is_fresh := ~probes["is_carried"])]
+    scores = Scores(model.classes, truth[is_fresh], fresh.argmax(axis=1), fresh.max(axis=1))
+    model = dataclasses.replace(model, temperature=divisor, is_calibrated=True)
+    return model.with_entries(held_out=held_out), scores or None
+
+
+def with_thresholds(model: Trained) -> Trained:
+    """Gives a model that was saved without them its detector and thresholds. Its answers stay."""
+    if "features" not in model.state:
+        return model
+    state = calibrated(model)[0].state
+    return model.with_entries(detector=state.get("detector"), held_out=state.get("held_out"))
 
 
 def temperature(logits: _Logits, truth: Labels) -> float:
@@ -130,31 +105,45 @@ def temperature(logits: _Logits, truth: Labels) -> float:
     return float(scale * np.exp(optimize.minimize_scalar(loss, bounds=(-9, 4)).x))
 
 
-def _without_copies_elsewhere(probes: Arrays, groups: CopyGroups) -> Arrays:
-    """Leaves out each probe that has a near-copy which is no probe, and so stays in the model."""
-    if not probes or not (is_whole := groups.are_whole(probes["digests"])).any():
-        return {}
-    return _chosen(probes, is_whole)
+def _plain_logits(model: Trained, inputs: np.ndarray) -> _Logits:
+    return predictor_of(dataclasses.replace(model, temperature=1.0)).logits(inputs)
 
 
-def _in_folds(
-    probes: Arrays, kept: Kept, groups: CopyGroups
-) -> tuple[Arrays, list[Bool[np.ndarray, " examples"]]]:
+def _guessed(model: Trained, kept: Kept) -> Trained:
+    """With no probe and no earlier fit to go by, each class's mean stands in as a right answer."""
+    if model.is_calibrated and model.has_trained:
+        return model
+    logits = _plain_logits(model, kept["means"][model.live_columns])
+    guess = temperature(logits, np.arange(len(logits)))
+    return dataclasses.replace(model, temperature=guess, is_calibrated=False)
+
+
+def _novelty(
+    model: Trained, kept: Kept, probes: Rows, folds: Folds, logits: _Logits
+) -> novelty.Novelty:
+    """Scores each probe under a detector that has not learned it."""
+    head, inputs = model.head(), probes["embeddings"].astype(float)
+    found = novelty.score(model.state.get("detector", {}), inputs, logits)
+    for fold in folds if "detector" in model.state else ():
+        rest = head.remove(kept, inputs[fold], probes["labels"][fold])
+        detector = head.detector(rest, model.live_columns)
+        found[fold] = novelty.score(detector, inputs[fold], logits[fold])
+    return found
+
+
+def _in_folds(probes: Rows, kept: Kept, groups: CopyGroups) -> tuple[Rows, Folds]:
     """Deals each class's groups to the folds in turn, but for those that would empty a class."""
     if not probes:
-        none = {"embeddings": kept["means"][:0], "labels": kept["counts"][:0]}
-        return none | {"is_carried": np.zeros(0, bool)}, []
+        return {}, []
     labels, firsts = probes["labels"], groups.firsts(probes["digests"])
     leaders, group = np.unique(firsts, return_inverse=True)
-    fold_of = ((rank_in_class(labels[leaders]) + labels[leaders]) % _FOLDS)[group]
+    # A class starts at its first probe's place. Its column would depend on the order of learning.
+    _, start, own = np.unique(labels[leaders], return_index=True, return_inverse=True)
+    fold_of = ((rank_in_class(labels[leaders]) + start[own]) % _FOLDS)[group]
     cells = labels * _FOLDS + fold_of
     can_leave = np.bincount(cells)[cells] < kept["counts"][labels]
     fold_of = fold_of[can_leave]
-    return _chosen(probes, can_leave), [fold_of == fold for fold in np.unique(fold_of)]
-
-
-def _chosen(probes: Arrays, is_chosen: Bool[np.ndarray, " examples"]) -> Arrays:
-    return {name: rows[is_chosen] for name, rows in probes.items()}
+    return rows.chosen(probes, can_leave), [fold_of == fold for fold in np.unique(fold_of)]
 
 
 def _prior(model: Trained) -> float | None:

@@ -34,7 +34,7 @@ def merge(model: Trained, names: Sequence[str], into: str) -> Trained:
         kept, state = model.state["statistics"][head.name], dict(model.state)
         for source in sources:
             kept = head.merge_classes(kept, source, target)
-        for entry in {"learned", "probes"} & state.keys():
+        for entry in {"learned", "features"} & state.keys():
             state[entry] = _relabelled(state[entry], sources, target)
         former = {old: target if k in sources else k for old, k in merged.former_names.items()}
         merged = dataclasses.replace(
@@ -58,7 +58,7 @@ def remove(model: Trained, names: Sequence[str]) -> Trained:
         raise UserError("A model needs at least one class. To be rid of it, delete its folder.")
     columns = [column for column, name in enumerate(model.names) if name in names]
     state = model.state | {"statistics": _without_statistics(model, columns)}
-    for entry in {"learned", "probes"} & state.keys():
+    for entry in {"learned", "features"} & state.keys():
         is_kept = ~np.isin(state[entry]["labels"], columns)
         state[entry] = {name: rows[is_kept] for name, rows in state[entry].items() if is_kept.any()}
     if "memory" in state:
@@ -75,7 +75,7 @@ def remove(model: Trained, names: Sequence[str]) -> Trained:
 
 def _without_statistics(model: Trained, columns: list[int]) -> Arrays:
     """Returns the "statistics" entry, without the other heads that a run may have scored."""
-    head, probes = model.head(), model.state.get("probes")
+    head, probes = model.head(), model.state.get("features")
     if not head.can("add"):
         return {}
     kept = model.state["statistics"][head.name]

@@ -41,7 +41,7 @@ def write(predictor: Predictor, out: Path) -> list[str]:
     documents: dict[str, Any] = {"classes.json": predictor.classes}
     if not about["is_linear"]:  # No other library's classifier could hold it.
         tensors = traverse_util.flatten_dict(backbone.params | {"served": head}, sep="/")
-    elif to_transformers.fits(spec := backbone.model.encoder.spec):
+    elif to_transformers.fits(spec := backbone.model.encoder.spec, 1 + backbone.model.is_joined):
         tensors = to_transformers.tensors(backbone.params, head, spec)
         documents["config.json"] = to_transformers.config(
             spec, network["image_size"], predictor.names
@@ -72,8 +72,8 @@ def read(path: Path) -> Predictor:
     if not about.get("is_linear", True):
         params = traverse_util.unflatten_dict(tensors, sep="/")
         head = params.pop("served")
-    elif to_transformers.fits(spec := model.encoder.spec):
-        params, head = to_transformers.read_back(tensors, spec, model.image_size, str(path))
+    elif to_transformers.fits(spec := model.encoder.spec, inputs := 1 + model.is_joined):
+        params, head = to_transformers.read_back(tensors, spec, model.image_size, str(path), inputs)
     else:
         params = traverse_util.unflatten_dict(tensors, sep="/")
         head = params["head"]["linear"]

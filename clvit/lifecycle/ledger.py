@@ -2,7 +2,8 @@
 
 import collections
 import dataclasses
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from jaxtyping import UInt8
@@ -10,6 +11,8 @@ from jaxtyping import UInt8
 from clvit.data.examples import Examples
 from clvit.data.labelled import Classes, ImageRef
 from clvit.data.looks import Look
+from clvit.heads.statistics import Labels
+from clvit.lifecycle import rows
 from clvit.lifecycle.saved import Trained
 from clvit.store import Arrays
 
@@ -31,25 +34,59 @@ class Triage:
     doubled: list[list[str]]
 
 
-def digests_of(examples: Examples) -> UInt8[np.ndarray, "examples 16"]:
+def digests_of(examples: Examples) -> rows.Digests:
     """Returns the examples' digests as rows."""
-    return np.frombuffer(b"".join(examples.digests()), np.uint8).reshape(-1, 16)
+    return rows.as_digests(examples.digests())
 
 
 def with_images(
-    state: Arrays, examples: Examples, looks: Mapping[bytes, Look] | None = None
+    state: Arrays,
+    examples: Examples,
+    looks: Mapping[bytes, Look] | None = None,
+    paths: Mapping[bytes, str] | None = None,
 ) -> Arrays:
-    """Adds the examples to the state's "learned" entry, with their `looks` by digest."""
-    new = {"digests": digests_of(examples), "labels": examples.labels}
+    """Adds the examples to the state's "learned" entry, with `looks` and `paths` by digest."""
+    new = described(digests_of(examples), examples.labels, looks or {}, paths or {})
+    # Images from a run or from format 1 have no looks and no paths. Zeros match nothing.
+    return state | {"learned": rows.joined(state.get("learned", {}), new)}
+
+
+def described(
+    digests: rows.Digests, labels: Labels, looks: Mapping[bytes, Look], paths: Mapping[bytes, str]
+) -> rows.Rows:
+    """Returns the images' rows of the "learned" entry."""
+    new, keys = {"digests": digests, "labels": labels}, [digest.tobytes() for digest in digests]
     if looks:
-        own = [looks[digest.tobytes()] for digest in new["digests"]]
-        new["pixel_digests"] = np.stack([np.frombuffer(k.pixel_digest, np.uint8) for k in own])
-        new["fingerprints"] = np.stack([look.fingerprint for look in own])
-    before = state.get("learned", {"labels": examples.labels[:0]})
-    # Images from a run or from format 1 have no looks. Zeros match nothing.
-    count = len(before["labels"])
-    before = {name: np.zeros((count, *v.shape[1:]), v.dtype) for name, v in new.items()} | before
-    return state | {"learned": {name: np.concatenate([before[name], new[name]]) for name in new}}
+        new["pixel_digests"] = rows.as_digests(looks[key].pixel_digest for key in keys)
+        new["fingerprints"] = np.stack([looks[key].fingerprint for key in keys])
+    if paths:
+        new["paths"] = as_path_rows([paths.get(key, "") for key in keys])
+    return new
+
+
+def as_path_rows(paths: Sequence[str]) -> UInt8[np.ndarray, "images longest"]:
+    """Returns each path's bytes, padded with zeros."""
+    return np.array([*map(os.fsencode, paths)], "S").view(np.uint8).reshape(len(paths), -1)
+
+
+def paths(model: Trained) -> list[str]:
+    """Returns where each learned image was, in the "learned" entry's order, or "" if unknown."""
+    learned = model.state["learned"]
+    if "paths" not in learned:
+        return [""] * len(learned["labels"])
+    return [os.fsdecode(row.tobytes().rstrip(b"\0")) for row in learned["paths"]]
+
+
+def absolute(path: os.PathLike[str] | str) -> str:
+    """Returns a path as it is kept. A link to an image keeps its own name."""
+    text = os.fspath(path)
+    return text if "://" in text else os.path.abspath(text)  # noqa: PTH100
+
+
+def located(classes: Classes) -> dict[bytes, str]:
+    """Returns the path of each image that is a file, by digest."""
+    found = (image for own in classes.values() for image in own)
+    return {i.digest: absolute(i.origin) for i in found if isinstance(i.origin, os.PathLike)}
 
 
 def by_pixels(model: Trained) -> dict[bytes, bytes]:

@@ -21,7 +21,7 @@ from clvit.learners import memory
 from clvit.learners.base import Learner, Setup
 from clvit.learners.finetune import Finetune, Joint
 from clvit.learners.task_heads import SeqFT
-from clvit.lifecycle import attempts, calibration, growth, ledger
+from clvit.lifecycle import attempts, calibration, features, growth, ledger
 from clvit.lifecycle.copy_groups import CopyGroups
 from clvit.lifecycle.saved import Trained
 from clvit.lifecycle.scores import Scores
@@ -54,7 +54,8 @@ def learn(
     examples = labelled.as_examples(new, first_columns, images.Decoding.of(config))
     _refuse_what_cannot_work(model, learner, examples)
     head, trains = learner.setup.heads[0], learning.trains(learner, _task(model, examples))
-    learned = ledger.with_images(model.state, examples, looks)["learned"]
+    paths = ledger.located(new) if config.heads.keep_features else {}
+    learned = ledger.with_images(model.state, examples, looks, paths)["learned"]
     groups = CopyGroups.of(learned)
     groups.report()
     # What nothing trains on needs no holding out: a closed-form head is cross-validated.
@@ -64,17 +65,23 @@ def learn(
         held_out, taught = groups.split(
             examples, labels, lambda size: min(size // 5, _MOST_HELD_OUT)
         )
-    if trains and not learner.setup.is_frozen and not (head.is_closed_form and config.heads.carry):
-        model = calibration.without_probes(model)  # They belong to the backbone as it is now.
+    if trains and not learner.setup.is_frozen:
+        model = dataclasses.replace(model, was_trained=True)
+        if not (head.is_closed_form and config.heads.carry):
+            model = calibration.without_probes(model)  # They belong to the backbone as it is now.
     task, state = _with_recalled(model, learner, taught)
     own: list[Stage] = []
-    if len(held_out):
-        own.append(calibration.probing(head, learner.setup.evaluator, held_out, groups))
+    if kept := examples if features.keeps_all(head) else held_out:
+        own.append(
+            features.keeping(head, learner.setup.evaluator, kept, taught if trains else None)
+        )
     if len(task.classes) == 1 and not trains:
         start = functools.partial(head.start_column, column=task.classes.start)
         own.append(Update("start column", start))
     counted = examples if head.is_closed_form else taught
-    stages = learning.learn_task(learner, task, counted, own, calibration.with_carried_probes)
+    stages = learning.learn_task(
+        learner, task, counted, own, features.carried, fits=not head.is_closed_form
+    )
     saves = attempts.begin(scratch, _identity(model, taught)) if trains else None
     state = _run(stages, learner.setup, task, state, saves) | {"learned": learned}
     return calibration.calibrated(dataclasses.replace(model, state=state))
@@ -105,6 +112,7 @@ def _with_room(
         is_calibrated=before.is_calibrated if before else False,
         prior_temperature=before.prior_temperature if before else None,
         former_names=before.former_names if before else {},
+        was_trained=before.has_trained if before else False,
         state=state,
     )
     return model, learner

@@ -13,15 +13,17 @@ from scipy.special import softmax
 from clvit.data import images, ranges
 from clvit.data.examples import Pixels
 from clvit.data.transforms import Transform
+from clvit.heads import novelty
 from clvit.heads.base import Fitted, Head
 from clvit.heads.statistics import Features
 from clvit.inference.evaluator import Evaluator
+from clvit.lifecycle import thresholds
 from clvit.lifecycle.saved import Trained
 from clvit.models import networks
 from clvit.models.classifier import Classifier
 from clvit.training import devices
 
-ENTRIES = ("params", "heads")  # All that it reads of a model's state.
+ENTRIES = ("params", "heads", "detector", "held_out")  # All that it reads of a model's state.
 _ACCELERATOR_BATCH = 64
 _Item = TypeVar("_Item")
 
@@ -58,12 +60,17 @@ class Backbone:
 
 @dataclasses.dataclass(frozen=True)
 class Predictor:
-    """A backbone, a head with the calibrated arrays that it `served`, and each column's class."""
+    """A backbone, a head with the calibrated arrays that it `served`, and each column's class.
+
+    The `detector` is what `novelty.score` reads, and `held_out` what `thresholds` does.
+    """
 
     backbone: Backbone
     head: Head
     served: Fitted
     names: list[str]
+    detector: Fitted = dataclasses.field(default_factory=dict)
+    held_out: Fitted = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def classes(self) -> list[str]:
@@ -92,9 +99,21 @@ class Predictor:
         np.maximum.at(by_class, self.class_of_column, by_column.T)
         return by_class.T
 
+    def probabilities(self, embeddings: Features) -> Float[np.ndarray, "examples classes"]:
+        """Returns each class's probability."""
+        return softmax(self.logits(embeddings), axis=1)
+
+    def novelty(self, embeddings: Features) -> novelty.Novelty:
+        """Says how unlike all classes each image is. Higher is stranger."""
+        return novelty.score(self.detector, embeddings.astype(float), self.logits(embeddings))
+
+    def threshold(self, rate: float = thresholds.UNKNOWN_RATE) -> float:
+        """Returns the novelty above which an image is unknown, as `rate` of known ones seem."""
+        return thresholds.of_novelty(self.held_out, rate)
+
     def ranking(self, embedding: Float[np.ndarray, " width"], count: int) -> dict[str, float]:
         """Returns the `count` likeliest classes with their probabilities, the likeliest first."""
-        probabilities = softmax(self.logits(embedding[None])[0])
+        probabilities = self.probabilities(embedding[None])[0]
         best = np.argsort(-probabilities, kind="stable")[:count]
         return {self.classes[place]: float(probabilities[place]) for place in best}
 
@@ -111,4 +130,5 @@ def predictor_of(model: Trained) -> Predictor:
     """Returns what answers for the model's classes, at its temperature."""
     head, names = model.head(), [name for name in model.names if name is not None]
     served = head.served(head.fitted(model.state), model.live_columns, model.temperature)
-    return Predictor(backbone_of(model), head, served, names)
+    detector, held_out = (model.state.get(entry, {}) for entry in ("detector", "held_out"))
+    return Predictor(backbone_of(model), head, served, names, detector, held_out)

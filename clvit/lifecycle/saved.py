@@ -39,6 +39,7 @@ class Trained:
             It then stands in for them.
         former_names: The column of each name that a class had before it was renamed or merged.
         change: What made this version, such as "renaming a to b", for messages.
+        was_trained: Whether `learn` has trained its backbone. See `has_trained`.
         state: The parameters, and what the learner and the head keep.
     """
 
@@ -51,6 +52,7 @@ class Trained:
     prior_temperature: float | None = None
     former_names: dict[str, int] = dataclasses.field(default_factory=dict)
     change: str = ""
+    was_trained: bool = False
     state: store.Arrays = dataclasses.field(default_factory=dict)
 
     @property
@@ -80,6 +82,18 @@ class Trained:
     def live_columns(self) -> list[int]:
         """The columns that have a class."""
         return [column for column, name in enumerate(self.names) if name is not None]
+
+    @property
+    def has_trained(self) -> bool:
+        """Whether the backbone has trained on any images. A run and format 1 only imply it."""
+        is_frozen = not self.config["learner"] and self.config["method"] in ("frozen", "auto")
+        was_carried = "features" in self.state and self.state["features"]["is_carried"].any()
+        return bool(self.was_trained or not is_frozen or was_carried or "unaveraged" in self.state)
+
+    def with_entries(self, **entries: store.Arrays | None) -> "Trained":
+        """Returns it with these entries in its state. An empty one is dropped."""
+        state = {name: entry for name, entry in (self.state | entries).items() if entry}
+        return dataclasses.replace(self, state=state)
 
     def about(self) -> dict[str, Any]:
         """Returns all but the arrays, as the record holds it."""

@@ -18,12 +18,19 @@ log = logging.getLogger(__name__)
 
 
 def open_model(
-    path: Path, only: Collection[str] | None = ENTRIES
+    path: Path, only: Collection[str] | None = ENTRIES, needs_thresholds: bool = False
 ) -> tuple[Predictor, Trained | None]:
-    """Reads a model's folder or a finished workdir, with `only` those entries, or an export."""
+    """Reads a model's folder or a finished workdir, with `only` those entries, or an export.
+
+    Format 1 stored no thresholds. With `needs_thresholds` they are worked out from its probes.
+    """
     if exports.is_export(path):
         return exports.read(path), None
     model = saved.load(path, only)
+    if needs_thresholds and "held_out" not in model.state:
+        from clvit.lifecycle.calibration import with_thresholds  # Most models need not wait for it.
+
+        model = with_thresholds(saved.load(path) if only else model)
     return predictor_of(model), model
 
 

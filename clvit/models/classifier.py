@@ -53,6 +53,7 @@ class Classifier(nn.Module):
     mean: tuple[float, ...]
     std: tuple[float, ...]
     weights: str = ""  # NAME@COMMIT, if it started from the Hugging Face Hub.
+    is_joined: bool = False  # Whether the mean patch token follows the features in an embedding.
 
     @property
     def family(self) -> families.Family:
@@ -101,7 +102,9 @@ class Classifier(nn.Module):
         return self.readout(self.encode(pixels))[0]
 
     def embed(self, pixels: PixelBatch) -> Features:
-        """Returns the head's norm of the features. It is what every test-time head reads."""
+        """Returns what every test-time head reads. It starts with the normed features."""
+        if self.is_joined:
+            return self.readout(self.encode(pixels), joined=True)[0]
         return self.head.norm(self.features(pixels))
 
 

@@ -37,6 +37,8 @@ def initial(model: ConfigDict, columns: int, pretrained: Pretrained | None = Non
     """Describes the `pretrained` backbone, or else the ConViT of a config's `model` subtree."""
     network = {"columns": columns, "task_tokens": [], "image_size": model.image_size}
     network |= {"mean": list(model.mean), "std": list(model.std)}
+    if _joins_patches(model.embedding, pretrained):
+        network["is_joined"] = True
     if not pretrained:
         names = (one.name for one in dataclasses.fields(convit.Spec) if one.name not in _NOT_SIZES)
         return network | {"kind": "convit", "spec": {name: model[name] for name in names}}
@@ -45,6 +47,15 @@ def initial(model: ConfigDict, columns: int, pretrained: Pretrained | None = Non
     if pretrained.pinned:
         network["weights"] = pretrained.pinned
     return network | {"kind": families.kind_of(pretrained.spec), "spec": _sizes(pretrained.spec)}
+
+
+def _joins_patches(embedding: str, pretrained: Pretrained | None) -> bool:
+    has_class_token = bool(pretrained and pretrained.spec.class_token)
+    if embedding == "joined" and not has_class_token:
+        raise UserError("model.embedding=joined needs a pretrained ViT with a class token.")
+    # Layer scales mark DINOv2 and its successors, whose patch tokens were trained to be read.
+    is_dino = bool(pretrained and pretrained.spec.layer_scale)
+    return embedding == "joined" or (embedding == "auto" and has_class_token and is_dino)
 
 
 def describe(model: Classifier) -> Network:
@@ -67,6 +78,8 @@ def describe(model: Classifier) -> Network:
     }
     if model.weights:
         network["weights"] = model.weights
+    if model.is_joined:
+        network["is_joined"] = True
     if model.adapters:
         network["adapters"] = [adapters.describe(adapter) for adapter in model.adapters]
     return network
@@ -91,6 +104,7 @@ def build(network: Network, precision: str) -> Classifier:
         tuple(network["mean"]),
         tuple(network["std"]),
         network.get("weights", ""),
+        network.get("is_joined", False),
     )
     model = adapters.with_adapters(model, *map(adapters.build, network.get("adapters", ())))
     sizes = tuple(network["task_tokens"])

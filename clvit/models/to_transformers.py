@@ -15,9 +15,13 @@ from clvit.models.checkpoint import Checkpoint, Tensors, to_tensors
 from clvit.models.families.family import Export
 
 
-def fits(spec: Any) -> bool:
-    """Whether transformers has this architecture, once the adapters are folded into its kernels."""
-    has_layout = families.of(spec).export(spec, spec.patch_size) is not None
+def fits(spec: Any, head_inputs: int = 1) -> bool:
+    """Whether transformers has this architecture, once the adapters are folded into its kernels.
+
+    With two `head_inputs`, its classifier must read the mean patch token too.
+    """
+    export = families.of(spec).export(spec, spec.patch_size)
+    has_layout = export is not None and export.head_inputs >= head_inputs
     return has_layout and all(adapter.can_fold for adapter in spec.adapters)
 
 
@@ -27,18 +31,21 @@ def tensors(params: PyTree, head: Mapping[str, np.ndarray], spec: Any) -> Tensor
     export = _export(spec, spec.patch_size * math.isqrt(patches))
     backbone = to_tensors(adapting.folded(params, spec), export.links)
     backbone |= {name: np.zeros(shape, np.float32) for name, shape in export.blanks.items()}
-    kernel = np.pad(head["kernel"], ((0, (export.head_inputs - 1) * spec.width), (0, 0)))
+    unread = export.head_inputs * spec.width - len(head["kernel"])
+    kernel = np.pad(head["kernel"], ((0, unread), (0, 0)))
     classifier = {"classifier.weight": kernel.T, "classifier.bias": head["bias"]}
     return {export.prefix + name: leaf for name, leaf in backbone.items()} | classifier
 
 
-def read_back(written: Tensors, spec: Any, image_size: int, source: str) -> tuple[PyTree, Tensors]:
+def read_back(
+    written: Tensors, spec: Any, image_size: int, source: str, head_inputs: int = 1
+) -> tuple[PyTree, Tensors]:
     """Returns parameters that answer as those given to `tensors` did, and the head."""
     export, checkpoint = _export(spec, image_size), Checkpoint(source, {}, written)
     checkpoint.strip(export.prefix)
     params = checkpoint.params(export.links, [*export.blanks, "classifier.*"])
     head = {
-        "kernel": written["classifier.weight"].T[: spec.width],
+        "kernel": written["classifier.weight"].T[: head_inputs * spec.width],
         "bias": written["classifier.bias"],
     }
     # The kernels hold what the adapters learned, and a fresh one that can fold adds nothing.

@@ -208,12 +208,22 @@ class Encoder(nn.Module):
 
 
 class Readout(nn.Module):
-    """The last block and the final norm. The features are the class token."""
+    """The last block and the final norm. The features are the class token.
+
+    If `joined`, the mean of the patch tokens follows it, and so every token goes through the block.
+    """
 
     spec: Spec
 
     @nn.compact
-    def __call__(self, tokens: Tokens, seeds: Seeds = None) -> tuple[Features, ClassAttention]:
-        block = Block(self.spec, self.spec.depth - 1, class_only=True, name="block")
-        class_token, attention = block(tokens.reshape(-1, self.spec.width), len(tokens))
-        return nn.LayerNorm(epsilon=self.spec.epsilon, name="norm")(class_token), attention
+    def __call__(
+        self, tokens: Tokens, seeds: Seeds = None, joined: bool = False
+    ) -> tuple[Features, ClassAttention]:
+        block = Block(self.spec, self.spec.depth - 1, class_only=not joined, name="block")
+        rows, attention = block(tokens.reshape(-1, self.spec.width), len(tokens))
+        rows = nn.LayerNorm(epsilon=self.spec.epsilon, name="norm")(rows)
+        if not joined:
+            return rows, attention
+        tokens = rows.reshape(tokens.shape)
+        patches = tokens[:, self.spec.prefix_tokens :].mean(axis=1)
+        return jnp.concatenate([tokens[:, 0], patches], axis=1), attention

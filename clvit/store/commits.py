@@ -48,6 +48,7 @@ class Store:
 
     def arrays(self, record: Json, only: Collection[str] | None = None) -> Arrays:
         """Reads and verifies a record's entries, or `only` some. The next commit follows it."""
+        only = None if only is None else migrations.stored_names(only)
         places = {
             name: keys for name, keys in record["arrays"].items() if only is None or name in only
         }

@@ -1,12 +1,24 @@
 """Brings what an earlier format stored up to the current one. Nothing on the disk is changed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
+
+import numpy as np
+
+
+def stored_names(entries: Collection[str]) -> set[str]:
+    """Returns the names under which any format has stored these entries."""
+    return {*entries, *(["probes"] if "features" in entries else [])}
 
 
 def entries(stored: dict[str, Any], record: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a record's entries, or some of them, in the current layout."""
-    if record["format"] > 1 or "statistics" not in stored:
+    if record["format"] > 1:
+        return stored
+    if probes := stored.get("probes"):  # Only images that nothing trained on had their features.
+        stored = {name: entry for name, entry in stored.items() if name != "probes"}
+        stored["features"] = probes | {"was_trained_on": np.zeros(len(probes["labels"]), bool)}
+    if "statistics" not in stored:
         return stored
     # The heads shared "statistics" and "covariances". Now each has its own.
     shared = stored["statistics"]

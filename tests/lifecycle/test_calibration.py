@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from clvit.lifecycle import calibration
+from clvit.lifecycle import calibration, features
 from clvit.lifecycle.copy_groups import CopyGroups
 from clvit.lifecycle.scores import Scores
 
@@ -31,14 +31,15 @@ def test_scores_by_hand():
 
 def test_probes_are_bounded_and_independent_of_the_order():
     rng = np.random.default_rng(0)
-    rows = (
-        rng.normal(size=(500, 2)),
-        np.arange(500) // 450,
-        rng.integers(256, size=(500, 16), dtype="u1"),
+    digests, was_trained_on = rng.integers(256, size=(500, 16), dtype="u1"), np.arange(500) >= 490
+    columns = rng.normal(size=(500, 2)), np.arange(500) // 450, digests, was_trained_on
+    late = features.added({}, *(part[300:] for part in columns))
+    at_once, in_turn = (
+        features.probes(state["features"], CopyGroups({}))
+        for state in (
+            features.added({}, *columns),
+            features.added(late, *(part[:300] for part in columns)),
+        )
     )
-    at_once = calibration.with_probes({}, *rows, CopyGroups({}))
-    late = calibration.with_probes({}, *(part[300:] for part in rows), CopyGroups({}))
-    np.testing.assert_equal(
-        calibration.with_probes(late, *(part[:300] for part in rows), CopyGroups({})), at_once
-    )
-    assert np.bincount(at_once["probes"]["labels"]).tolist() == [200, 50]
+    np.testing.assert_equal(in_turn, at_once)
+    assert np.bincount(at_once["labels"]).tolist() == [200, 40]

@@ -54,7 +54,7 @@ def test_removing_leaves_no_trace_and_undo_brings_it_back(
     )
     state = saved.load(copy).state
     assert not state["statistics"]["discriminant"]["means"][1].any()
-    assert 1 not in {*state["probes"]["labels"], *state["learned"]["labels"]}
+    assert 1 not in {*state["features"]["labels"], *state["learned"]["labels"]}
     again = clvit.load(copy)
     assert again.learn(write_digits(tmp_path / "digits", {"1": 30})).new_classes == {"1": 30}
     assert classes(copy, "undo") == 0

@@ -85,8 +85,9 @@ def test_probes_are_carried_with_the_statistics_and_not_scored(tmp_path):
         model._config.method = "frozen" if names == "01" else "seq_ft"
         lesson = model.learn(write_digits(tmp_path / names, dict.fromkeys(names, 20)))
     assert (lesson.method, lesson.scored) == ("seq_ft", 8)
-    probes, kept = (model._trained.state[name] for name in ("probes", "statistics"))
-    assert probes["is_carried"].tolist() == [True] * 40 + [False] * 8
+    probes, kept = (model._trained.state[name] for name in ("features", "statistics"))
+    assert probes["is_carried"].tolist() == [True] * 40 + [False] * 40
+    assert probes["was_trained_on"].sum() == 32
     np.testing.assert_allclose(
         probes["embeddings"][:20].mean(0), kept["discriminant"]["means"][0], atol=1e-5
     )

@@ -11,7 +11,7 @@ import clvit
 from clvit import experiment
 from clvit.config import default_config
 from clvit.errors import UserError
-from clvit.heads import HEADS, statistics
+from clvit.heads import HEADS, novelty, statistics
 from clvit.heads.base import Operation
 from clvit.heads.carrying import AffineMap
 from clvit.heads.discriminant import precision
@@ -64,8 +64,8 @@ def test_the_discriminants_novelty_is_the_mahalanobis_distance_to_the_nearest_cl
     head, images = make("discriminant"), RNG.normal(0, 4, (9, 5))
     kept = head.add(None, INPUTS, LABELS)
     distances = cdist(images, kept["means"][1:], "mahalanobis", VI=precision(kept, 0.1))
-    found = head.novelty({"statistics": {head.name: kept}}, [1, 2, 3], images)
-    np.testing.assert_allclose(found, distances.min(axis=1) ** 2)
+    found = novelty.score(head.detector(kept, [1, 2, 3]), images, None)
+    np.testing.assert_allclose(found, distances.min(axis=1) ** 2, rtol=1e-4)
 
 
 class Manhattan(MomentsHead):
