@@ -1,5 +1,6 @@
 """The class token joined with the mean patch token."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -32,7 +33,7 @@ def test_the_features_come_first_and_the_description_keeps_the_choice():
     description, weights = network("registers", "joined")
     model = networks.build(networks.describe(networks.build(description, "float32")), "float32")
     pixels = np.random.default_rng(0).integers(256, size=(2, 16, 16, 3), dtype=np.uint8)
-    bound = model.using(weights.params)
+    bound = model.using(jax.tree.map(jax.numpy.asarray, weights.params))
     features, patches = np.split(bound.embed(pixels), 2, axis=1)
     np.testing.assert_allclose(features, bound.features(pixels), atol=1e-5)
     assert np.abs(patches - features).max() > 0.1
