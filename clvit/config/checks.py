@@ -16,6 +16,7 @@ from clvit.data.autoaugment import POLICIES
 from clvit.data.hints import LAYOUTS
 from clvit.errors import UserError
 from clvit.heads import HEADS, wanted
+from clvit.heads.ridge import MOST_UNITS
 from clvit.learners.finetune import BACKBONE_PARAMETERS
 from clvit.learners.methods import METHODS
 from clvit.learners.optimizers import SHAPES
@@ -61,6 +62,9 @@ _RULES = {
     "head": _one_of(HEADS),
     "other_heads": _each((str,), _one_of(HEADS), f"a list of {', '.join(HEADS)}"),
     "heads.shrinkage": _SHARE,
+    "*.units": _Rule(lambda value: 0 < value <= MOST_UNITS, f"from 1 to {MOST_UNITS}"),
+    "fecam.shrinkage": _POSITIVE,
+    "anacp.ridge": _POSITIVE,
     "average.floor": _Rule(lambda value: 0 <= value <= 1, "from 0 to 1"),
     "precision": _one_of(["auto", "bfloat16", "float32"]),
     "batch_size": _POSITIVE,

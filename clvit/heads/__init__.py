@@ -2,10 +2,13 @@
 
 from ml_collections import ConfigDict
 
+from clvit.heads.anacp import AnaCP
 from clvit.heads.base import Head
 from clvit.heads.class_mean import ClassMean
 from clvit.heads.concatenated import Concatenated
 from clvit.heads.discriminant import Discriminant
+from clvit.heads.fecam import FeCAM
+from clvit.heads.ranpac import RanPAC
 from clvit.heads.refined import Refined
 from clvit.models.networks import Network
 
@@ -14,6 +17,9 @@ _ALL: tuple[type[Head], ...] = (
     Refined,
     ClassMean,
     Discriminant,
+    RanPAC,
+    FeCAM,
+    AnaCP,
 )
 HEADS = {head.name: head for head in _ALL}
 

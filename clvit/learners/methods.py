@@ -9,6 +9,7 @@ from clvit.learners.dytox import DyTox
 from clvit.learners.finetune import Finetune, Joint
 from clvit.learners.hc2d import HC2D
 from clvit.learners.replay import Replay
+from clvit.learners.rivals.ranpac import AdaptFirstTask
 from clvit.learners.task_heads import Frozen, SeqFT
 
 
@@ -28,6 +29,7 @@ METHODS = {
     "dytox": Method(DyTox, (*_REPLAY, "dytox.")),
     "dytox_hc2d": Method(lambda setup: HC2D(DyTox(setup)), (*_REPLAY, "dytox.", "hc2d.")),
     "frozen": Method(Frozen, ("frozen.",)),
+    "ranpac": Method(AdaptFirstTask, ("average.",)),
     "seq_ft": Method(SeqFT, ("average.",)),
     "arcl": Method(ARCL, ("average.", "arcl.")),
     "joint": Method(Joint),

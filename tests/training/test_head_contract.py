@@ -26,7 +26,10 @@ MOVE = AffineMap(RNG.normal(size=(5, 5)), RNG.normal(size=5))
 
 
 def make(name):
-    return HEADS[name](default_config(), {"spec": {"width": 5}, "task_tokens": []})
+    config = default_config()
+    config.ranpac.update(units=30, ridge=1)  # One that it chooses depends on the latest images.
+    config.anacp.units = 30
+    return HEADS[name](config, {"spec": {"width": 5}, "task_tokens": []})
 
 
 def both_ways(head, operation):

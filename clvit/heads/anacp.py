@@ -1,0 +1,91 @@
+"""AnaCP (Momeni et al., 2025): a projection in closed form that moves the classes apart.
+
+Three random layers are each regressed onto a target for each class. A fourth classifies their mean
+output. It is fitted anew for each task, on samples of the classes' Gaussians.
+
+It departs from the authors' code in two ways. The covariance is the exact pooled one, so the order
+of the tasks makes no difference. The direction that centring takes from the means is not stretched,
+since it would be whichever the SVD happened to return.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import special
+
+from clvit.heads import random_features, ridge
+from clvit.heads.base import Fitted, Kept, Logits
+from clvit.heads.random_features import Projection, RandomFeaturesHead
+from clvit.heads.ridge import Hidden
+from clvit.heads.statistics import Features, Linear, Means, Square
+from clvit.heads.unit_length import unit_length
+
+_JITTER = 1e-4
+_SAMPLES_PER_CLASS = 100
+
+
+class AnaCP(RandomFeaturesHead):
+    """Its inputs have length 1, and it also keeps their pooled scatter."""
+
+    name = "anacp"
+    keys = ("anacp.",)
+    layers = 3
+    has_scatter = True
+
+    def inputs(self, embeddings: Features) -> Features:
+        return unit_length(super().inputs(embeddings))
+
+    def hidden(self, inputs: Features, projection: Projection) -> Hidden:
+        x = inputs.astype(projection.dtype) @ projection
+        if isinstance(x, np.ndarray):
+            return x * special.ndtr(x)
+        import jax
+
+        return jax.nn.gelu(x, approximate=False)
+
+    def fit(self, kept: Kept, trained: Linear, task: int) -> Fitted:
+        seed, settings = self.config.seed, self.config.anacp
+        classes, width = np.flatnonzero(kept["counts"]), len(kept["scatter"])
+        covariance = kept["scatter"] / max(kept["degrees"], 1) + _JITTER * np.eye(width)
+        goals = targets(kept["means"][classes], covariance)
+        fitted = {}
+        for key, layer in kept["layers"].items():
+            contrast = ridge.solve(layer["gram"], layer["sums"][classes].T, settings.ridge) @ goals
+            fitted[f"projection{key}"] = layer["projection"]
+            fitted[f"contrast{key}"] = contrast.astype(np.float32)
+
+        labels = classes.repeat(_SAMPLES_PER_CLASS)
+        noise = np.random.default_rng(seed).standard_normal((len(labels), width))
+        samples = kept["means"][labels] + noise @ np.linalg.cholesky(covariance).T
+        fitted["projection"] = random_features.random_projection(
+            seed, self.layers, width, settings.units
+        )
+        empty = random_features.empty_layer(settings.units, len(kept["counts"]))
+        last = random_features.with_images(
+            empty, lambda rows: self._last_layer(fitted, rows), samples, labels, 1
+        )
+        readout = ridge.solve(last["gram"], last["sums"].T, settings.ridge)
+        return fitted | {"readout": readout.astype(np.float32)}
+
+    def served(self, fitted: Fitted, columns: Sequence[int], temperature: float) -> Fitted:
+        return fitted | {"readout": fitted["readout"][:, columns] / np.float32(temperature)}
+
+    def logits(self, fitted: Fitted, embeddings: Features) -> Logits:
+        inputs = unit_length(embeddings[:, : len(fitted["projection"])])
+        return self._last_layer(fitted, inputs) @ fitted["readout"]
+
+    def _last_layer(self, fitted: Fitted, inputs: Features) -> Hidden:
+        outputs = [
+            unit_length(self.hidden(inputs, fitted[f"projection{k}"]) @ fitted[f"contrast{k}"])
+            for k in range(self.layers)
+        ]
+        return self.hidden(sum(outputs[1:], outputs[0]) / self.layers, fitted["projection"])
+
+
+def targets(means: Means, covariance: Square) -> Means:
+    """Whitens the means, adds 1 to their singular values, whitens again, and gives length 1."""
+    variances, axes = np.linalg.eigh(covariance)
+    whitening, centre = axes / np.sqrt(variances) @ axes.T, means.mean(axis=0)
+    left, values, right = np.linalg.svd((means - centre) @ whitening, full_matrices=False)
+    stretched = values + (values > 1e-9 * values[0])
+    return unit_length(left * stretched @ right @ whitening + centre)

@@ -1,0 +1,63 @@
+"""RanPAC (McDonnell et al., 2023): ridge regression onto the classes from random ReLU features."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import linalg
+
+from clvit.heads import ridge
+from clvit.heads.base import Fitted, Kept, Logits
+from clvit.heads.random_features import Projection, RandomFeaturesHead
+from clvit.heads.ridge import Hidden
+from clvit.heads.statistics import Features, Labels, Linear
+
+_RIDGES = 10.0 ** np.arange(8, -9, -1)  # The greatest wins a tie.
+_MOST_IMAGES = 5000  # To choose the ridge on, at a cost of their number cubed. A task of CIFAR-100.
+
+
+class RanPAC(RandomFeaturesHead):
+    """If `ranpac.ridge` is 0, it also keeps the "ridge" that was chosen on the latest images."""
+
+    name = "ranpac"
+    keys = ("ranpac.",)
+
+    def hidden(self, inputs: Features, projection: Projection) -> Hidden:
+        return (inputs.astype(projection.dtype) @ projection).clip(0)
+
+    def add(self, kept: Kept | None, inputs: Features, labels: Labels) -> Kept:
+        kept = super().add(kept, inputs, labels)
+        if self.config.ranpac.ridge:
+            return kept
+        order = np.random.default_rng(self.config.seed).permutation(len(labels))[:_MOST_IMAGES]
+        hidden = self.hidden(inputs[order], kept["layers"]["0"]["projection"])
+        return kept | {"ridge": np.array(best_ridge(hidden, labels[order]))}
+
+    def fit(self, kept: Kept, trained: Linear, task: int) -> Fitted:
+        layer, penalty = kept["layers"]["0"], self.config.ranpac.ridge or float(kept["ridge"])
+        readout = ridge.solve(layer["gram"], layer["sums"].T, penalty)
+        return {"projection": layer["projection"], "readout": readout.astype(np.float32)}
+
+    def served(self, fitted: Fitted, columns: Sequence[int], temperature: float) -> Fitted:
+        return fitted | {"readout": fitted["readout"][:, columns] / np.float32(temperature)}
+
+    def logits(self, fitted: Fitted, embeddings: Features) -> Logits:
+        projection = fitted["projection"]
+        return self.hidden(embeddings[:, : len(projection)], projection) @ fitted["readout"]
+
+
+def best_ridge(hidden: Hidden, labels: Labels) -> float:
+    """Returns the power of ten whose fit to the first 80% of the rows errs least on the others.
+
+    There are fewer rows than units, so it solves the dual form, where one decomposition serves all.
+    """
+    if not (cut := 4 * len(labels) // 5):
+        return float(_RIDGES[0])
+    targets = (labels[:, None] == np.unique(labels)).astype(hidden.dtype)
+    products = hidden @ hidden.T
+    values, vectors = linalg.eigh(products[:cut, :cut], driver="evd")
+    held_out, fitted = products[cut:, :cut] @ vectors, vectors.T @ targets[:cut]
+    errors = [
+        np.square(held_out @ (fitted / (values.clip(0) + one)[:, None]) - targets[cut:]).sum()
+        for one in _RIDGES
+    ]
+    return float(_RIDGES[np.argmin(errors)])

@@ -1,0 +1,20 @@
+"""AnaCP (Momeni et al., 2025): a contrastive projection in closed form, on a frozen ViT.
+
+    python main.py --config=configs/rivals/anacp.py        # as arcl_cifar
+    python main.py --config=configs/rivals/anacp.py:cpu    # as arcl_cifar:cpu
+
+The published runs also train an adapter on the first task, and this does not.
+docs/league.md has the scores.
+"""
+
+from ml_collections import ConfigDict
+
+from clvit.config import load_config
+
+VARIANTS = ("cpu", "quick")
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    config = load_config(f"simplecil:{variant}")
+    config.head = "anacp"
+    return config

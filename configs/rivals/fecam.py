@@ -1,0 +1,20 @@
+"""FeCAM (Goswami et al., 2023): a Mahalanobis distance for each class, on a frozen ViT.
+
+    python main.py --config=configs/rivals/fecam.py        # as arcl_cifar
+    python main.py --config=configs/rivals/fecam.py:cpu    # as arcl_cifar:cpu
+
+On ImageNet-R its authors set fecam.shrinkage and fecam.off_diagonal to 10.
+docs/league.md has the scores.
+"""
+
+from ml_collections import ConfigDict
+
+from clvit.config import load_config
+
+VARIANTS = ("cpu", "quick")
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    config = load_config(f"simplecil:{variant}")
+    config.head = "fecam"
+    return config
