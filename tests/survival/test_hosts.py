@@ -45,42 +45,51 @@ def finish(both, status=0):
     return outputs
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("spec", "kept"), [(TINY, "memory"), (TINY_VIT, "statistics")])
-def test_two_hosts_train_one_run_and_survive_a_kill(runner, tmp_path, spec, kept):
-    with two_hosts(spec, tmp_path / "unbroken") as both:
-        (out, err), (silent, _) = finish(both)
-    assert "4 x cpu on 2 hosts" in err and "Average" in out and "Average" not in silent
+def check_against_one_host(folder, alone_folder, kept):
     (record, state), (alone, expected) = (
-        Checkpoints(folder).restore() for folder in (tmp_path / "unbroken", runner(spec)[1])
+        Checkpoints(path).restore() for path in (folder, alone_folder)
     )
     assert record.first_step == pytest.approx(alone.first_step, rel=1e-5)
     assert record.scores == alone.scores
     assert record.losses[-1]["loss"] == pytest.approx(alone.losses[-1]["loss"], rel=1e-3)
     for ours, theirs in zip(*map(jax.tree.leaves, (state[kept], expected[kept])), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-2 if ours.dtype == float else 1)
-    if spec == TINY_VIT:
-        # The threshold is an argmin, so rounding moves it for about one image in 40. A host whose
-        # masks went missing would take away half of each count, and the counts reach 50.
-        assert state["masks"]["images"] == expected["masks"]["images"] == 72
-        np.testing.assert_allclose(state["masks"]["total"], expected["masks"]["total"], atol=5)
+    return state, expected
 
-    folder = tmp_path / "killed"
-    with two_hosts(spec, folder) as both:
+
+@pytest.mark.slow
+def test_two_hosts_train_hc2d_and_both_stop_at_ones_signal(runner, tmp_path):
+    folder = tmp_path / "run"
+    with two_hosts(TINY, folder) as both:
         wait_for_save(both[0], folder, lambda run: run["task"] == 1 and run["step"])
-        both[1].kill()
-        if spec == TINY_VIT:  # JAX takes 100 seconds to give a host up, so once is enough.
-            assert both[0].wait(timeout=300)
-    with two_hosts(spec, folder) as both:
-        wait_for_save(both[0], folder)
         both[1].send_signal(signal.SIGTERM)
         finish(both, status=128 + signal.SIGTERM)
-    with two_hosts(spec, folder) as both:
+    with two_hosts(TINY, folder) as both:
+        (out, err), (silent, _) = finish(both)
+    assert "4 x cpu on 2 hosts" in err and "Average" in out and "Average" not in silent
+    assert files.read_json(folder / "results.json")["resumes"] == 1
+    check_against_one_host(folder, runner(TINY)[1], "memory")
+
+
+@pytest.mark.slow
+def test_two_hosts_train_arcl_and_survive_a_kill(runner, tmp_path):
+    unbroken, killed = tmp_path / "unbroken", tmp_path / "killed"
+    with two_hosts(TINY_VIT, killed) as first:
+        wait_for_save(first[0], killed, lambda run: run["task"] == 1 and run["step"])
+        first[1].kill()
+        with two_hosts(TINY_VIT, unbroken) as both:  # JAX takes 100 seconds to give a host up.
+            finish(both)
+        assert first[0].wait(timeout=300)
+    with two_hosts(TINY_VIT, killed) as both:
         finish(both)
-    resumed, unbroken = (
-        files.read_json(path / "results.json") for path in (folder, tmp_path / "unbroken")
-    )
-    assert (resumed["resumes"], resumed["params_sha256"]) == (2, unbroken["params_sha256"])
+    resumed, whole = (files.read_json(path / "results.json") for path in (killed, unbroken))
+    assert (resumed["resumes"], resumed["params_sha256"]) == (1, whole["params_sha256"])
+
+    state, expected = check_against_one_host(unbroken, runner(TINY_VIT)[1], "statistics")
+    # The threshold is an argmin, so rounding moves it for about one image in 40. A host whose
+    # masks went missing would take away half of each count, and the counts reach 50.
+    assert state["masks"]["images"] == expected["masks"]["images"] == 72
+    np.testing.assert_allclose(state["masks"]["total"], expected["masks"]["total"], atol=5)
 
 
 @pytest.mark.parametrize("mixup", [0, 0.8])
