@@ -1,0 +1,86 @@
+"""Brings an image of any size to the model's inside a graph, as Pillow does outside it.
+
+Shapes are known only when the graph runs, so these nodes have none but for the last.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from clvit.data.transforms import Transform
+from clvit.graphs import nodes
+from clvit.graphs.nodes import Node, constant, integers
+
+_CUBIC_A = -0.5
+
+
+def resized(image: Node, transform: Transform, short_side: int) -> Node:
+    """Reduces an image to `short_side`, as decoding does, and then takes `transform.plain` of it."""
+    image = _reduced(image, short_side)
+    height, width = _length(image, 1), _length(image, 2)
+    side = round(transform.size / transform.eval_crop)
+    kept = (side - transform.size) // 2 + np.arange(transform.size)
+
+    def matrix(length: Node) -> Node:
+        if transform.eval_stretch:
+            return _resampling(length, length, side, kept, _triangle)
+        return _resampling(length, _op("Min", height, width), side, kept, _cubic)
+
+    # `Resize` cannot start between two pixels, as a centred crop does. A matrix can.
+    planes = _op("Cast", _op("Transpose", image, perm=[0, 3, 1, 2]), to=TensorProto.FLOAT)
+    planes = _as_levels(_op("MatMul", planes, _op("Transpose", matrix(width))))
+    planes = _as_levels(_op("MatMul", matrix(height), planes))
+    pixels = _op("Transpose", _op("Cast", planes, to=TensorProto.UINT8), perm=[0, 2, 3, 1])
+    return dataclasses.replace(pixels, shape=(transform.size, transform.size, 3), dtype=image.dtype)
+
+
+def _reduced(image: Node, short_side: int) -> Node:
+    sides = _op("Cast", _op("Shape", image, start=1, end=3), to=TensorProto.FLOAT)
+    shortest = _op("ReduceMin", sides)
+    sides = _op("Round", _op("Div", _op("Mul", sides, _op("Min", shortest, short_side)), shortest))
+    sides = _op("Cast", sides, to=TensorProto.INT64)
+    sizes = _op("Concat", _op("Shape", image, end=1), sides, integers([3]), axis=0)
+    pillows = {"mode": "cubic", "cubic_coeff_a": _CUBIC_A, "antialias": 1, "exclude_outside": 1}
+    return _op("Resize", image, nodes.ABSENT, nodes.ABSENT, sizes, **pillows)
+
+
+def _length(image: Node, axis: int) -> Node:
+    length = _op("Gather", _op("Shape", image), constant(axis, np.int64))
+    return _op("Cast", length, to=TensorProto.FLOAT)
+
+
+def _resampling(
+    length: Node, span: Node, side: int, kept: np.ndarray, kernel: Callable[[Node], Node]
+) -> Node:
+    """Returns the `kept` rows of the matrix that takes a line's middle `span` to `side` pixels."""
+    scale = _op("Div", span, side)
+    start = _op("Div", _op("Sub", length, span), 2)
+    centres = _op("Add", start, _op("Mul", scale, constant(kept[:, None] + 0.5, np.float32)))
+    distances = _op("Abs", _op("Sub", _op("Range", 0.5, length, 1), centres))
+    weights = kernel(_op("Div", distances, _op("Max", scale, 1)))
+    return _op("Div", weights, _op("ReduceSum", weights, integers([1])))
+
+
+def _triangle(x: Node) -> Node:
+    return _op("Relu", _op("Sub", 1, x))
+
+
+def _cubic(x: Node) -> Node:
+    """Keys' kernel: (1 - x)(1 + x - (a + 2)x²) up to 1, and a(x - 1)(x - 2)² from there to 2."""
+    near = _op("Sub", _op("Add", 1, x), _op("Mul", _op("Mul", x, x), _CUBIC_A + 2))
+    to_end = _op("Relu", _op("Sub", 2, x))
+    far = _op("Mul", _op("Mul", to_end, to_end), -_CUBIC_A)
+    return _op("Mul", _op("Sub", 1, x), _op("Where", _op("Less", x, 1), near, far))
+
+
+def _as_levels(x: Node) -> Node:
+    """Pillow keeps 8 bits after each of its two passes."""
+    return _op("Clip", _op("Floor", _op("Add", x, 0.5)), 0, 255)
+
+
+def _op(op: str, *operands: Node | float, **attributes: Any) -> Node:
+    inputs = (one if isinstance(one, Node) else constant(one, np.float32) for one in operands)
+    return nodes.apply(op, *inputs, shape=(), **attributes)

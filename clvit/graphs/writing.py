@@ -1,0 +1,100 @@
+"""Writes expressions out as an ONNX model."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from clvit.graphs import nodes, sessions
+from clvit.graphs.nodes import Node
+from clvit.version import __version__
+
+OPSET, IR_VERSION = 20, 9  # The first with Gelu.
+
+
+def as_model(
+    outputs: Mapping[str, Node], batch: int | str = "batch", with_weights: bool = True
+) -> onnx.ModelProto:
+    """Returns the model of `outputs`. Without its weights, `sessions.start` must be given them."""
+    domains = {node.op.rpartition(".")[0] for node in nodes.in_order(outputs.values())}
+    return helper.make_model(
+        _graph(outputs, batch, with_weights),
+        opset_imports=[helper.make_opsetid(one, 1 if one else OPSET) for one in sorted(domains)],
+        ir_version=IR_VERSION,
+        producer_name="clvit",
+        producer_version=__version__,
+    )
+
+
+def weights_of(outputs: Mapping[str, Node]) -> dict[str, np.ndarray]:
+    """Returns the weights that `outputs` need."""
+    found = (node.attributes for node in nodes.in_order(outputs.values()) if node.op == "Weight")
+    return {one["name"]: one["value"] for one in found}
+
+
+def session_of(outputs: Mapping[str, Node]) -> sessions.Session:
+    """Returns a session that computes `outputs`. Its weights may exceed the 2 GB of a file."""
+    graph = as_model(outputs, with_weights=False).SerializeToString()
+    return sessions.start(graph, weights_of(outputs))
+
+
+def folded(output: Node) -> Node:
+    """Computes now what no image changes, such as a kernel's slice or its 8-bit form."""
+    order = nodes.in_order([output])
+    fixed = [one for node in order if node.varies for one in node.inputs if not one.varies]
+    computed = {f"folded_{k}": one for k, one in enumerate(dict.fromkeys(fixed)) if one.inputs}
+    values = session_of(computed).run([*computed], {}) if computed else []
+    new = dict(zip(computed.values(), map(nodes.constant, values), strict=True))
+    for node in order:
+        if node.varies:
+            new[node] = dataclasses.replace(node, inputs=tuple(new.get(x, x) for x in node.inputs))
+    return new[output]
+
+
+def image_by_image(output: Node, images: Node) -> Node:
+    """Returns a loop that gives each of `images` in turn to the one input of `output`."""
+    body = _graph({"of_one": output}, batch=1, with_weights=True, prefix="each_")
+    singles = nodes.reshape(images, (1, *images.shape))
+    shape, dtype = (1, *output.shape), output.dtype
+    results = nodes.apply("Scan", singles, shape=shape, dtype=dtype, body=body, num_scan_inputs=1)
+    return nodes.reshape(results, output.shape)
+
+
+def _graph(
+    outputs: Mapping[str, Node], batch: int | str, with_weights: bool, prefix: str = ""
+) -> onnx.GraphProto:
+    names = {nodes.ABSENT: ""}
+    inputs, steps, arrays = [], [], {}
+
+    def declared(name: str, node: Node) -> onnx.ValueInfoProto:
+        kind = helper.np_dtype_to_tensor_dtype(node.dtype)
+        return helper.make_tensor_value_info(name, kind, [batch] * node.varies + [*node.shape])
+
+    for node in nodes.in_order(outputs.values()):
+        domain, _, op = node.op.rpartition(".")
+        name = names.setdefault(node, node.attributes.get("name", f"{prefix}{op}_{len(names)}"))
+        if op == "Input":
+            inputs.append(declared(name, node))
+        elif op == "Weight" and not with_weights:
+            arrays[name] = _left_out(name, node)
+        elif op in ("Weight", "Constant"):
+            arrays[name] = numpy_helper.from_array(node.attributes["value"], name)
+        elif op == "Result":
+            names[node] = f"{names[node.inputs[0]]}_{node.attributes['place']}"
+        elif node is not nodes.ABSENT:
+            results = [name, *(f"{name}_{place}" for place in range(1, nodes.RESULTS.get(op, 1)))]
+            operands = [names[one] for one in node.inputs]
+            steps.append(helper.make_node(op, operands, results, domain=domain, **node.attributes))
+    steps += [helper.make_node("Identity", [names[node]], [name]) for name, node in outputs.items()]
+    ends = [declared(name, node) for name, node in outputs.items()]
+    return helper.make_graph(steps, f"{prefix}clvit", inputs, ends, [*arrays.values()])
+
+
+def _left_out(name: str, node: Node) -> onnx.TensorProto:
+    kind = helper.np_dtype_to_tensor_dtype(node.dtype)
+    tensor = onnx.TensorProto(name=name, data_type=kind, dims=node.shape)
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    tensor.external_data.add(key="location", value="weights")
+    return tensor
