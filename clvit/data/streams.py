@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Float, Int, UInt32
 
 from clvit.data.examples import Examples, Indices
+from clvit.data.threads import cores
 from clvit.data.transforms import Transform
 
 # "image", "label" and "weight"; in training also the "seed" of each example's randomness.
@@ -177,11 +178,6 @@ def in_order(
         return batch | {"weight": weight} | ({} if own is None else {"seed": own})
 
     return prefetched(load, range(0, len(examples), share.batch_size))
-
-
-def cores() -> int:
-    """Returns how many cores this process may use. Under Slurm, the node has more."""
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def prefetched(

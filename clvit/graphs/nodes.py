@@ -12,8 +12,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from clvit.errors import UserError
+
 Shape = tuple[int, ...]
 RESULTS = {"DynamicQuantizeLinear": 3, "TopK": 2}  # The operators that have more than one.
+
+
+class Untranslatable(UserError):
+    """The function does something that no rule says in ONNX."""
+
+    def __init__(self, what: str):
+        super().__init__(
+            f"This model uses {what}, which clvit cannot write as ONNX. Export it without --format."
+        )
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

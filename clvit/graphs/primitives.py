@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from clvit.errors import UserError
 from clvit.graphs import nodes
-from clvit.graphs.nodes import Node, Shape, apply, constant, elementwise, integers, reshape
+from clvit.graphs.nodes import Node, Shape, Untranslatable, apply, constant, elementwise, integers, reshape
 
 Rule = Callable[..., Node | Sequence[Node]]
 
@@ -35,15 +34,6 @@ _COMPARISONS = {
 }
 _REDUCTIONS = {f"reduce_{name}": f"Reduce{name.capitalize()}" for name in ("max", "min", "sum")}
 _SAME_ELEMENTS = ("convert_element_type", "copy", "name", "squeeze", "stop_gradient")
-
-
-class Untranslatable(UserError):
-    """The function does something that no rule here says in ONNX."""
-
-    def __init__(self, what: str):
-        super().__init__(
-            f"This model uses {what}, which clvit cannot write as ONNX. Export it without --format."
-        )
 
 
 def cast(x: Node, dtype: Any) -> Node:

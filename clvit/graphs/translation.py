@@ -12,8 +12,7 @@ from jax.interpreters import partial_eval
 from jaxtyping import Array, Float, PyTree
 
 from clvit.graphs import fusions, nodes, primitives
-from clvit.graphs.nodes import Node
-from clvit.graphs.primitives import Untranslatable
+from clvit.graphs.nodes import Node, Untranslatable
 
 # The primitives that only call a function, each with the parameter that holds it.
 _CALLS = {

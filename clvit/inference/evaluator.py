@@ -1,18 +1,15 @@
 """Passes over images in evaluation mode, on all devices."""
 
-import collections
 import dataclasses
 import itertools
-import os
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import jax
 import numpy as np
 from jaxtyping import Float, PyTree
 
-from clvit.data import streams
+from clvit.data import streams, threads
 from clvit.data.examples import Examples, Pixels
 from clvit.data.streams import Batch, Seeds
 from clvit.data.transforms import Transform
@@ -87,8 +84,7 @@ class Evaluator:
         it. `replicated` is the parameters, from `devices.replicate`.
         """
         share = devices.share_of(self.batch_size)
-        ahead = _loaded_ahead(load, items, 2 * self.batch_size + 2)
-        loaded = ((item, pixels) for item, pixels in ahead if pixels is not None)
+        loaded = threads.ahead(load, items, 2 * self.batch_size + 2)
         while pairs := list(itertools.islice(loaded, self.batch_size)):
             rows, weight = share.rows(len(pairs))
             batch = {"image": np.stack([pairs[row][1] for row in rows]), "weight": weight}
@@ -97,17 +93,3 @@ class Evaluator:
 
     def _features(self, params: PyTree, batch: Batch) -> Features:
         return self.model.using(params).features(batch["image"])
-
-
-def _loaded_ahead(
-    load: Callable[[_Item], Pixels | None], items: Iterable[_Item], count: int
-) -> Iterator[tuple[_Item, Pixels | None]]:
-    """Loads in threads, at most `count` items ahead."""
-    pending: collections.deque[tuple[_Item, Future[Pixels | None]]] = collections.deque()
-    with ThreadPoolExecutor(min(count, os.cpu_count() or 1)) as threads:
-        for item in items:
-            pending.append((item, threads.submit(load, item)))
-            if len(pending) >= count:
-                oldest, future = pending.popleft()
-                yield oldest, future.result()
-        yield from ((item, future.result()) for item, future in pending)

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
-from flax import traverse_util
 from jaxtyping import Array, Float, UInt8
 
 from clvit import files, outputs, store, workdir
@@ -18,10 +17,12 @@ from clvit.data.images import Decoding
 from clvit.data.transforms import Transform
 from clvit.errors import UserError
 from clvit.heads import HEADS
-from clvit.lifecycle.predictor import Backbone, Predictor
+from clvit.inference.backbone import Backbone
+from clvit.lifecycle.predictor import Predictor
 from clvit.models import networks, to_transformers
+from clvit.store import trees
 
-WEIGHTS, PROGRAM = "model.safetensors", "model.jaxexport"
+WEIGHTS, PROGRAM, NOVELTY = "model.safetensors", "model.jaxexport", "novelty.safetensors"
 
 
 def write(predictor: Predictor, out: Path) -> list[str]:
@@ -40,7 +41,7 @@ def write(predictor: Predictor, out: Path) -> list[str]:
     }
     documents: dict[str, Any] = {"classes.json": predictor.classes}
     if not about["is_linear"]:  # No other library's classifier could hold it.
-        tensors = traverse_util.flatten_dict(backbone.params | {"served": head}, sep="/")
+        tensors = trees.flattened(backbone.params | {"served": head})
     elif to_transformers.fits(spec := backbone.model.encoder.spec, 1 + backbone.model.is_joined):
         tensors = to_transformers.tensors(backbone.params, head, spec)
         documents["config.json"] = to_transformers.config(
@@ -48,11 +49,14 @@ def write(predictor: Predictor, out: Path) -> list[str]:
         )
     else:
         params = backbone.params | {"head": backbone.params["head"] | {"linear": head}}
-        tensors = traverse_util.flatten_dict(params, sep="/")
+        tensors = trees.flattened(params)
     documents["preprocessor_config.json"] = to_transformers.preprocessing(
         backbone.transform, network["mean"], network["std"]
     )
     others = {name: files.as_json_bytes(content) for name, content in documents.items()}
+    # In a file of their own, since transformers complains of tensors that it does not know.
+    if novelty := trees.flattened({"detector": predictor.detector, "held_out": predictor.held_out}):
+        others[NOVELTY] = safetensors.numpy.save(_contiguous(novelty))
     return _write_files(
         out, tensors, about, {PROGRAM: bytes(_program(predictor).serialize())} | others
     )
@@ -70,18 +74,27 @@ def read(path: Path) -> Predictor:
     about, tensors = _read_weights(path)
     model = networks.build(about["network"], "auto")
     if not about.get("is_linear", True):
-        params = traverse_util.unflatten_dict(tensors, sep="/")
+        params = trees.nested(tensors)
         head = params.pop("served")
     elif to_transformers.fits(spec := model.encoder.spec, inputs := 1 + model.is_joined):
         params, head = to_transformers.read_back(tensors, spec, model.image_size, str(path), inputs)
     else:
-        params = traverse_util.unflatten_dict(tensors, sep="/")
+        params = trees.nested(tensors)
         head = params["head"]["linear"]
     # Format 1 named no head. All of its heads answer as the network's own does.
     kind = HEADS[about.get("head", default_config().head)](default_config(), about["network"])
     decoding = Decoding(**about.get("decoding", {"short_side": 2 * model.image_size}))
-    backbone = Backbone(model, params, Transform(**about["transform"]), decoding)
-    return Predictor(backbone, kind, head, about["names"])
+    backbone = Backbone(about["network"], params, Transform(**about["transform"]), decoding)
+    return Predictor(backbone, kind, head, about["names"], **_read_novelty(path.parent, about))
+
+
+def _read_novelty(folder: Path, about: dict[str, Any]) -> dict[str, Any]:
+    """Returns the detector and the held-out scores, if the export's own file of them is there."""
+    with files.reading(folder):
+        noted = {name: digest for name, digest in about.get("files", {}).items() if name == NOVELTY}
+        if not outputs.unchanged(folder, noted):
+            return {}
+        return trees.nested(safetensors.numpy.load((folder / NOVELTY).read_bytes()))
 
 
 def _read_weights(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -102,11 +115,14 @@ def _write_files(
     """Replaces an older export in one step. The weights file notes the digests of the `others`."""
     if workdir.has_save(out):
         raise UserError(f"{out} holds a model or a run. Choose another --out.")
-    tensors = {name: np.ascontiguousarray(leaf) for name, leaf in tensors.items()}
     metadata = {"format": "pt", "clvit": json.dumps(about | {"files": outputs.digests(others)})}
-    contents = {WEIGHTS: safetensors.numpy.save(tensors, metadata)} | others
+    contents = {WEIGHTS: safetensors.numpy.save(_contiguous(tensors), metadata)} | others
     outputs.replace(out, contents, _older_files(out))
     return [*contents]
+
+
+def _contiguous(tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {name: np.asarray(leaf, order="C") for name, leaf in tensors.items()}
 
 
 def _older_files(out: Path) -> list[str]:

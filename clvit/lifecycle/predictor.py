@@ -2,60 +2,21 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
-import jax
 import numpy as np
-from jaxtyping import Float, PyTree
-from scipy.special import softmax
+from jaxtyping import Float
 
 from clvit.data import images, ranges
-from clvit.data.examples import Pixels
 from clvit.data.transforms import Transform
 from clvit.heads import novelty
 from clvit.heads.base import Fitted, Head
 from clvit.heads.statistics import Features
-from clvit.inference.evaluator import Evaluator
+from clvit.inference.backbone import Backbone
 from clvit.lifecycle import thresholds
 from clvit.lifecycle.saved import Trained
-from clvit.models import networks
-from clvit.models.classifier import Classifier
-from clvit.training import devices
 
 ENTRIES = ("params", "heads", "detector", "held_out")  # All that it reads of a model's state.
-_ACCELERATOR_BATCH = 64
-_Item = TypeVar("_Item")
-
-
-@dataclasses.dataclass(frozen=True)
-class Backbone:
-    """Turns pictures into embeddings."""
-
-    model: Classifier
-    params: PyTree
-    transform: Transform
-    decoding: images.Decoding
-
-    def pixels(self, image: images.Picture) -> Pixels:
-        """Brings an image to the model's size, as in training."""
-        return self.transform.plain(images.read(image, self.decoding))
-
-    def stream(
-        self, items: Iterable[_Item], load: Callable[[_Item], Pixels | None]
-    ) -> Iterator[tuple[_Item, Float[np.ndarray, " width"]]]:
-        """Yields each item with its embedding, but for those that `load` turns into None."""
-        # On a CPU a single image already fills the cores.
-        size = 1 if jax.default_backend() == "cpu" else _ACCELERATOR_BATCH
-        return Evaluator(self.model, self.transform, size).stream(self._replicated, items, load)
-
-    @functools.cached_property
-    def _replicated(self) -> PyTree:
-        """The parameters but for the head's linear layer, which would change with each class."""
-        head = {
-            name: part for name, part in self.params.get("head", {}).items() if name != "linear"
-        }
-        return devices.replicate(self.params | {"head": head})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +53,10 @@ class Predictor:
             self, backbone=dataclasses.replace(self.backbone, decoding=decoding)
         )
 
+    def fast(self, is_wanted: bool = True) -> "Predictor":
+        """Returns it with the `fast` backbone, or itself if that is not wanted."""
+        return dataclasses.replace(self, backbone=self.backbone.fast) if is_wanted else self
+
     def logits(self, embeddings: Features) -> Float[np.ndarray, "examples classes"]:
         """Returns each class's logit. A class of several columns takes their greatest."""
         by_column = self.head.logits(self.served, embeddings.astype(float))
@@ -101,7 +66,9 @@ class Predictor:
 
     def probabilities(self, embeddings: Features) -> Float[np.ndarray, "examples classes"]:
         """Returns each class's probability."""
-        return softmax(self.logits(embeddings), axis=1)
+        logits = self.logits(embeddings)  # SciPy's softmax is slow to import.
+        powers = np.exp(logits - logits.max(axis=1, keepdims=True))
+        return powers / powers.sum(axis=1, keepdims=True)
 
     def novelty(self, embeddings: Features) -> novelty.Novelty:
         """Says how unlike all classes each image is. Higher is stranger."""
@@ -122,8 +89,8 @@ def backbone_of(model: Trained) -> Backbone:
     """Builds the model's backbone."""
     network, config = model.network, model.recipe()
     transform = Transform(network["image_size"], **config.augment)
-    classifier = networks.build(network, config.precision)
-    return Backbone(classifier, model.state["params"], transform, images.Decoding.of(config))
+    decoding = images.Decoding.of(config)
+    return Backbone(network, model.state["params"], transform, decoding, config.precision)
 
 
 def predictor_of(model: Trained) -> Predictor:

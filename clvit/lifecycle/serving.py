@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float
 
+from clvit import workdir
 from clvit.data import archives, images, scans
 from clvit.data.examples import Pixels
 from clvit.errors import UserError
-from clvit.lifecycle import exports, saved
+from clvit.lifecycle import saved
 from clvit.lifecycle.predictor import ENTRIES, Predictor, predictor_of
 from clvit.lifecycle.saved import Trained
 
@@ -24,8 +25,11 @@ def open_model(
 
     Format 1 stored no thresholds. With `needs_thresholds` they are worked out from its probes.
     """
-    if exports.is_export(path):
-        return exports.read(path), None
+    if not workdir.has_save(path):
+        from clvit.lifecycle import exports  # It imports JAX, which a model's folder may not need.
+
+        if exports.is_export(path):
+            return exports.read(path), None
     model = saved.load(path, only)
     if needs_thresholds and "held_out" not in model.state:
         from clvit.lifecycle.calibration import with_thresholds  # Most models need not wait for it.

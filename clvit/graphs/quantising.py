@@ -11,12 +11,12 @@ from clvit.graphs.nodes import Node, apply, elementwise
 from clvit.graphs.primitives import cast
 
 
-def quantised(output: Node) -> Node:
+def in_8_bits(output: Node) -> Node:
     """Returns the expression with each product by a fixed matrix in 8 bits."""
-    return nodes.rewritten(output, _in_8_bits)
+    return nodes.rewritten(output, _quantised)
 
 
-def _in_8_bits(node: Node) -> Node:
+def _quantised(node: Node) -> Node:
     match node:
         case Node("MatMul", (Node(varies=True) as x, Node(varies=False, shape=(rows, _)) as kernel)):
             return node if rows % 2 else _product(x, kernel)

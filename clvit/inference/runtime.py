@@ -1,0 +1,137 @@
+"""Embeds images with ONNX Runtime, which on a CPU is faster than XLA and starts sooner.
+
+A network's graph is translated once and kept in the cache, without its weights. From then on
+nothing here imports JAX.
+"""
+
+import contextlib
+import functools
+import hashlib
+import importlib.metadata
+import importlib.util
+import itertools
+import json
+import os
+import sys
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+from jaxtyping import Float
+
+from clvit import files
+from clvit.data import threads
+from clvit.data.examples import Pixels
+from clvit.graphs import nodes, sessions
+from clvit.store import Arrays, trees
+
+if TYPE_CHECKING:
+    from clvit.models.networks import Network
+
+Embedding = Float[np.ndarray, " width"]
+_Item = TypeVar("_Item")
+_SOURCES = ("graphs/*.py", "inference/runtime.py", "models/**/*.py")  # What decides a graph.
+
+
+class Runtime:
+    """A network and its parameters, ready for the CPU."""
+
+    def __init__(self, network: "Network", params: Arrays, int8: bool):
+        weights = trees.flattened(without_linear(params))
+        names, _, graph = _kept_graph(network, weights, int8).partition(b"\n")
+        needed = {name: weights[name] for name in json.loads(names)}
+        self._session = functools.cache(functools.partial(sessions.start, graph, needed))
+
+    def stream(
+        self, items: Iterable[_Item], load: Callable[[_Item], Pixels | None]
+    ) -> Iterator[tuple[_Item, Embedding]]:
+        """Yields each item with its embedding, but for those that `load` turns into None.
+
+        Each core decodes and embeds an image of its own, and so never waits for another core.
+        Only if there are too few images for that do the cores share one.
+        """
+        rest, cores = iter(items), threads.cores()
+        first = [*itertools.islice(rest, cores)]
+        are_few = 2 * len(first) <= cores
+        session = self._session(cores if are_few else 1)
+
+        def embed(item: _Item) -> Embedding | None:
+            if (pixels := load(item)) is None:
+                return None
+            return session.run(None, {"pixels": pixels[None]})[0][0]
+
+        return threads.ahead(embed, itertools.chain(first, rest), 1 if are_few else 4 * cores)
+
+
+def start(network: "Network", params: Arrays, precision: str, int8: bool = False) -> Runtime | None:
+    """Returns the runtime, or None where JAX must do the work."""
+    if (precision == "bfloat16" and not int8) or _has_accelerator():
+        return None
+    try:
+        return Runtime(network, params, int8)
+    except nodes.Untranslatable:  # A backbone of the user's own may need any of JAX's primitives.
+        return None
+
+
+def embedding(network: "Network", params: Arrays) -> nodes.Node:
+    """Translates the network's embedding of "pixels", in float32."""
+    from clvit.graphs.translation import translate
+    from clvit.models import networks
+
+    model = networks.build(network, "float32")
+    return translate(
+        lambda weights, pixels: model.using(trees.nested(weights)).embed(pixels[None])[0],
+        trees.flattened(without_linear(params)),
+        nodes.given("pixels", (model.image_size, model.image_size, 3), np.uint8),
+    )
+
+
+def without_linear(params: Arrays) -> Arrays:
+    """Drops the head's linear layer, which no embedding needs and which grows with the classes."""
+    head = {name: part for name, part in params.get("head", {}).items() if name != "linear"}
+    return params | {"head": head}
+
+
+def _kept_graph(network: "Network", weights: Arrays, int8: bool) -> bytes:
+    """Returns a line with the names of the weights that the graph needs, and then the graph."""
+    kinds = {name: f"{leaf.dtype}{leaf.shape}" for name, leaf in weights.items()}
+    about = json.dumps([network | {"columns": 0}, kinds, int8, _code()], sort_keys=True)
+    path = files.cache_dir() / "graphs" / hashlib.sha256(about.encode()).hexdigest()[:32]
+    with contextlib.suppress(OSError, zlib.error):  # zlib's checksum shows any damage.
+        return zlib.decompress(path.read_bytes())
+    graph = _graph(network, weights, int8)
+    with contextlib.suppress(OSError):  # Without a cache it only starts more slowly.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        files.write_bytes(path, zlib.compress(graph))
+    return graph
+
+
+def _graph(network: "Network", weights: Arrays, int8: bool) -> bytes:
+    from clvit.graphs import fusions, quantising, writing
+
+    output = fusions.with_attention_kernel(embedding(network, trees.nested(weights)))
+    outputs = {"embedding": quantising.in_8_bits(output) if int8 else output}
+    model = writing.as_model(outputs, batch=1, with_weights=False)
+    return b"\n".join([json.dumps([*writing.weights_of(outputs)]).encode(), model.SerializeToString()])
+
+
+@functools.cache
+def _code() -> str:
+    root = Path(__file__).parents[1]
+    paths = sorted(path for pattern in _SOURCES for path in root.glob(pattern))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+
+
+def _has_accelerator() -> bool:
+    """JAX finds its accelerators through these plug-ins, so without one it need not be asked."""
+    if "jax" not in sys.modules:
+        has_plugin = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
+        if os.environ.get("JAX_PLATFORMS") == "cpu" or not (
+            has_plugin or importlib.metadata.entry_points(group="jax_plugins")
+        ):
+            return False
+    import jax
+
+    return jax.default_backend() != "cpu"
