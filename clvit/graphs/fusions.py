@@ -48,7 +48,9 @@ def _attention(node: Node) -> Node:
     match node:
         case Node("MatMul", (Node("Softmax", (scores,), {"axis": -1}), value)):
             match scores:
-                case Node("MatMul", (Node("Div", (query, Node("Constant", shape=()) as root)), key)):
+                case Node(
+                    "MatMul", (Node("Div", (query, Node("Constant", shape=()) as root)), key)
+                ):
                     if _are_heads(query, key, value):
                         return _attended(query, key, value, 1 / float(root.attributes["value"]))
         # Made again, these two cancel those that `_attended` ends with.

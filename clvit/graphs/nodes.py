@@ -166,7 +166,9 @@ def rewritten(output: Node, rule: Callable[[Node], Node]) -> Node:
     new: dict[Node, Node] = {}
     for node in in_order([output]):
         inputs = tuple(new[one] for one in node.inputs)
-        new[node] = rule(node if inputs == node.inputs else dataclasses.replace(node, inputs=inputs))
+        new[node] = rule(
+            node if inputs == node.inputs else dataclasses.replace(node, inputs=inputs)
+        )
     return new[output]
 
 

@@ -13,7 +13,16 @@ import numpy as np
 from onnx import helper
 
 from clvit.graphs import nodes
-from clvit.graphs.nodes import Node, Shape, Untranslatable, apply, constant, elementwise, integers, reshape
+from clvit.graphs.nodes import (
+    Node,
+    Shape,
+    Untranslatable,
+    apply,
+    constant,
+    elementwise,
+    integers,
+    reshape,
+)
 
 Rule = Callable[..., Node | Sequence[Node]]
 
@@ -102,7 +111,9 @@ def _dot(shape: Shape, left: Node, right: Node, *, dimension_numbers: Any, **_: 
     def free(x: Node, *taken: int) -> list[int]:
         return [axis for axis in range(len(x.shape)) if axis not in taken]
 
-    def matrices(x: Node, batch: Sequence[int], rows: Sequence[int], columns: Sequence[int]) -> Node:
+    def matrices(
+        x: Node, batch: Sequence[int], rows: Sequence[int], columns: Sequence[int]
+    ) -> Node:
         stack = [x.shape[axis] for axis in batch if x.shape[axis] != 1]
         sides = (math.prod(x.shape[axis] for axis in axes) for axes in (rows, columns))
         return reshape(nodes.transpose(x, [*batch, *rows, *columns]), (*stack, *sides))
@@ -126,7 +137,9 @@ def _gather(
 
     grid = np.indices(shape, sparse=True)
     of_starts = [axis for axis in range(len(shape)) if axis not in numbers.offset_dims]
-    batched = dict(zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True))
+    batched = dict(
+        zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
+    )
     sliced = [k for k in range(len(x.shape)) if k not in (*numbers.collapsed_slice_dims, *batched)]
     follows = dict(zip(sliced, numbers.offset_dims, strict=True))
     follows |= {axis: of_starts[own] for axis, own in batched.items()}

@@ -18,7 +18,9 @@ def in_8_bits(output: Node) -> Node:
 
 def _quantised(node: Node) -> Node:
     match node:
-        case Node("MatMul", (Node(varies=True) as x, Node(varies=False, shape=(rows, _)) as kernel)):
+        case Node(
+            "MatMul", (Node(varies=True) as x, Node(varies=False, shape=(rows, _)) as kernel)
+        ):
             return node if rows % 2 else _product(x, kernel)
     return node
 

@@ -18,7 +18,7 @@ _CUBIC_A = -0.5
 
 
 def resized(image: Node, transform: Transform, short_side: int) -> Node:
-    """Reduces an image to `short_side`, as decoding does, and then takes `transform.plain` of it."""
+    """Reduces an image to `short_side`, as decoding does, and takes `transform.plain` of that."""
     image = _reduced(image, short_side)
     height, width = _length(image, 1), _length(image, 2)
     side = round(transform.size / transform.eval_crop)

@@ -13,7 +13,9 @@ import onnxruntime
 Session = onnxruntime.InferenceSession
 
 
-def start(graph: bytes, weights: Mapping[str, np.ndarray] | None = None, threads: int = 0) -> Session:
+def start(
+    graph: bytes, weights: Mapping[str, np.ndarray] | None = None, threads: int = 0
+) -> Session:
     """Prepares a graph, given the `weights` that it left out. No `threads` means one a core."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3

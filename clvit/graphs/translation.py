@@ -32,12 +32,16 @@ def translate(
     Raises:
         Untranslatable: If its results need a primitive that has no rule.
     """
-    narrowed = (np.asarray(leaf, jax.dtypes.canonicalize_dtype(leaf.dtype)) for leaf in weights.values())
+    narrowed = (
+        np.asarray(leaf, jax.dtypes.canonicalize_dtype(leaf.dtype)) for leaf in weights.values()
+    )
     arguments = (dict(zip(weights, map(nodes.weight, weights, narrowed), strict=True)), *inputs)
     kinds = jax.tree.map(lambda node: jax.ShapeDtypeStruct(node.shape, node.dtype), arguments)
     with nn.intercept_methods(_with_whole_norms):
         traced, results = jax.make_jaxpr(function, return_shape=True)(*kinds)
-    needed, _ = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)
+    needed, _ = partial_eval.dce_jaxpr(
+        traced.jaxpr, [True] * len(traced.out_avals), instantiate=True
+    )
     outputs = _evaluate(needed, traced.consts, jax.tree.leaves(arguments))
     return jax.tree.unflatten(jax.tree.structure(results), outputs)
 

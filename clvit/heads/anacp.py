@@ -11,7 +11,7 @@ since it would be whichever the SVD happened to return.
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import special
+import scipy  # It loads its slow parts when they are first used.
 
 from clvit.heads import random_features, ridge
 from clvit.heads.base import Fitted, Kept, Logits
@@ -38,7 +38,7 @@ class AnaCP(RandomFeaturesHead):
     def hidden(self, inputs: Features, projection: Projection) -> Hidden:
         x = inputs.astype(projection.dtype) @ projection
         if isinstance(x, np.ndarray):
-            return x * special.ndtr(x)
+            return x * scipy.special.ndtr(x)
         import jax
 
         return jax.nn.gelu(x, approximate=False)

@@ -11,9 +11,10 @@ from ml_collections import ConfigDict
 from clvit.errors import UserError
 from clvit.heads.carrying import AffineMap
 from clvit.heads.statistics import Features, Labels, Linear
-from clvit.models.networks import Network
-from clvit.training.phase import State
 
+# As in `models.networks` and `training.phase`. Those import JAX, which predicting can do without.
+Network = dict[str, Any]
+State = dict[str, Any]
 Kept = dict[str, Any]  # What a head keeps of the images. The state's "statistics" has each head's.
 Fitted = dict[str, np.ndarray]  # What it answers with. The state's "heads" has each head's.
 Logits = Float[np.ndarray, "examples classes"]

@@ -5,9 +5,8 @@ from typing import ClassVar, get_args
 
 import numpy as np
 
-from clvit.heads.base import Fitted, LinearHead, Operation
+from clvit.heads.base import Fitted, LinearHead, Operation, State
 from clvit.heads.statistics import Features
-from clvit.training.phase import State
 
 
 class Concatenated(LinearHead):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import linalg
+import scipy  # It loads its slow parts when they are first used.
 
 from clvit.heads import ridge
 from clvit.heads.base import Fitted, Kept, Logits
@@ -54,7 +54,7 @@ def best_ridge(hidden: Hidden, labels: Labels) -> float:
         return float(_RIDGES[0])
     targets = (labels[:, None] == np.unique(labels)).astype(hidden.dtype)
     products = hidden @ hidden.T
-    values, vectors = linalg.eigh(products[:cut, :cut], driver="evd")
+    values, vectors = scipy.linalg.eigh(products[:cut, :cut], driver="evd")
     held_out, fitted = products[cut:, :cut] @ vectors, vectors.T @ targets[:cut]
     errors = [
         np.square(held_out @ (fitted / (values.clip(0) + one)[:, None]) - targets[cut:]).sum()

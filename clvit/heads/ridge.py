@@ -5,8 +5,8 @@ half the memory and half the checkpoint, and its routines are as fast as the den
 """
 
 import numpy as np
+import scipy  # It loads its slow parts when they are first used.
 from jaxtyping import Float, Int
-from scipy.linalg import lapack
 
 Gram = Float[np.ndarray, " packed"]
 Hidden = Float[np.ndarray, "examples units"]
@@ -24,7 +24,7 @@ def no_rows(units: int) -> Gram:
 def with_rows(gram: Gram, hidden: Hidden, sign: int = 1) -> Gram:
     """Returns `gram` + `sign`·HᵀH."""
     rows, units = hidden.shape
-    return lapack.dsfrk(units, rows, sign, hidden.T, 1, gram)
+    return scipy.linalg.lapack.dsfrk(units, rows, sign, hidden.T, 1, gram)
 
 
 def solve(
@@ -34,10 +34,10 @@ def solve(
     units, shifted = len(right), gram.copy()
     diagonal = _diagonal(units)
     shifted[diagonal] += max(ridge, _LEAST_RIDGE * gram[diagonal].sum())
-    factor, failure = lapack.dpftrf(units, shifted, overwrite_a=True)
+    factor, failure = scipy.linalg.lapack.dpftrf(units, shifted, overwrite_a=True)
     if failure:
         raise np.linalg.LinAlgError("The Gram matrix is not positive definite.")
-    return lapack.dpftrs(units, factor, right)[0]
+    return scipy.linalg.lapack.dpftrs(units, factor, right)[0]
 
 
 def _diagonal(units: int) -> Int[np.ndarray, " units"]:

@@ -114,7 +114,9 @@ def _graph(network: "Network", weights: Arrays, int8: bool) -> bytes:
     output = fusions.with_attention_kernel(embedding(network, trees.nested(weights)))
     outputs = {"embedding": quantising.in_8_bits(output) if int8 else output}
     model = writing.as_model(outputs, batch=1, with_weights=False)
-    return b"\n".join([json.dumps([*writing.weights_of(outputs)]).encode(), model.SerializeToString()])
+    return b"\n".join(
+        [json.dumps([*writing.weights_of(outputs)]).encode(), model.SerializeToString()]
+    )
 
 
 @functools.cache
