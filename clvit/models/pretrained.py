@@ -1,5 +1,6 @@
 """Loads a pretrained backbone from a Hugging Face name or a local folder."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -7,6 +8,7 @@ import importlib.util
 import logging
 import math
 import pickle
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -41,16 +43,10 @@ class Pretrained:
 def load(source: str, image_size: int) -> Pretrained:
     """Reads the backbone, with its position embeddings resized for `image_size`."""
     found = hub.Files(source)
-    try:
-        config = _config(found)
-        processor, paths = _processor(found, config), _weights(found)
-        tensors = {name: leaf for path in paths for name, leaf in _read(path, source).items()}
+    spec, params = _converted(found, image_size)
+    with _reading(source):
+        processor = _processor(found, _config(found))
         mean, std = _normalisation(processor)
-    except (OSError, ValueError, safetensors.SafetensorError) as error:
-        raise UserError(f"Cannot read {source}: {error}.\nFetch or copy it again.") from error
-    checkpoint = Checkpoint(source, config, tensors)
-    del tensors  # Each is then freed once it has been converted.
-    spec, params = _LOADERS[config.get("model_type", "")](checkpoint, image_size)
     if not mean:
         log.warning(
             "%s does not state its normalisation, so model.mean and model.std are used.", source
@@ -59,7 +55,12 @@ def load(source: str, image_size: int) -> Pretrained:
         log.info(
             "clvit crops by augment.eval_crop. The processor of %s would use %.3g.", source, crop
         )
-    return Pretrained(spec, params, mean, std, _digest(paths), found.pinned)
+    return Pretrained(spec, params, mean, std, _digest(_weights(found)), found.pinned)
+
+
+def params_of(source: str, image_size: int) -> PyTree:
+    """Returns the parameters that `load` would, and says nothing of how images are prepared."""
+    return _converted(hub.Files(source), image_size)[1]
 
 
 def fetch(source: str) -> None:
@@ -68,6 +69,24 @@ def fetch(source: str) -> None:
     _config(found)
     if _weights(found)[0].suffix != ".safetensors":
         _require_torch(source)
+
+
+def _converted(found: hub.Files, image_size: int) -> tuple[vit.Spec, PyTree]:
+    source = found.source
+    with _reading(source):
+        config, paths = _config(found), _weights(found)
+        tensors = {name: leaf for path in paths for name, leaf in _read(path, source).items()}
+    checkpoint = Checkpoint(source, config, tensors)
+    del tensors  # Each is then freed once it has been converted.
+    return _LOADERS[config.get("model_type", "")](checkpoint, image_size)
+
+
+@contextlib.contextmanager
+def _reading(source: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
+        raise UserError(f"Cannot read {source}: {error}.\nFetch or copy it again.") from error
 
 
 def _require_torch(source: str) -> None:
