@@ -11,7 +11,7 @@ from clvit.data.streams import Batch, Pool, Sampling
 from clvit.data.tasks import Task
 from clvit.learners.base import Learner, Setup
 from clvit.learners.losses import CrossEntropy, batch_mean
-from clvit.learners.optimizers import Adam, Schedule
+from clvit.learners.optimizers import OPTIMIZERS, Schedule
 from clvit.models.classifier import Count, Logits, PixelBatch
 from clvit.models.layers import ClassAttention, Features, Seeds, Tokens, keep_first
 from clvit.training.phase import Phase, Scalar, Stage, State, Terms
@@ -40,8 +40,8 @@ class Finetune(Learner):
         self.classification_loss: Callable[[Any, Any], Float[Array, " batch"]] = CrossEntropy(
             train.label_smoothing, train.temperature
         )
-        self.optimizer = Adam(
-            train.weight_decay, train.optimizer == "adamw", train.head_rate_factor
+        self.optimizer = OPTIMIZERS[train.optimizer](
+            train.weight_decay, head_factor=train.head_rate_factor
         )
 
     def learn(self, task: Task) -> list[Stage]:

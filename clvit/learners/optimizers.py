@@ -1,7 +1,9 @@
 """The recipes' optimisers and learning-rate schedules."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 import optax
@@ -30,6 +32,41 @@ class Adam:
         else:
             adam = optax.chain(optax.add_decayed_weights(self.weight_decay), optax.adam(rate))
         return optax.chain(adam, optax.masked(optax.scale(self.head_factor), _is_head))
+
+
+@dataclasses.dataclass(frozen=True)
+class SGD:
+    """Makes SGD with a momentum of 0.9 for a rate. Its decay is an L2 term, as in PyTorch."""
+
+    weight_decay: float
+    head_factor: float = 1.0
+
+    def __call__(self, rate: Scalar) -> optax.GradientTransformation:
+        return optax.chain(
+            optax.add_decayed_weights(self.weight_decay),
+            optax.sgd(rate, momentum=0.9),
+            optax.masked(optax.scale(self.head_factor), _is_head),
+        )
+
+
+Optimizer = Callable[[Scalar], optax.GradientTransformation]
+# Each takes the weight decay and, by name, the head's factor.
+OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
+    "adamw": Adam,
+    "adam": functools.partial(Adam, decoupled=False),
+    "sgd": SGD,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Clipped:
+    """Makes `optimizer` for gradients whose norm is first cut to `norm`."""
+
+    optimizer: Optimizer
+    norm: float
+
+    def __call__(self, rate: Scalar) -> optax.GradientTransformation:
+        return optax.chain(optax.clip_by_global_norm(self.norm), self.optimizer(rate))
 
 
 def _is_matrix(params: FlatParams) -> dict[str, bool]:
@@ -73,4 +110,21 @@ def _step(schedule: Schedule, epoch: float) -> float:
     return schedule.peak if 5 * epoch < 4 * schedule.epochs else schedule.peak / 10
 
 
-SHAPES = {"constant": _constant, "cosine": _cosine, "dytox": _dytox, "step": _step}
+def _late_step(schedule: Schedule, epoch: float) -> float:
+    """SLCA's does so for the last tenth."""
+    return schedule.peak if 10 * epoch < 9 * schedule.epochs else schedule.peak / 10
+
+
+def _coda(schedule: Schedule, epoch: float) -> float:
+    """CODA-Prompt's quarter of a cosine holds still within an epoch, and ends just above 0."""
+    return schedule.peak * math.cos(0.495 * math.pi * int(epoch) / max(schedule.epochs - 1, 1))
+
+
+SHAPES = {
+    "constant": _constant,
+    "cosine": _cosine,
+    "dytox": _dytox,
+    "step": _step,
+    "late_step": _late_step,
+    "coda": _coda,
+}
