@@ -13,13 +13,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from clvit.errors import UserError
-from clvit.models import classifier, layers
-from clvit.models.adapting import Adapter
+from clvit.models import classifier, layers, prompts, self_attention
+from clvit.models.adapting import Adapter, Prompts
 from clvit.models.classifier import Classifier
 from clvit.models.layers import Rows, Tokens
 from clvit.models.self_attention import QKV
 
 _PROJECTIONS = ("query", "key", "value")
+_EXTENDED = ("key", "value")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +39,7 @@ class LoRA(Adapter):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require_size(self, "rank")
+        self.require_sizes("rank")
         if not self.targets or not set(self.targets) <= set(_PROJECTIONS):
             raise UserError(f"LoRA's targets are some of {_PROJECTIONS}, not {self.targets!r}.")
 
@@ -81,7 +82,7 @@ class Bottleneck(Adapter):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require_size(self, "hidden")
+        self.require_sizes("hidden")
 
     def draw(self, key: Array, width: int) -> PyTree:
         biases = {"down_bias": jnp.zeros(self.hidden), "up_bias": jnp.zeros(width)}
@@ -96,30 +97,35 @@ class Bottleneck(Adapter):
 class Prefix(Adapter):
     """`length` more keys and as many values, for all tokens to attend to (Li and Liang, 2021).
 
-    A block's parameters are key and value, each [length, width]. They start uniform in ±1, so,
-    unlike the other adapters, a new one changes the features.
+    A block's parameters are key and value, each [length, width]. They start uniform in ±`spread`.
+    Unlike the other adapters, a new one changes the features.
     """
 
     length: int = 5
+    spread: float = 1.0
     name: str = dataclasses.field(default="prefix", kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require_size(self, "length")
+        self.require_sizes("length")
 
     def draw(self, key: Array, width: int) -> PyTree:
-        keys, values = jax.random.uniform(key, (2, self.length, width), minval=-1)
+        keys, values = self.spread * jax.random.uniform(key, (2, self.length, width), minval=-1)
         return {"key": keys, "value": values}
 
     def extended(self, own: PyTree, qkv: QKV) -> QKV:
-        def longer(part: Array, prompts: Array) -> Array:
-            by_head = einops.repeat(prompts, "n (h d) -> b n h d", b=len(part), h=part.shape[2])
-            return jnp.concatenate([part, by_head.astype(part.dtype)], axis=1)
-
-        return QKV(qkv.query, longer(qkv.key, own["key"]), longer(qkv.value, own["value"]))
+        rows = (einops.repeat(own[name], "n w -> b n w", b=len(qkv.key)) for name in _EXTENDED)
+        return self_attention.extended(qkv, *rows)
 
 
-KINDS: dict[str, type[Adapter]] = {"lora": LoRA, "bottleneck": Bottleneck, "prefix": Prefix}
+KINDS: dict[str, type[Adapter]] = {
+    "lora": LoRA,
+    "bottleneck": Bottleneck,
+    "prefix": Prefix,
+    "prompt_pool": prompts.Pool,
+    "task_prefixes": prompts.TaskPrefixes,
+    "prompt_components": prompts.Components,
+}
 
 
 def with_adapters(model: Classifier, *adapters: Adapter) -> Classifier:
@@ -128,13 +134,16 @@ def with_adapters(model: Classifier, *adapters: Adapter) -> Classifier:
         return model
     if not model.qkv_kernels:
         raise UserError("Adapters need a pretrained ViT, and this is a ConViT. Set model.weights.")
-    by_name, depth = {one.name: one for one in model.adapters}, len(model.qkv_kernels)
+    by_name = {one.name: one for one in model.adapters}
     for adapter in adapters:
+        depth = len(model.qkv_kernels) - isinstance(adapter, Prompts)  # They stay in the encoder.
         describe(adapter)  # What cannot be saved is refused now, and not after its training.
         if not adapter.name.isidentifier():
             raise UserError(f"An adapter's name is one word, such as lora_2, not {adapter.name!r}.")
         if adapter.layers is not None and not set() < set(adapter.layers) <= set(range(depth)):
             raise UserError(f"{adapter} must name some of the model's layers, 0 to {depth - 1}.")
+        if isinstance(adapter, prompts.Pool) and not model.encoder.spec.class_token:
+            raise UserError("A pool of prompts needs a backbone with a class token.")
         if by_name.setdefault(adapter.name, adapter) != adapter:
             raise UserError(
                 f"The model has {by_name[adapter.name]}, so it cannot take {adapter}.\n"
@@ -165,8 +174,3 @@ def build(description: dict[str, Any]) -> Adapter:
 def _down_and_up(key: Array, width: int, narrow: int) -> dict[str, Array]:
     down = layers.fan_in_uniform(width)(key, (width, narrow))
     return {"down": down, "up": jnp.zeros((narrow, width))}
-
-
-def _require_size(adapter: Adapter, field: str) -> None:
-    if not isinstance(size := getattr(adapter, field), int) or size < 1:
-        raise UserError(f"{type(adapter).__name__}'s {field} is an int of 1 or more, not {size!r}.")

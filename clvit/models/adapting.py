@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from clvit.models.layers import Rows, Tokens
+from clvit.errors import UserError
+from clvit.models.layers import Features, Rows, Tokens
 from clvit.models.self_attention import QKV
 
 
@@ -34,6 +35,13 @@ class Adapter(abc.ABC):
         for field, value in vars(self).items():
             if isinstance(value, list | range):
                 object.__setattr__(self, field, tuple(value))
+
+    def require_sizes(self, *fields: str) -> None:
+        """Refuses settings that are no sizes."""
+        for field in fields:
+            if not isinstance(size := getattr(self, field), int) or size < 1:
+                kind = type(self).__name__
+                raise UserError(f"{kind}'s {field} is an int of 1 or more, not {size!r}.")
 
     def is_in(self, layer: int) -> bool:
         """Whether that block has it."""
@@ -62,6 +70,35 @@ class Adapter(abc.ABC):
         raise NotImplementedError
 
 
+# For each image, the keys and then the values that join one block's.
+Prefixes = Float[Array, "batch 2 length width"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Prompts(Adapter):
+    """An adapter that gives each image tokens or prefixes of its own, which its query chooses.
+
+    The query is the image's features under no adapter, so a prediction takes two passes. The
+    parameters lie under encoder/adapters/NAME/, and may grow. `layers` get the prefixes.
+    """
+
+    def is_in(self, layer: int) -> bool:
+        return False
+
+    @property
+    def num_tokens(self) -> int:
+        """How many tokens it adds. If there are any, their mean output is the features."""
+        return 0
+
+    def tokens(self, own: PyTree, query: Features) -> Float[Array, "batch prompts width"]:
+        """Returns those tokens."""
+        raise NotImplementedError
+
+    def prefixes(self, own: PyTree, query: Features) -> dict[int, Prefixes]:
+        """Returns the prefixes of each of its `layers`."""
+        return {}
+
+
 def with_missing(params: PyTree, spec: Any, seed: int) -> PyTree:
     """Returns `params`, with fresh ones for those of the spec's adapters that have none yet."""
 
@@ -86,9 +123,11 @@ def folded(params: PyTree, spec: Any) -> PyTree:
 
 
 def _edited(params: PyTree, spec: Any, edit: Callable[[Adapter, int, Any], None]) -> PyTree:
-    """Returns a copy, after `edit` has changed each block once for each adapter that is in it."""
+    """Returns a copy, after `edit` has changed each place that holds an adapter's parameters."""
     params = jax.tree.map(lambda leaf: leaf, params)
     for adapter in spec.adapters:
+        if isinstance(adapter, Prompts):
+            edit(adapter, 0, params["encoder"])
         for layer, path in enumerate(spec.blocks):
             if adapter.is_in(layer):
                 edit(adapter, layer, functools.reduce(operator.getitem, path.split("/"), params))

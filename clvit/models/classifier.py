@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree, UInt8
 
 from clvit.models import adapting, convit, families, layers, task_tokens
-from clvit.models.adapting import Adapter
+from clvit.models.adapting import Adapter, Prompts
 from clvit.models.layers import ClassAttention, Features, Seeds, Tokens
 from clvit.models.pretrained import Pretrained
 
@@ -92,10 +92,25 @@ class Classifier(nn.Module):
         features, attention = self.readout(self.encode(pixels, seeds), seeds)
         return layers.keep_first(self.head(features), seen), attention
 
-    def encode(self, pixels: PixelBatch, seeds: Seeds = None) -> Tokens:
-        """Normalises the pixels and runs all blocks but the last."""
+    def encode(
+        self, pixels: PixelBatch, seeds: Seeds = None, query: Features | None = None
+    ) -> Tokens:
+        """Normalises the pixels and runs all blocks but the last.
+
+        Prompts need the images' `query`. A caller that has it already saves a pass.
+        """
         mean, std = (np.array([[[values]]], np.float32) for values in (self.mean, self.std))
-        return self.encoder((jnp.asarray(pixels, jnp.float32) / 255 - mean) / std, seeds)
+        images = (jnp.asarray(pixels, jnp.float32) / 255 - mean) / std
+        if not any(isinstance(adapter, Prompts) for adapter in self.adapters):
+            return self.encoder(images, seeds)
+        return self.encoder(images, seeds, self.query(pixels) if query is None else query)
+
+    def query(self, pixels: PixelBatch) -> Features:
+        """Returns the features under no adapter, by which an image chooses its prompts."""
+        if self.is_initializing():
+            return jnp.zeros((np.shape(pixels)[0], self.head.width))
+        bare = with_spec(self, adapters=())
+        return jax.lax.stop_gradient(bare.apply(self.variables, pixels, method="features"))
 
     def features(self, pixels: PixelBatch) -> Features:
         """Returns the backbone's output."""

@@ -65,6 +65,18 @@ def project(x: Tokens, kernel: Kernel, bias: Bias, heads: int, queries: int | No
     return QKV(*(einops.rearrange(part, "b n (h d) -> b n h d", h=heads) for part in qkv))
 
 
+def extended(
+    qkv: QKV, keys: Float[Array, "batch length width"], values: Float[Array, "batch length width"]
+) -> QKV:
+    """Appends keys and values that belong to no token."""
+
+    def longer(part: Array, rows: Array) -> Array:
+        by_head = einops.rearrange(rows, "b n (h d) -> b n h d", h=part.shape[2])
+        return jnp.concatenate([part, by_head.astype(part.dtype)], axis=1)
+
+    return QKV(qkv.query, longer(qkv.key, keys), longer(qkv.value, values))
+
+
 def scores(query: Queries, key: Keys) -> Float[Array, "batch heads queries keys"]:
     """Returns the scaled dot products, in float32."""
     query, key = query.swapaxes(1, 2) / math.sqrt(query.shape[-1]), key.swapaxes(1, 2)

@@ -5,7 +5,7 @@ The residual stream, the norms and the softmax are float32; `dtype` is that of t
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import einops
 import flax.linen as nn
@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PyTree
 
 from clvit.models import layers, rotary, self_attention
-from clvit.models.adapting import Adapter
+from clvit.models.adapting import Adapter, Prefixes, Prompts
 from clvit.models.layers import ClassAttention, Features, Images, Rows, Seeds, Tokens, small_normal
 from clvit.models.self_attention import QKV
 
@@ -66,9 +66,14 @@ class Spec:
     remat: bool = False
 
     @property
+    def prompt_tokens(self) -> int:
+        """How many tokens its prompts add. They follow the class token and the registers."""
+        return sum(one.num_tokens for one in self.adapters if isinstance(one, Prompts))
+
+    @property
     def prefix_tokens(self) -> int:
         """How many tokens stand before the patches."""
-        return self.class_token + self.registers
+        return self.class_token + self.registers + self.prompt_tokens
 
     @property
     def blocks(self) -> tuple[str, ...]:
@@ -89,7 +94,10 @@ def mlp(spec: Spec) -> layers.Mlp:
 
 
 class Block(nn.Module):
-    """A pre-norm block. If `class_only`, only the class token attends and goes on."""
+    """A pre-norm block. If `class_only`, only the class token attends and goes on.
+
+    `prefixes` are those that prompts chose for the batch's images.
+    """
 
     spec: Spec
     layer: int
@@ -97,12 +105,12 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Rows, batch: int
+        self, x: Rows, batch: int, prefixes: Sequence[Array] = ()
     ) -> tuple[Float[Array, "kept_rows width"], ClassAttention]:
         spec, adapters = self.spec, self._adapters()
         norm = functools.partial(nn.LayerNorm, epsilon=spec.epsilon, dtype=spec.dtype)
         normed = norm(name="norm1")(x).reshape(batch, -1, spec.width)
-        mixed, attention = self._attend(normed, adapters)
+        mixed, attention = self._attend(normed, adapters, prefixes)
         if self.class_only:
             x = x.reshape(normed.shape)[:, 0]
         out = layers.dense(spec.width, dtype=spec.dtype, name="out")
@@ -113,7 +121,7 @@ class Block(nn.Module):
         return x + branch, attention
 
     def _attend(
-        self, normed: Tokens, adapters: list[tuple[Adapter, PyTree]]
+        self, normed: Tokens, adapters: list[tuple[Adapter, PyTree]], prefixes: Sequence[Array]
     ) -> tuple[self_attention.Queries, ClassAttention]:
         spec, queries = self.spec, 1 if self.class_only else None
         kernel = self.param("qkv_kernel", small_normal, (spec.width, 3 * spec.width))
@@ -129,6 +137,8 @@ class Block(nn.Module):
         attending = project(queries)
         for adapter, own in adapters:
             attending = adapter.extended(own, attending)
+        for rows in prefixes:
+            attending = self_attention.extended(attending, rows[:, 0], rows[:, 1])
 
         def reproject(other: Array) -> QKV:
             inputs = jax.lax.stop_gradient(normed), other.astype(spec.dtype), jnp.zeros_like(bias)
@@ -136,7 +146,7 @@ class Block(nn.Module):
             return QKV(*map(self_attention.lengthened, qkv, (x.shape[1] for x in attending)))
 
         attend = self_attention.fused if spec.fused_attention and not self.class_only else None
-        inputs = None if adapters or spec.rope_theta else (normed, kernel, bias)
+        inputs = None if adapters or prefixes or spec.rope_theta else (normed, kernel, bias)
         origin = self_attention.Projection(reproject, inputs, queries)
         mixed = spec.attention(self.layer, attending, origin, attend)
 
@@ -175,20 +185,45 @@ def _positioned(qkv: QKV, spec: Spec) -> QKV:
 
 
 class Encoder(nn.Module):
-    """Everything below the last block. It has no drop-path, so it ignores `seeds`."""
+    """Everything below the last block. It has no drop-path, so it ignores `seeds`.
+
+    If it has prompts, `query` chooses them.
+    """
 
     spec: Spec
 
     @nn.compact
-    def __call__(self, images: Images, seeds: Seeds = None) -> Tokens:
-        spec, batch = self.spec, len(images)
-        x = self._tokens(images).reshape(-1, spec.width)
+    def __call__(
+        self, images: Images, seeds: Seeds = None, query: Features | None = None
+    ) -> Tokens:
+        spec, batch, tokens = self.spec, len(images), self._tokens(images)
+        prefixes: list[dict[int, Prefixes]] = []
+        for prompts, own in self._prompts():
+            assert query is not None
+            prefixes.append(prompts.prefixes(own, query))
+            if prompts.num_tokens:
+                before, after = jnp.split(tokens, [spec.prefix_tokens - spec.prompt_tokens], axis=1)
+                tokens = jnp.concatenate([before, prompts.tokens(own, query), after], axis=1)
+        x = tokens.reshape(-1, spec.width)
         if spec.pre_norm:
             x = nn.LayerNorm(epsilon=spec.epsilon, name="pre_norm")(x)
         block = nn.remat(Block, static_argnums=(2,)) if spec.remat else Block
         for layer in range(spec.depth - 1):
-            x, _ = block(spec, layer, name=f"block{layer}")(x, batch)
+            here = [by_layer[layer] for by_layer in prefixes if layer in by_layer]
+            x, _ = block(spec, layer, name=f"block{layer}")(x, batch, here)
         return x.reshape(batch, -1, spec.width)
+
+    def _prompts(self) -> list[tuple[Prompts, PyTree]]:
+        """Returns its prompts, each with its parameters."""
+        if not (here := [one for one in self.spec.adapters if isinstance(one, Prompts)]):
+            return []
+
+        def draw() -> PyTree:
+            return {one.name: one.draw(self.make_rng("params"), self.spec.width) for one in here}
+
+        # `param` would hold them to their first shapes, and they may have a row for each task.
+        params = self.variable("params", "adapters", draw).value
+        return [(one, params[one.name]) for one in here]
 
     def _tokens(self, images: Images) -> Tokens:
         """Returns the class token, the registers and the patches, in that order."""
@@ -208,7 +243,7 @@ class Encoder(nn.Module):
 
 
 class Readout(nn.Module):
-    """The last block and the final norm. The features are the class token.
+    """The last block and the final norm. The features are the class token, or the prompts' mean.
 
     If `joined`, the mean of the patch tokens follows it, and so every token goes through the block.
     """
@@ -219,11 +254,14 @@ class Readout(nn.Module):
     def __call__(
         self, tokens: Tokens, seeds: Seeds = None, joined: bool = False
     ) -> tuple[Features, ClassAttention]:
-        block = Block(self.spec, self.spec.depth - 1, class_only=not joined, name="block")
-        rows, attention = block(tokens.reshape(-1, self.spec.width), len(tokens))
-        rows = nn.LayerNorm(epsilon=self.spec.epsilon, name="norm")(rows)
-        if not joined:
+        spec, class_only = self.spec, not (joined or self.spec.prompt_tokens)
+        block = Block(spec, spec.depth - 1, class_only, name="block")
+        rows, attention = block(tokens.reshape(-1, spec.width), len(tokens))
+        rows = nn.LayerNorm(epsilon=spec.epsilon, name="norm")(rows)
+        if class_only:
             return rows, attention
-        tokens = rows.reshape(tokens.shape)
-        patches = tokens[:, self.spec.prefix_tokens :].mean(axis=1)
-        return jnp.concatenate([tokens[:, 0], patches], axis=1), attention
+        leading, patches = jnp.split(rows.reshape(tokens.shape), [spec.prefix_tokens], axis=1)
+        features = (
+            leading[:, -spec.prompt_tokens :].mean(1) if spec.prompt_tokens else leading[:, 0]
+        )
+        return jnp.hstack([features, patches.mean(axis=1)]) if joined else features, attention

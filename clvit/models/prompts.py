@@ -1,0 +1,132 @@
+"""Prompts that each image chooses for itself: those of L2P, DualPrompt and CODA-Prompt.
+
+No choice looks at another image of the batch. Choices are products with weights and not look-ups,
+whose gradients an accelerator would add up in no fixed order.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, PyTree
+
+from clvit.errors import UserError
+from clvit.models.adapting import Prefixes, Prompts
+from clvit.models.layers import Features
+
+_LEAST_SQUARE = 1e-12  # A zero vector then has a cosine of 0, and a finite gradient.
+
+
+def cosines(query: Features, keys: Float[ArrayLike, "keys features"]) -> Float[Array, "batch keys"]:
+    """Returns the cosine of each query with each key."""
+    return jnp.dot(_unit(query), _unit(keys).T, precision="highest")
+
+
+@dataclasses.dataclass(frozen=True)
+class Pool(Prompts):
+    """Of `size` prompts of `length` tokens, an image takes the `picks` with the nearest keys.
+
+    The parameters are keys [size, width] and prompts [size, length, width], uniform in ±`spread`.
+    """
+
+    size: int = 10
+    length: int = 10
+    picks: int = 4
+    spread: float = 1.0
+    name: str = dataclasses.field(default="pool", kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_sizes("size", "length", "picks")
+        if self.picks > self.size:
+            raise UserError(f"A pool of {self.size} prompts has too few for {self.picks} picks.")
+
+    @property
+    def num_tokens(self) -> int:
+        return self.picks * self.length
+
+    def draw(self, key: Array, width: int) -> PyTree:
+        rows = self.spread * jax.random.uniform(key, (self.size, 1 + self.length, width), minval=-1)
+        return {"keys": rows[:, 0], "prompts": rows[:, 1:]}
+
+    def picked(self, own: PyTree, query: Features) -> Float[Array, "batch picks size"]:
+        """Marks each image's prompts with a 1, the nearest first."""
+        _, nearest = jax.lax.top_k(cosines(query, own["keys"]), self.picks)
+        return jax.nn.one_hot(nearest, self.size)
+
+    def tokens(self, own: PyTree, query: Features) -> Float[Array, "batch prompts width"]:
+        prompts = _weighted(self.picked(own, query), own["prompts"])
+        return prompts.reshape(len(query), self.num_tokens, -1)
+
+
+@dataclasses.dataclass(frozen=True)
+class TaskPrefixes(Prompts):
+    """An image takes the prefixes, `length` keys and as many values, of the task nearest to it.
+
+    The parameters are keys [tasks, width] and prefixes [tasks, layers, 2, length, width]. A task
+    whose key is zero has not been learned, and is passed over.
+    """
+
+    length: int = 5
+    layers: Sequence[int] = dataclasses.field(default=(2, 3, 4), kw_only=True)
+    name: str = dataclasses.field(default="task_prefixes", kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_sizes("length")
+
+    def draw(self, key: Array, width: int) -> PyTree:
+        prefixes = jnp.zeros((1, len(self.layers), 2, self.length, width))
+        return {"keys": jnp.zeros((1, width)), "prefixes": prefixes}
+
+    def prefixes(self, own: PyTree, query: Features) -> dict[int, Prefixes]:
+        is_learned = jnp.abs(own["keys"]).max(axis=1) > 0
+        nearest = jnp.where(is_learned[None], cosines(query, own["keys"]), -2).argmax(axis=1)
+        chosen = _weighted(jax.nn.one_hot(nearest, len(is_learned)), own["prefixes"])
+        return {layer: chosen[:, place] for place, layer in enumerate(self.layers)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Components(Prompts):
+    """A block's prefix is a sum of components, each weighted by cos(query ⊙ mask, key).
+
+    The parameters are keys and masks [tasks, layers, per_task, width], and prefixes [tasks, layers,
+    per_task, 2, length, width]. Those of a task that has not been learned are zero.
+    """
+
+    per_task: int = 10
+    length: int = 4
+    layers: Sequence[int] = dataclasses.field(default=(0, 1, 2, 3, 4), kw_only=True)
+    name: str = dataclasses.field(default="components", kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_sizes("per_task", "length")
+
+    def draw(self, key: Array, width: int) -> PyTree:
+        shape = 1, len(self.layers), self.per_task
+        vectors = jnp.zeros((*shape, width))
+        prefixes = jnp.zeros((*shape, 2, self.length, width))
+        return {"keys": vectors, "masks": vectors, "prefixes": prefixes}
+
+    def prefixes(self, own: PyTree, query: Features) -> dict[int, Prefixes]:
+        def of_layer(place: int) -> Array:
+            keys, masks, prefixes = (
+                own[name][:, place].reshape(-1, *own[name].shape[3:])
+                for name in ("keys", "masks", "prefixes")
+            )
+            weights = (_unit(query[:, None] * masks[None]) * _unit(keys)[None]).sum(axis=-1)
+            return _weighted(weights, prefixes)
+
+        return {layer: of_layer(place) for place, layer in enumerate(self.layers)}
+
+
+def _unit(rows: Float[ArrayLike, "*rows width"]) -> Float[Array, "*rows width"]:
+    squares = jnp.square(rows).sum(axis=-1, keepdims=True)
+    return rows * jax.lax.rsqrt(jnp.maximum(squares, _LEAST_SQUARE))
+
+
+def _weighted(weights: Array, choices: ArrayLike) -> Array:
+    """Sums the rows of `choices` by the last axis of `weights`."""
+    return jnp.tensordot(weights, choices, axes=1, precision="highest")
