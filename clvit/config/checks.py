@@ -19,7 +19,7 @@ from clvit.heads import HEADS, wanted
 from clvit.heads.ridge import MOST_UNITS
 from clvit.learners.finetune import BACKBONE_PARAMETERS
 from clvit.learners.methods import METHODS
-from clvit.learners.optimizers import SHAPES
+from clvit.learners.optimizers import OPTIMIZERS, SHAPES
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +65,14 @@ _RULES = {
     "*.units": _Rule(lambda value: 0 < value <= MOST_UNITS, f"from 1 to {MOST_UNITS}"),
     "fecam.shrinkage": _POSITIVE,
     "anacp.ridge": _POSITIVE,
+    "*layers": _each((int,), _NOT_NEGATIVE, "a list of blocks, counted from 0"),
+    "*length": _POSITIVE,
+    "*.spread": _POSITIVE,
+    "*.rank": _POSITIVE,
+    "l2p.size": _POSITIVE,
+    "l2p.picks": _POSITIVE,
+    "coda_prompt.components": _POSITIVE,
+    "inflora.energy": _SHARE,
     "average.floor": _Rule(lambda value: 0 <= value <= 1, "from 0 to 1"),
     "precision": _one_of(["auto", "bfloat16", "float32"]),
     "batch_size": _POSITIVE,
@@ -95,7 +103,7 @@ _RULES = {
     "model.std": _each((int, float), _POSITIVE, "three numbers above 0", length=3),
     "model.*": _POSITIVE,
     "train.parameters": _one_of(BACKBONE_PARAMETERS),
-    "train.optimizer": _one_of(["adamw", "adam"]),
+    "train.optimizer": _one_of(OPTIMIZERS),
     "train.head_rate_factor": _POSITIVE,
     "train.head_start": _one_of(["random", "discriminant"]),
     "train.temperature": _POSITIVE,

@@ -2,6 +2,7 @@
 
 from ml_collections import ConfigDict
 
+from clvit.heads.aligned import Aligned
 from clvit.heads.anacp import AnaCP
 from clvit.heads.base import Head
 from clvit.heads.class_mean import ClassMean
@@ -15,6 +16,7 @@ from clvit.models.networks import Network
 _ALL: tuple[type[Head], ...] = (
     Concatenated,
     Refined,
+    Aligned,
     ClassMean,
     Discriminant,
     RanPAC,

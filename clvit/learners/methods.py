@@ -9,7 +9,14 @@ from clvit.learners.dytox import DyTox
 from clvit.learners.finetune import Finetune, Joint
 from clvit.learners.hc2d import HC2D
 from clvit.learners.replay import Replay
+from clvit.learners.rivals.coda_prompt import CodaPrompt
+from clvit.learners.rivals.dualprompt import DualPrompt
+from clvit.learners.rivals.e2_lora import E2LoRA
+from clvit.learners.rivals.inflora import InfLoRA
+from clvit.learners.rivals.l2p import L2P
 from clvit.learners.rivals.ranpac import AdaptFirstTask
+from clvit.learners.rivals.sd_lora import SDLoRA
+from clvit.learners.rivals.slca import SLCA
 from clvit.learners.task_heads import Frozen, SeqFT
 
 
@@ -32,6 +39,13 @@ METHODS = {
     "ranpac": Method(AdaptFirstTask, ("average.",)),
     "seq_ft": Method(SeqFT, ("average.",)),
     "arcl": Method(ARCL, ("average.", "arcl.")),
+    "slca": Method(SLCA, ("average.", "slca.")),
+    "l2p": Method(L2P, ("average.", "l2p.")),
+    "dualprompt": Method(DualPrompt, ("dualprompt.",)),
+    "coda_prompt": Method(CodaPrompt, ("coda_prompt.",)),
+    "inflora": Method(InfLoRA, ("inflora.",)),
+    "sd_lora": Method(SDLoRA, ("sd_lora.",)),
+    "e2_lora": Method(E2LoRA, ("e2_lora.", "slca.")),
     "joint": Method(Joint),
 }
 

@@ -1,0 +1,43 @@
+"""SLCA's classifier alignment: all tasks' columns train together on the classes' Gaussians."""
+
+import numpy as np
+
+from clvit.heads.base import Fitted, Kept
+from clvit.heads.refined import Refined
+from clvit.heads.statistics import Features, Labels, Linear, Means
+
+
+class Aligned(Refined):
+    """Keeps what `Refined` does, and "tasks": which addition brought each class."""
+
+    name = "aligned"
+    keys = ("heads.carry", "heads.align_")
+
+    def add(self, kept: Kept | None, inputs: Features, labels: Labels) -> Kept:
+        after, tasks = super().add(kept, inputs, labels), kept["tasks"] if kept else labels[:0]
+        new = np.full(len(after["counts"]) - len(tasks), tasks.max(initial=-1) + 1)
+        return after | {"tasks": np.append(tasks, new).astype(np.int32)}
+
+    def fit(self, kept: Kept, trained: Linear, task: int) -> Fitted:
+        # Predicting needs no JAX, so only fitting imports it.
+        from clvit.data.streams import seed_for
+        from clvit.heads.alignment import align
+
+        if not kept["tasks"].any():  # One task's columns were trained together already.
+            return dict(trained)
+        options, covariances = self.config.heads, kept["covariances"]
+        return align(
+            trained,
+            faded(kept["means"], kept["tasks"]),
+            {int(key): covariances[key] for key in sorted(covariances, key=int)},
+            kept["tasks"],
+            epochs=options.align_epochs,
+            temperature=options.align_norm or self.config.train.temperature,
+            normalises=options.align_norm > 0,
+            seed=seed_for(self.config.seed, task, "alignment"),
+        )
+
+
+def faded(means: Means, tasks: Labels) -> Means:
+    """Shrinks the means by up to a tenth, the oldest most, as SLCA's code does."""
+    return means * (0.9 + 0.1 * (tasks + 1) / (tasks.max() + 1))[:, None]

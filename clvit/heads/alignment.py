@@ -1,0 +1,80 @@
+"""The training of the head `aligned`."""
+
+import functools
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Bool, Float, Int
+
+from clvit.heads.statistics import Labels, Linear, Means, Square
+
+_SAMPLES_PER_CLASS = _BATCH_SIZE = 256
+_RATE = 0.01
+_DIRECTION = optax.chain(optax.add_decayed_weights(5e-4), optax.trace(0.9))
+# It has as many rows as columns, and most are empty. So its shape stays as tasks are added.
+Membership = Bool[np.ndarray | Array, "tasks classes"]
+
+
+def align(
+    head: Linear,
+    means: Means,
+    factors: Mapping[int, Square],
+    tasks: Labels,
+    *,
+    epochs: int,
+    temperature: float,
+    normalises: bool,
+    seed: int,
+) -> Linear:
+    """Returns `head` after training it to tell apart the classes that have a covariance factor."""
+    rng, columns = np.random.default_rng(seed), len(head["bias"])
+    members = np.zeros((columns, columns), bool)
+    members[tasks[[*factors]], [*factors]] = True
+    labels = np.repeat(np.array([*factors], np.int32), _SAMPLES_PER_CLASS)
+    carry = head, _DIRECTION.init(head)
+    for epoch in range(epochs):
+        rate = np.float32(_RATE * (1 + np.cos(np.pi * epoch / epochs)) / 2)
+        noise = rng.standard_normal((len(factors), _SAMPLES_PER_CLASS, means.shape[1]), np.float32)
+        features = np.concatenate(
+            [means[label] + z @ factors[label].T for label, z in zip(factors, noise, strict=True)],
+            dtype=np.float32,
+        )
+        for batch in rng.permutation(len(labels)).reshape(-1, _BATCH_SIZE):
+            inputs = features[batch], labels[batch], members
+            carry = _step(carry, rate, inputs, temperature, normalises)
+    return jax.device_get(carry[0])
+
+
+def loss(
+    head: Linear,
+    features: Float[Array, "batch width"],
+    labels: Int[Array, " batch"],
+    members: Membership,
+    temperature: float,
+    normalises: bool,
+) -> Float[Array, ""]:
+    """Cross-entropy. If it `normalises`, logits are divided by the mean of the tasks' norms too."""
+    logits = jnp.dot(features, head["kernel"], precision="highest") + head["bias"][None]
+    if normalises:
+        squares = jnp.dot(logits**2, members.T, precision="highest")
+        norms = jnp.sqrt(jnp.maximum(squares, 1e-14))
+        logits /= norms.mean(axis=1, keepdims=True, where=members.any(axis=1)[None])
+    logits = jnp.where(members.any(axis=0)[None], logits / temperature, -jnp.inf)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+
+@functools.partial(jax.jit, static_argnames="normalises")
+def _step(
+    carry: tuple[Linear, optax.OptState],
+    rate: float,
+    inputs: tuple[Array, Array, Membership],
+    temperature: float,
+    normalises: bool,
+) -> tuple[Linear, optax.OptState]:
+    head, state = carry
+    grads = jax.grad(loss)(head, *inputs, temperature, normalises)
+    direction, state = _DIRECTION.update(grads, state, head)
+    return optax.tree.add_scale(head, -rate, direction), state

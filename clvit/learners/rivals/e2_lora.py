@@ -1,0 +1,127 @@
+"""E²-LoRA (arXiv 2605.27482): tasks share out each layer's output directions by their energy."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from flax import traverse_util
+from jaxtyping import PyTree
+
+from clvit.data.streams import Batch
+from clvit.data.tasks import Task
+from clvit.heads.aligned import Aligned
+from clvit.learners.base import Setup
+from clvit.learners.losses import batch_mean, logit_distillation
+from clvit.learners.rivals import layer_inputs, ranks, slca
+from clvit.learners.rivals.woven import Woven, added
+from clvit.models.layers import keep_first
+from clvit.training.phase import Phase, Scalar, Stage, State, Terms, Update
+
+_KERNELS = layer_inputs.QKV, layer_inputs.MLP
+_TEMPERATURE = 2.0
+
+
+class E2LoRA(Woven):
+    """Adds down @ up to each block's fused projection and first MLP layer.
+
+    The first task trains both factors. A later one trains `down` alone, under the rows of `up` that
+    earlier tasks gave up. The state's "e2_lora" has each layer's `ranks.Ranks`.
+    """
+
+    def __init__(self, setup: Setup):
+        super().__init__(setup)
+        paths = (f"{block}/{kernel}" for block in self.spec.blocks for kernel in _KERNELS)
+        self._paths = {path.replace("/", "_"): path for path in paths}  # A name has no slash.
+
+    def prepare(self, task: Task) -> list[Stage]:
+        return [*slca.resetting_norm(self.setup.config, task), *super().prepare(task)]
+
+    def train_phase(self, task: Task) -> Phase:
+        phase = super().train_phase(task)
+        return dataclasses.replace(phase, loss=self._distilling) if self._place(task) > 1 else phase
+
+    def retain(self, task: Task) -> list[Stage]:
+        sort = Update("sort ranks", functools.partial(self._sort, task))
+        return [*super().retain(task), sort] if self.trains_on(task) else []
+
+    def opened(self, task: Task, state: State, rng: np.random.Generator) -> tuple[State, PyTree]:
+        params = self._with_aligned_head(task, state)
+        if "e2_lora" not in state:
+            flat = traverse_util.flatten_dict(params, sep="/")
+            own = {name: _first_pair(rng, *flat[path].shape) for name, path in self._paths.items()}
+            return state, own
+        layers, losses, place = {}, {}, self._place(task)
+        for name, path in self._paths.items():
+            layers[name], losses[path] = ranks.cut(state["e2_lora"][name], place)
+        own = {name: {"down": np.zeros_like(layer["down"])} for name, layer in layers.items()}
+        return state | {"params": added(params, losses), "e2_lora": layers}, own
+
+    def context(self, task: Task) -> dict[str, Any]:
+        # A later domain adds no class, so all of them are old.
+        return super().context(task) | {"old": np.int32(task.classes.start or task.classes.stop)}
+
+    def teachers(self, state: State) -> dict[str, PyTree]:
+        # With zeros in the earlier tasks' rows, every task's factors have the same shapes.
+        layers = state.get("e2_lora", {}).items()
+        return {"up": {name: one["up"] * ranks.is_free(one)[:, None] for name, one in layers}}
+
+    def woven(self, params: PyTree, context: PyTree) -> PyTree:
+        changes = {
+            self._paths[name]: pair["down"] @ pair.get("up", context["up"].get(name))
+            for name, pair in params["own"].items()
+        }
+        return added(params, changes)
+
+    def closed(self, task: Task, state: State, own: PyTree) -> State:
+        layers = {
+            name: ranks.first(**pair)
+            if "up" in pair
+            else ranks.filled(state["e2_lora"][name], pair["down"])
+            for name, pair in own.items()
+        }
+        return state | {"e2_lora": layers}
+
+    def _distilling(self, params: PyTree, context: PyTree, batch: Batch) -> tuple[Scalar, Terms]:
+        def old_logits(features: jax.Array) -> jax.Array:
+            return keep_first(teacher.head(features), context["old"]) / _TEMPERATURE
+
+        teacher = self.setup.model.using(params)  # It lacks the new pair.
+        features = self.setup.model.using(self.woven(params, context)).features(batch["image"])
+        targets = old_logits(teacher.features(batch["image"]))
+        divergence = logit_distillation(old_logits(features), targets) * context["old"]
+        divergence = batch_mean(divergence, batch["weight"])
+        weight = self.setup.config.e2_lora.distillation * _TEMPERATURE**2
+        loss = self.mean_loss(self.outputs(params, context, features), context, batch)
+        return loss + weight * divergence, {"distillation": divergence}
+
+    def _sort(self, task: Task, state: State) -> State:
+        inputs = layer_inputs.moments(self.setup.evaluator, state["params"], task.train, _KERNELS)
+        layers = {
+            name: ranks.by_energy(layer, inputs[self._paths[name]].covariance, self._place(task))
+            for name, layer in state["e2_lora"].items()
+        }
+        return state | {"e2_lora": layers}
+
+    def _place(self, task: Task) -> int:
+        """Counts from 1, among the tasks that train."""
+        if not task.classes.start:  # The first task, or a domain.
+            return 1 + task.index
+        return 1 + sum(size > 1 for size in self.setup.task_sizes[: task.index])
+
+    def _with_aligned_head(self, task: Task, state: State) -> PyTree:
+        """Returns the parameters, with the earlier classes' columns as they were aligned."""
+        params, head = state["params"], state["params"]["head"]
+        if self.setup.config.head != Aligned.name or "heads" not in state:
+            return params
+        linear = {name: leaf.copy() for name, leaf in head["linear"].items()}
+        for name, leaf in linear.items():
+            earlier = slice(task.classes.start)
+            leaf[..., earlier] = state["heads"][Aligned.name][name][..., earlier]
+        return params | {"head": head | {"linear": linear}}
+
+
+def _first_pair(rng: np.random.Generator, inputs: int, outputs: int) -> dict[str, np.ndarray]:
+    down = rng.uniform(-(inputs**-0.5), inputs**-0.5, (inputs, outputs))
+    return {"down": down, "up": np.zeros((outputs, outputs))}

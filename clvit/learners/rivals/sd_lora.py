@@ -1,0 +1,58 @@
+"""SD-LoRA (Wu et al., 2025): earlier tasks' LoRAs keep their directions, and their sizes train."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PyTree
+
+from clvit.data.tasks import Task
+from clvit.learners.rivals.woven import Woven, added, with_row, with_rows
+from clvit.training.phase import State
+
+_FIRST_SIZE = 0.8
+
+
+class SDLoRA(Woven):
+    """A task's own are its pair, for each block's queries and values, and a size for every task.
+
+    A pair is down [blocks, 2, width, rank] and up [blocks, 2, rank, width]. The state's "sd_lora"
+    has all tasks' "pairs", and the "weights" with which they are in the model's kernels.
+    """
+
+    def opened(self, task: Task, state: State, rng: np.random.Generator) -> tuple[State, PyTree]:
+        tasks, rank = len(self.setup.task_sizes), self.setup.config.sd_lora.rank
+        shape, width = (self.spec.depth, 2), self.spec.width
+        down = rng.uniform(-(width**-0.5), width**-0.5, (*shape, width, rank))
+        pair = {"down": down, "up": np.zeros((*shape, rank, width))}
+        nothing = {"pairs": pair, "weights": np.zeros(shape)}
+        nothing = jax.tree.map(lambda leaf: np.zeros((0, *leaf.shape), np.float32), nothing)
+        kept = with_rows(state.get("sd_lora", nothing), tasks)
+        return state | {"sd_lora": kept}, {"pair": pair, "sizes": np.full(tasks, _FIRST_SIZE)}
+
+    def teachers(self, state: State) -> dict[str, PyTree]:
+        return {"kept": state["sd_lora"]}
+
+    def woven(self, params: PyTree, context: PyTree) -> PyTree:
+        # The kernels hold the earlier pairs already, so only the change of their weights is added.
+        after = with_own(context["kept"], params["own"], context["task"])
+        pairs, weights = after["pairs"], after["weights"] - context["kept"]["weights"]
+        down = pairs["down"] * weights[..., None, None]
+        query, value = jnp.einsum("tbpir,tbpro->pbio", down, pairs["up"])
+        changes = jnp.concatenate([query, jnp.zeros_like(query), value], axis=-1)
+        return added(params, dict(zip(self.setup.model.qkv_kernels, changes, strict=True)))
+
+    def closed(self, task: Task, state: State, own: PyTree) -> State:
+        return state | {"sd_lora": jax.device_get(with_own(state["sd_lora"], own, task.index))}
+
+
+@jax.jit
+def with_own(kept: PyTree, own: PyTree, task: ArrayLike) -> PyTree:
+    """Adds the task's pair. An earlier one's weight is its size over its two factors' norms."""
+    norms = _norm(kept["pairs"]["down"]) * _norm(kept["pairs"]["up"])
+    scales = jnp.where(norms > 0, 1 / norms, 0).at[task].set(1)  # Later tasks' rows are zero.
+    weights = own["sizes"][:, None, None] * scales
+    return {"pairs": with_row(kept["pairs"], own["pair"], task), "weights": weights}
+
+
+def _norm(factors: Float[Array, "*pairs rows columns"]) -> Float[Array, "*pairs"]:
+    return jnp.linalg.norm(factors, axis=(-2, -1))

@@ -1,0 +1,93 @@
+"""What the rivals share that train a few parameters of the task's own, and not the model's."""
+
+import abc
+import functools
+
+import jax
+import numpy as np
+from flax import traverse_util
+from jaxtyping import PyTree
+
+from clvit.data.streams import Batch, seed_for
+from clvit.data.tasks import Task
+from clvit.errors import UserError
+from clvit.learners import slots
+from clvit.learners.base import Setup
+from clvit.learners.task_heads import SeqFT
+from clvit.training.phase import FlatParams, Scalar, State, Terms
+
+OWN = "own/*"
+
+
+class Woven(SeqFT):
+    """Seq-FT in which `params["own"]` trains in place of the backbone, and is woven into it.
+
+    What `woven` returns is the model at every step, and stays when the task ends. So earlier tasks'
+    parameters never meet the optimiser, and predicting needs nothing of the learner.
+    """
+
+    def __init__(self, setup: Setup):
+        super().__init__(setup)
+        if not setup.model.qkv_kernels:
+            raise UserError(
+                f"method={setup.config.method} needs a pretrained ViT. Set model.weights."
+            )
+        self.trains = (OWN, slots.PARAMETERS)
+        self.spec = setup.model.encoder.spec
+        self._compiled_woven = jax.jit(self.woven)
+
+    @abc.abstractmethod
+    def opened(self, task: Task, state: State, rng: np.random.Generator) -> tuple[State, PyTree]:
+        """Returns the state that the task starts from, and the first values of its `own`."""
+
+    @abc.abstractmethod
+    def woven(self, params: PyTree, context: PyTree) -> PyTree:
+        """Returns `params`, with `params["own"]` at work in the model's."""
+
+    def closed(self, task: Task, state: State, own: PyTree) -> State:
+        """Keeps what later tasks need of the trained `own`."""
+        return state
+
+    def loss(self, params: PyTree, context: PyTree, batch: Batch) -> tuple[Scalar, Terms]:
+        return super().loss(self.woven(params, context), context, batch)
+
+    def _begin(self, task: Task, state: State) -> State:
+        rng = np.random.default_rng(seed_for(self.setup.config.seed, task.index, "own"))
+        state, own = self.opened(task, state, rng)
+        own = jax.tree.map(functools.partial(np.asarray, dtype=np.float32), own)
+        return self._open_slot(task, state | {"params": state["params"] | {"own": own}})
+
+    def _end(self, task: Task, state: State) -> State:
+        context = self.context(task) | self.teachers(state)
+        with jax.default_matmul_precision("highest"):
+            params = jax.device_get(self._compiled_woven(state["params"], context))
+        own = params.pop("own")
+        columns = slots.head_columns("", task.classes.start, len(task.classes))
+        return self.closed(task, slots.closed(state | {"params": params}, columns), own)
+
+
+def added(params: PyTree, changes: FlatParams) -> PyTree:
+    """Returns `params`, with each change added to the leaf at its path."""
+    flat = traverse_util.flatten_dict(params, sep="/")
+    changed = {path: flat[path] + change for path, change in changes.items()}
+    return traverse_util.unflatten_dict(flat | changed, sep="/")
+
+
+def with_prompts(params: PyTree, name: str, prompts: PyTree) -> PyTree:
+    """Returns `params`, with other parameters for the encoder's prompts of that name."""
+    encoder = params["encoder"]
+    return params | {"encoder": encoder | {"adapters": encoder["adapters"] | {name: prompts}}}
+
+
+def with_rows(bank: PyTree, tasks: int) -> PyTree:
+    """Appends rows of zeros to each leaf, until there is one for each of the `tasks`."""
+    return jax.tree.map(
+        lambda leaf: np.pad(leaf, [(0, tasks - len(leaf))] + [(0, 0)] * (leaf.ndim - 1)), bank
+    )
+
+
+def with_row(bank: PyTree, row: PyTree, task: jax.Array) -> PyTree:
+    """Replaces one task's row in each leaf."""
+    return jax.tree.map(
+        lambda leaf, own: jax.lax.dynamic_update_index_in_dim(leaf, own, task, 0), bank, row
+    )

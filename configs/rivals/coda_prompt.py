@@ -1,0 +1,21 @@
+"""CODA-Prompt (Smith et al., 2023): a frozen ViT, and prefixes that each image mixes for itself.
+
+    python main.py --config=configs/rivals/coda_prompt.py        # the published recipe, on ViT-B/16
+    python main.py --config=configs/rivals/coda_prompt.py:cpu    # as arcl_cifar:cpu
+    python main.py --config=configs/rivals/coda_prompt.py:quick  # as arcl_cifar:quick
+
+docs/rivals-pretrained.md says where it departs from its authors' code.
+"""
+
+from ml_collections import ConfigDict
+
+from clvit.config.protocols import pretrained_cifar
+
+VARIANTS = ("cpu", "quick")
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    config = pretrained_cifar(variant, epochs=20, batch_size=128, schedule="coda")
+    config.method = "coda_prompt"
+    config.train.learning_rate = 1e-3
+    return config

@@ -1,0 +1,21 @@
+"""DualPrompt (Wang et al., 2022): a frozen ViT, a shared prefix, and a prefix for each task.
+
+    python main.py --config=configs/rivals/dualprompt.py        # the published recipe, on ViT-B/16
+    python main.py --config=configs/rivals/dualprompt.py:cpu    # as arcl_cifar:cpu
+    python main.py --config=configs/rivals/dualprompt.py:quick  # as arcl_cifar:quick
+
+docs/rivals-pretrained.md says where it departs from its authors' code.
+"""
+
+from ml_collections import ConfigDict
+
+from clvit.config.protocols import pretrained_cifar
+
+VARIANTS = ("cpu", "quick")
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    config = pretrained_cifar(variant, epochs=5, batch_size=24, schedule="constant")
+    config.method = "dualprompt"
+    config.train.learning_rate = 0.03 * config.batch_size / 256
+    return config

@@ -1,0 +1,23 @@
+"""E²-LoRA (arXiv 2605.27482): tasks share out each layer's ranks, and the head is aligned.
+
+    python main.py --config=configs/rivals/e2_lora.py        # the published recipe, on ViT-B/16
+    python main.py --config=configs/rivals/e2_lora.py:cpu    # as arcl_cifar:cpu
+    python main.py --config=configs/rivals/e2_lora.py:quick  # as arcl_cifar:quick
+
+docs/rivals-pretrained.md says where it departs from its authors' code.
+"""
+
+from ml_collections import ConfigDict
+
+from clvit.config.protocols import pretrained_cifar
+
+VARIANTS = ("cpu", "quick")
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    config = pretrained_cifar(variant, epochs=5, batch_size=64, schedule="step")
+    config.update(method="e2_lora", head="aligned")
+    config.heads.update(align_epochs=3, align_norm=0)
+    config.train.update(optimizer="sgd", learning_rate=5e-4, head_rate_factor=20)
+    config.train.weight_decay = 5e-4
+    return config

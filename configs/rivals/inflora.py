@@ -1,0 +1,21 @@
+"""InfLoRA (Liang and Li, 2024): a LoRA for each task, on inputs that earlier ones did not use.
+
+    python main.py --config=configs/rivals/inflora.py        # the published recipe, on ViT-B/16
+    python main.py --config=configs/rivals/inflora.py:cpu    # as arcl_cifar:cpu
+    python main.py --config=configs/rivals/inflora.py:quick  # as arcl_cifar:quick
+
+docs/rivals-pretrained.md says where it departs from its authors' code.
+"""
+
+from ml_collections import ConfigDict
+
+from clvit.config.protocols import pretrained_cifar
+
+VARIANTS = ("cpu", "quick")
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    config = pretrained_cifar(variant, epochs=20, batch_size=128, schedule="coda")
+    config.method = "inflora"
+    config.train.learning_rate = 5e-4
+    return config

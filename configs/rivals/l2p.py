@@ -1,0 +1,21 @@
+"""L2P (Wang et al., 2022): a frozen ViT, and a pool of prompts from which each image picks.
+
+    python main.py --config=configs/rivals/l2p.py        # the published recipe, on ViT-B/16
+    python main.py --config=configs/rivals/l2p.py:cpu    # as arcl_cifar:cpu
+    python main.py --config=configs/rivals/l2p.py:quick  # as arcl_cifar:quick
+
+docs/rivals-pretrained.md says where it departs from its authors' code.
+"""
+
+from ml_collections import ConfigDict
+
+from clvit.config.protocols import pretrained_cifar
+
+VARIANTS = ("cpu", "quick")
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    config = pretrained_cifar(variant, epochs=5, batch_size=128, schedule="constant")
+    config.method = "l2p"
+    config.train.learning_rate = 0.03 * config.batch_size / 256
+    return config

@@ -1,0 +1,21 @@
+"""SD-LoRA (Wu et al., 2025): a LoRA for each task, whose size goes on training afterwards.
+
+    python main.py --config=configs/rivals/sd_lora.py        # the published recipe, on ViT-B/16
+    python main.py --config=configs/rivals/sd_lora.py:cpu    # as arcl_cifar:cpu
+    python main.py --config=configs/rivals/sd_lora.py:quick  # as arcl_cifar:quick
+
+docs/rivals-pretrained.md says where it departs from its authors' code.
+"""
+
+from ml_collections import ConfigDict
+
+from clvit.config.protocols import pretrained_cifar
+
+VARIANTS = ("cpu", "quick")
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    config = pretrained_cifar(variant, epochs=20, batch_size=128, schedule="constant")
+    config.method = "sd_lora"
+    config.train.update(optimizer="sgd", learning_rate=8e-3)
+    return config

@@ -1,0 +1,22 @@
+"""SLCA (Zhang et al., 2023): a slowly trained ViT, whose head is aligned on class Gaussians.
+
+    python main.py --config=configs/rivals/slca.py        # the published recipe, on ViT-B/16
+    python main.py --config=configs/rivals/slca.py:cpu    # as arcl_cifar:cpu
+    python main.py --config=configs/rivals/slca.py:quick  # as arcl_cifar:quick
+
+docs/rivals-pretrained.md says where it departs from its authors' code.
+"""
+
+from ml_collections import ConfigDict
+
+from clvit.config.protocols import pretrained_cifar
+
+VARIANTS = ("cpu", "quick")
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    config = pretrained_cifar(variant, epochs=20, batch_size=128, schedule="late_step")
+    config.update(method="slca", head="aligned")
+    config.train.update(optimizer="sgd", learning_rate=1e-4, head_rate_factor=100)
+    config.train.weight_decay = 5e-4
+    return config
