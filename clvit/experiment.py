@@ -203,7 +203,10 @@ def _evaluate(
     seen = tasks[: index + 1]
     scores = scorer.score(state, seen)
     own = scores[scorer.setup.config.head]
-    kept = {name: {"correct": score.correct, "top5": score.top5} for name, score in scores.items()}
+    kept = {
+        name: {"correct": score.correct, "top5": score.top5, "within_task": score.within_task}
+        for name, score in scores.items()
+    }
     record.scores, record.confusion = [*record.scores[:index], kept], own.confusion
     accuracy = 100 * sum(own.correct) / sum(len(task.test) for task in seen)
     log_scalar("evaluation/accuracy", accuracy, len(seen))

@@ -24,9 +24,13 @@ log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """The data, the learner with its model and tasks, and the weights that it starts from."""
+    """The data, the learner with its model and tasks, and the weights that it starts from.
+
+    `before_shots` is the data before `data.shots` thins it, which is the same in any class order.
+    """
 
     dataset: Dataset
+    before_shots: Dataset
     learner: Learner
     pretrained: Pretrained | None
 
@@ -51,7 +55,7 @@ class Plan:
         labels = dataset.class_names, dataset.train.labels.tolist(), dataset.test.labels.tolist()
         return {
             "labels_sha256": hashlib.sha256(json.dumps(labels).encode()).hexdigest(),
-            "data_sha256": dataset.sha256(),
+            "data_sha256": self.before_shots.sha256(),
             "weights_sha256": self.pretrained.sha256 if self.pretrained else None,
             "normalisation": {"mean": list(model.mean), "std": list(model.std)},
         }
@@ -60,10 +64,16 @@ class Plan:
 def make_plan(config: ConfigDict) -> Plan:
     """Fetches the data and the weights if need be. `config` must have been checked."""
     data = config.data
-    dataset = splits.open_dataset(config)
-    num_classes = len(dataset.class_names)
-    sizes = splits.task_sizes(num_classes, data.num_tasks, data.first_task_size, data.task_sizes)
-    plan = Plan(dataset, *learning.learner_for(config, sizes, num_classes))
+    whole = splits.open_dataset(config)
+    num_classes = len(whole.class_names)
+    if whole.domains:
+        sizes = [num_classes] + [0] * (len(whole.domains) - 1)
+    else:
+        sizes = splits.task_sizes(
+            num_classes, data.num_tasks, data.first_task_size, data.task_sizes
+        )
+    dataset = splits.with_shots(whole, sizes[0], data.shots)
+    plan = Plan(dataset, whole, *learning.learner_for(config, sizes, num_classes))
     stages = plan.stages(splits.cut(dataset, plan.setup.task_sizes))  # The learner may refuse.
     counts = f"{len(dataset.train):,} training and {len(dataset.test):,} {data.split} images"
     log.info("%s: %d classes in %d task(s), %s.", data.source, num_classes, len(stages), counts)

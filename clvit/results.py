@@ -32,6 +32,7 @@ def collect(
     by_head = {
         head: accuracies([scores[head]["correct"] for scores in record.scores], test_counts)
         | _top5([scores[head]["top5"] for scores in record.scores], test_counts)
+        | {"task_incremental": _task_incremental([own[head] for own in record.scores], test_counts)}
         for head in wanted(config)
     }
     stored = stored_bytes(state, config.head)
@@ -39,7 +40,8 @@ def collect(
         "method": method_name(config),
         "recipe": config.recipe,
         "split": config.data.split,
-        "tasks": [list(task.names) for task in tasks],
+        "tasks": [list((tasks[0] if task.domain else task).names) for task in tasks],
+        "domains": [task.domain for task in tasks if task.domain],
         "train_counts": [len(task.train) for task in tasks],
         "test_counts": test_counts,
         **by_head.pop(config.head),
@@ -101,6 +103,14 @@ def accuracies(correct: Sequence[Sequence[int]], test_counts: Sequence[int]) -> 
         "forgetting": forgetting(matrix),
         "backward_transfer": backward_transfer(matrix),
     }
+
+
+def _task_incremental(
+    scores: Sequence[dict[str, Any]], test_counts: Sequence[int]
+) -> dict[str, Any] | None:
+    """Domains have no such figures, and the first release's saves lack their counts."""
+    correct = [own.get("within_task", []) for own in scores]
+    return accuracies(correct, test_counts) if all(correct) else None
 
 
 def _top5(correct: Sequence[int], test_counts: Sequence[int]) -> dict[str, Any]:

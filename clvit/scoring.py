@@ -21,6 +21,7 @@ class Score(NamedTuple):
     correct: list[int]  # For each task.
     top5: int
     confusion: list[list[int]]  # [j][k]: task j's images that were given a class of task k.
+    within_task: list[int]  # As `correct`, when each image's answer is chosen among its own task's.
 
 
 @dataclasses.dataclass
@@ -33,15 +34,24 @@ class Scorer:
 
     def score(self, state: State, tasks: Sequence[Task]) -> dict[str, Score]:
         """Scores each head on the tasks' test images, choosing among all the tasks' classes."""
-        labels = np.concatenate([task.test.labels for task in tasks])
         seen = range(tasks[-1].classes.stop)
         served = {head: head.served(head.fitted(state), seen, 1) for head in self.setup.heads}
-        best: dict[str, list[np.ndarray]] = {head.name: [] for head in served}
+        task_of_image = np.repeat(np.arange(len(tasks)), [len(task.test) for task in tasks])
+        task_of_class = np.repeat(np.arange(len(tasks)), [len(task.classes) for task in tasks])
+        guesses: dict[str, list[np.ndarray]] = {head.name: [] for head in served}
+        start = 0
         for embeddings in self._embedded(state["params"], tasks):
+            is_own = task_of_image[start : start + len(embeddings), None] == task_of_class
+            start += len(embeddings)
             for head, arrays in served.items():
-                ranking = np.argsort(-head.logits(arrays, embeddings), kind="stable")
-                best[head.name].append(ranking[:, :5].copy())
-        return {name: _counted(np.concatenate(own), labels, tasks) for name, own in best.items()}
+                logits = head.logits(arrays, embeddings)
+                within = np.where(is_own, logits, -np.inf).argmax(axis=1)
+                best = np.argsort(-logits, kind="stable")[:, :5]
+                guesses[head.name].append(np.column_stack([within, best]))
+        return {
+            name: _counted(np.concatenate(own), tasks, task_of_image, task_of_class)
+            for name, own in guesses.items()
+        }
 
     def _embedded(self, params: PyTree, tasks: Sequence[Task]) -> Iterator[Rows]:
         evaluator = self.setup.evaluator
@@ -58,16 +68,18 @@ class Scorer:
 
 
 def _counted(
-    best: Int[np.ndarray, "examples guesses"],
-    labels: Int[np.ndarray, " examples"],
+    guesses: Int[np.ndarray, "examples guesses"],
     tasks: Sequence[Task],
+    task_of_image: Int[np.ndarray, " examples"],
+    task_of_class: Int[np.ndarray, " classes"],
 ) -> Score:
-    count = len(tasks)
-    task_of = np.repeat(np.arange(count), [len(task.classes) for task in tasks])
-    truth, answers = task_of[labels], best[:, 0]
-    confusion = np.bincount(truth * count + task_of[answers], minlength=count**2)
-    return Score(
-        correct=np.bincount(truth[answers == labels], minlength=count).tolist(),
-        top5=int((best == labels[:, None]).sum()),
-        confusion=confusion.reshape(count, count).tolist(),
-    )
+    """An image's `guesses` are the best class of its own task, and then the best five of all."""
+    count, labels = len(tasks), np.concatenate([task.test.labels for task in tasks])
+    is_right = guesses == labels[:, None]
+    within, correct = (np.bincount(task_of_image[is_right[:, k]], minlength=count) for k in (0, 1))
+    score = Score(correct.tolist(), int(is_right[:, 1:].sum()), [], [])
+    if tasks[0].domain:  # No class belongs to one task.
+        return score
+    cells = task_of_image * count + task_of_class[guesses[:, 1]]
+    confusion = np.bincount(cells, minlength=count**2).reshape(count, count)
+    return score._replace(confusion=confusion.tolist(), within_task=within.tolist())

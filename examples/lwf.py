@@ -1,57 +1,43 @@
-"""A loss of your own: Learning without Forgetting (Li and Hoiem, 2016). This file is a config:
+"""A loss of your own: Learning without Forgetting with a sigmoid for each class. It is a config:
 
 python main.py --config=examples/lwf.py
+
+This is the LwF.MC of Rebuffi et al. (2017). The shipped `method=lwf` is Li and Hoiem's (2016).
 """
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+import optax
+from jaxtyping import Array, Bool, Float, PyTree
 from ml_collections import ConfigDict
 
 from clvit.config import load_config
-from clvit.learners import Batch, Finetune, Stage, State, Task, Update, batch_mean
+from clvit.learners import Batch, Distilling, batch_mean
 
-TEMPERATURE, WEIGHT = 2.0, 3.0
-
-
-def keep_teacher(state: State) -> State:
-    """Copies the model as it stands before the task."""
-    return state | {"teacher": state["params"]}
+Logits = Float[Array, "batch classes"]
 
 
-def drop_teacher(state: State) -> State:
-    """Keeps it out of the saved model."""
-    return {name: entry for name, entry in state.items() if name != "teacher"}
+def sigmoid_loss(
+    logits: Logits, targets: Logits, counts: Bool[Array, "batch classes"]
+) -> Float[Array, " batch"]:
+    """Sums over the classes that count. The others may have a logit of -inf."""
+    losses = optax.sigmoid_binary_cross_entropy(jnp.where(counts, logits, 0), targets)
+    return losses.sum(-1, where=counts)
 
 
-class LwF(Finetune):
-    """Holds the old classes' probabilities, on the new images, to those of the earlier model."""
-
-    def prepare(self, task: Task) -> list[Stage]:
-        return [Update("keep teacher", keep_teacher)] if task.index else []
-
-    def retain(self, task: Task) -> list[Stage]:
-        return [Update("drop teacher", drop_teacher)]
-
-    def teachers(self, state: State) -> dict[str, PyTree]:
-        return {"teacher": state["teacher"]} if "teacher" in state else {}
-
-    def teacher_pass(self, context: PyTree, batch: Batch) -> Batch:
-        if "teacher" not in context:
-            return {}
-        return {"taught": self.logits(context["teacher"], batch["image"], context["first"])}
+class LwF(Distilling):
+    """The new classes' targets are the labels, and the old classes' are the teacher's answers."""
 
     def objective(
-        self, outputs: Float[Array, "batch classes"], context: PyTree, batch: Batch
+        self, outputs: Logits, context: PyTree, batch: Batch
     ) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
-        loss, terms = super().objective(outputs, context, batch)
-        if "taught" not in batch:
-            return loss, terms
-        is_old = jnp.isfinite(batch["taught"])  # A class that a model has not seen gets -inf.
-        theirs = jax.nn.softmax(batch["taught"] / TEMPERATURE)
-        ours = jax.nn.log_softmax(outputs / TEMPERATURE, where=is_old)
-        distillation = batch_mean(-(theirs * jnp.where(is_old, ours, 0)).sum(-1), batch["weight"])
-        return loss + WEIGHT * distillation, terms | {"distillation": distillation}
+        # A class that a model has not seen has a logit of -inf. The first task has no teacher.
+        taught = batch.get("teacher_logits", jnp.full_like(outputs, -jnp.inf))
+        is_seen, is_old = jnp.isfinite(outputs), jnp.isfinite(taught)
+        labels = jax.nn.one_hot(batch["label"], outputs.shape[1])
+        own = batch_mean(sigmoid_loss(outputs, labels, is_seen & ~is_old), batch["weight"])
+        kept = batch_mean(sigmoid_loss(outputs, jax.nn.sigmoid(taught), is_old), batch["weight"])
+        return own + kept, {"distillation": kept}
 
 
 def get_config() -> ConfigDict:

@@ -1,6 +1,8 @@
-"""A method of your own: replay with weight aligning (Zhao et al., 2020). This file is a config:
+"""A method of your own: replay with weight aligning, class by class. This file is a config:
 
 python main.py --config=examples/weight_aligning.py
+
+The shipped `method=wa` is Zhao et al.'s (2020): one factor for all new classes, and distillation.
 """
 
 import functools
@@ -9,17 +11,16 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from clvit.config import load_config
-from clvit.learners import Replay, Stage, State, Task
+from clvit.learners import Replay, Stage, State, Task, with_linear
 
 
 def align(new: range, state: State) -> State:
-    """Scales the `new` classes' weights to the mean norm of the earlier classes'."""
-    params, head = state["params"], state["params"]["head"]
-    kernel = head["linear"]["kernel"].copy()  # [width, classes]
+    """Gives each of the `new` classes' weight vectors the earlier classes' mean norm."""
+    kernel = state["params"]["head"]["linear"]["kernel"]  # [width, classes]
     norms = np.linalg.norm(kernel, axis=0)
-    kernel[:, new] *= norms[: new.start].mean() / norms[new].mean()
-    head = head | {"linear": head["linear"] | {"kernel": kernel}}
-    return state | {"params": params | {"head": head}}
+    factors = np.ones_like(norms)
+    factors[new] = norms[: new.start].mean() / norms[new]
+    return with_linear(state, kernel=kernel * factors)
 
 
 class WeightAligning(Replay):

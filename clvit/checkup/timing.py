@@ -15,6 +15,7 @@ from clvit.checkup import runs
 from clvit.checkup.clock import Clock
 from clvit.data import tasks as splits
 from clvit.data import workers
+from clvit.data.domains import in_each
 from clvit.data.examples import Dataset, Examples, split_each_class
 from clvit.training.engine import Engine, Training
 from clvit.training.phase import Phase, State
@@ -113,12 +114,13 @@ def project(config: ConfigDict, limit_seconds: float) -> Projection:
 def _sample(run: runs.Run, config: ConfigDict) -> Dataset:
     images = _SAMPLE_BATCHES * config.batch_size
     images = images if config.model.image_size > 64 else max(images, _SAMPLE_IMAGES)
-    each_class, names = math.ceil(images / min(run.task_sizes[:2])), run.dataset.class_names
+    each_class = math.ceil(images / min(filter(None, run.task_sizes[:2])))
+    names = run.dataset.class_names
 
     def part(examples: Examples) -> Examples:
         return split_each_class(examples, names, lambda size: each_class, "check")[0]
 
-    return Dataset(names, part(run.dataset.train), part(run.dataset.test))
+    return in_each(run.dataset, lambda one: Dataset(names, part(one.train), part(one.test)))
 
 
 def _size(dataset: Dataset) -> int:

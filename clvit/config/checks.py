@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
+from clvit.config.conflicts import check_protocol
 from clvit.config.defaults import default_config
 from clvit.config.loading import departures, flatten, values_of
 from clvit.config.scope import idle_keys
@@ -15,7 +16,7 @@ from clvit.data import images, ranges
 from clvit.data.autoaugment import POLICIES
 from clvit.data.hints import LAYOUTS
 from clvit.errors import UserError
-from clvit.heads import HEADS, wanted
+from clvit.heads import HEADS
 from clvit.heads.ridge import MOST_UNITS
 from clvit.learners.finetune import BACKBONE_PARAMETERS
 from clvit.learners.methods import METHODS
@@ -79,6 +80,8 @@ _RULES = {
     "micro_batches": _POSITIVE,
     "data.source": _Rule(bool, "a data set's name or a path"),
     "data.layout": _one_of(LAYOUTS),
+    "data.increment": _one_of(["classes", "domains"]),
+    "data.domain_order": _each((int, str), _ANY, "a list of the domains' names"),
     "data.num_tasks": _POSITIVE,
     "data.task_sizes": _each((int,), _POSITIVE, "a list of whole numbers above 0"),
     "data.class_order": _each((int, str), _ANY, "a list of class names or labels"),
@@ -106,7 +109,6 @@ _RULES = {
     "train.optimizer": _one_of(OPTIMIZERS),
     "train.head_rate_factor": _POSITIVE,
     "train.head_start": _one_of(["random", "discriminant"]),
-    "train.temperature": _POSITIVE,
     "train.label_smoothing": _RATE,
     "train.repeats": _POSITIVE,
     "memory.shards": _POSITIVE,
@@ -125,6 +127,8 @@ _RULES = {
     "arcl.maps": _one_of(["layerwise", "naive", "raw"]),
     "arcl.regions": _one_of(["attention", "non_attention", "random", "constant"]),
     "arcl.clip": _POSITIVE,
+    "bic.held_out": _RATE,
+    "*.temperature": _POSITIVE,
     "*.epochs": _POSITIVE,
     "*.learning_rate": _POSITIVE,
     "*.schedule": _one_of(SHAPES),
@@ -156,12 +160,7 @@ def check(config: ConfigDict) -> None:
         log.warning("train.warmup_epochs is not below train.epochs, so the rate never peaks.")
     if config.method.startswith("dytox") and config.train.head_start != "random":
         raise UserError("DyTox's heads each read their own token. Set train.head_start=random.")
-    for head in wanted(config) if config.train.freeze_after else ():
-        if not HEADS[head].is_closed_form:
-            raise UserError(
-                f"The {head} head needs training for each class, which train.freeze_after ends. "
-                "Choose one that does not, such as class_mean or discriminant."
-            )
+    check_protocol(config)
     if not config.model.weights:
         _check_convit(config)
 

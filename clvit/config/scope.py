@@ -29,4 +29,9 @@ def idle_keys(values: Mapping[str, Any]) -> dict[str, str]:
     if values["hc2d.placement"] == "during":  # Phase II is then the `train` phase.
         own = (key for key in values if key.startswith("hc2d.consolidate."))
         idle = dict.fromkeys(own, "hc2d.placement=during") | idle
+    if values["memory.per_class"]:
+        idle = {"memory.size": f"memory.per_class={values['memory.per_class']}"} | idle
+    if values["data.increment"] == "domains":
+        cuts = ("data.num_tasks", "data.first_task_size", "data.task_sizes")
+        idle |= dict.fromkeys(cuts, "data.increment=domains")
     return idle

@@ -8,6 +8,7 @@ import logging
 import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int, UInt8
@@ -54,11 +55,16 @@ class Examples:
         """Returns the parts' examples, one part after another."""
         starts = [0, *itertools.accumulate(map(len, parts))]
 
-        def read(position: int) -> Pixels:
+        def find(position: int) -> tuple["Examples", int]:
             part = bisect.bisect_right(starts, position) - 1
-            return parts[part].read(position - starts[part])
+            return parts[part], position - starts[part]
 
-        return cls(read, np.concatenate([part.labels for part in parts]))
+        def read(position: int) -> Pixels:
+            part, own = find(position)
+            return part.read(own)
+
+        labels = np.concatenate([part.labels for part in parts])
+        return cls(read, labels, lambda position: cls._digest(*find(position)))
 
     def estimated_bytes(self) -> float:
         """Estimates the size of all decoded images from a few that are evenly spread."""
@@ -78,13 +84,25 @@ class Examples:
         return self.identify(position) if self.identify else digest(self.read(position).tobytes())
 
 
+class Domain(NamedTuple):
+    """A domain's name, and how many images it has in each split."""
+
+    name: str
+    train_size: int
+    test_size: int
+
+
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """A classification data set. Labels index `class_names`."""
+    """A classification data set. Labels index `class_names`.
+
+    If its tasks are `domains`, each split holds their images one domain after another.
+    """
 
     class_names: tuple[str, ...]
     train: Examples
     test: Examples
+    domains: tuple[Domain, ...] = ()
 
     def sha256(self) -> str:
         """Digests which images each class has in each split, whatever the order of the classes."""

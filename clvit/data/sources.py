@@ -67,6 +67,11 @@ def _is_prepared(path: Path) -> bool:
 def _dataset(source: Source, decoding: images.Decoding, only: Collection[str]) -> Dataset:
     """Reads the source's images, and makes a test split if it has none."""
     reading.announce(source)
+    if any("--layout=domains" in warning for warning in source.warnings):
+        log.warning(
+            "A run takes that as --config.data.layout. To learn one domain after another, add "
+            "--config.data.increment=domains."
+        )
     for name, other in names.twins(sorted(source.train.classes), ()).items():
         log.warning("%r and %r are two classes. If they are one, spell them alike.", other, name)
     train = _counted(reading.list_images(source.train, only))

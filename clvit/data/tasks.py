@@ -1,13 +1,14 @@
 """Cuts a data set into a sequence of tasks."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Sequence
 
 import numpy as np
 from ml_collections import ConfigDict
 
-from clvit.data import images, orders, sources
+from clvit.data import domains, images, orders, sources
 from clvit.data.examples import Dataset, Examples, hold_out, split_each_class
 from clvit.data.hints import Hints
 from clvit.data.names import class_name
@@ -27,6 +28,7 @@ class Task:
         train: Their training images.
         test: The images that they are scored on.
         class_sizes: The number of training images of each class seen so far, its own included.
+        domain: Its name, if each task is a domain. The first then adds all the classes.
     """
 
     index: int
@@ -35,6 +37,13 @@ class Task:
     train: Examples
     test: Examples
     class_sizes: tuple[int, ...]
+    domain: str = ""
+
+    @property
+    def earlier_sizes(self) -> list[int]:
+        """The number of training images of each earlier class, without those of its own domain."""
+        own = np.bincount(self.train.labels, minlength=self.classes.stop) if self.domain else 0
+        return np.subtract(self.class_sizes, own)[: self.classes.start].tolist()
 
 
 def open_dataset(config: ConfigDict) -> Dataset:
@@ -44,8 +53,17 @@ def open_dataset(config: ConfigDict) -> Dataset:
     listed = [class_name(entry) if isinstance(entry, str) else entry for entry in listed]
     only = listed if all(isinstance(entry, str) for entry in listed) else []
     layout = "domains" if data.domains and not any(lists) else data.layout
+    has_domain_tasks = data.increment == "domains"
+    layout = "auto" if has_domain_tasks and layout == "domains" else layout  # That of one domain.
     hints = Hints(layout, data.images, data.path_column, data.label_column)
-    dataset = sources.load(data.source, images.Decoding.of(config), lists, hints, only)
+
+    def read(source: str) -> Dataset:
+        return sources.load(source, images.Decoding.of(config), lists, hints, only)
+
+    if has_domain_tasks:
+        dataset = domains.load(data.source, read, [*map(str, data.domain_order)], config.seed)
+    else:
+        dataset = read(data.source)
     if data.largest_classes:
         largest = np.argsort(-np.bincount(dataset.train.labels), kind="stable")[
             : data.largest_classes
@@ -59,6 +77,11 @@ def open_dataset(config: ConfigDict) -> Dataset:
         labels = orders.CIFAR100_LABELS[config.seed] if has_one else ()
         listed = [dataset.class_names[label] for label in labels]
     dataset = reorder(dataset, class_order(dataset, listed, config.seed))
+    domains.require_all_classes(dataset)
+    return domains.in_each(dataset, functools.partial(_subset, data))
+
+
+def _subset(data: ConfigDict, dataset: Dataset) -> Dataset:
     names = dataset.class_names
     if data.split == "validation":
         dataset = hold_out(dataset.train, names, data.validation_fraction, "validation")
@@ -104,7 +127,9 @@ def reorder(dataset: Dataset, order: Sequence[int]) -> Dataset:
         return relabelled.of_classes(range(len(order)))
 
     names = tuple(dataset.class_names[label] for label in order)
-    return Dataset(names, relabel(dataset.train), relabel(dataset.test))
+    return domains.in_each(
+        dataset, lambda one: Dataset(names, relabel(one.train), relabel(one.test))
+    )
 
 
 def task_sizes(num_classes: int, num_tasks: int, first: int, listed: Sequence[int]) -> list[int]:
@@ -131,17 +156,39 @@ def task_sizes(num_classes: int, num_tasks: int, first: int, listed: Sequence[in
     return [first, *task_sizes(num_classes - first, num_tasks - 1, 0, ())]
 
 
+def with_shots(dataset: Dataset, first_task_size: int, shots: int) -> Dataset:
+    """Leaves each task but the first at most `shots` training images of a class, if not 0."""
+    if not shots:
+        return dataset
+
+    def few(part: Dataset, start: int) -> Dataset:
+        names, train = part.class_names, part.train
+        later = _at_most(shots, train.of_classes(range(start, len(names))), names)
+        return dataclasses.replace(
+            part, train=Examples.joined([train.of_classes(range(start)), later])
+        )
+
+    if not dataset.domains:
+        return few(dataset, first_task_size)
+    (name, first), *others = domains.parts_of(dataset).items()
+    return domains.joined({name: first} | {name: few(part, 0) for name, part in others})
+
+
 def cached(dataset: Dataset, megabytes: float) -> Dataset:
     """Decodes the images into memory if they fit in `megabytes`; or else leaves them to stream."""
     splits = [split for split in (dataset.train, dataset.test) if len(split)]
     if not megabytes or sum(split.estimated_bytes() for split in splits) > megabytes * 2**20:
         log.info("The images are streamed (data.cache_mb=%s).", megabytes)
         return dataset
-    return Dataset(dataset.class_names, dataset.train.in_memory(), dataset.test.in_memory())
+    return dataclasses.replace(
+        dataset, train=dataset.train.in_memory(), test=dataset.test.in_memory()
+    )
 
 
 def cut(dataset: Dataset, sizes: Sequence[int]) -> list[Task]:
-    """Gives each task the next `sizes[k]` classes."""
+    """Gives each task the next `sizes[k]` classes, or the next domain. A single task takes all."""
+    if dataset.domains and len(sizes) > 1:
+        return _by_domain(dataset)
     class_sizes = tuple(np.bincount(dataset.train.labels).tolist())
     tasks: list[Task] = []
     for index, stop in enumerate(np.cumsum(sizes).tolist()):
@@ -154,6 +201,19 @@ def cut(dataset: Dataset, sizes: Sequence[int]) -> list[Task]:
                 "Add images to these classes."
             )
         tasks.append(Task(index, classes, names, train, test, class_sizes[:stop]))
+    return tasks
+
+
+def _by_domain(dataset: Dataset) -> list[Task]:
+    count, tasks = len(dataset.class_names), []
+    sizes = np.zeros(count, int)
+    for index, (name, part) in enumerate(domains.parts_of(dataset).items()):
+        if not len(part.test):
+            raise UserError(f"The domain {name} has no image to be scored on. Add images to it.")
+        classes = range(count if index else 0, count)
+        sizes += np.bincount(part.train.labels, minlength=count)
+        names = dataset.class_names[classes.start :]
+        tasks.append(Task(index, classes, names, part.train, part.test, (*sizes.tolist(),), name))
     return tasks
 
 

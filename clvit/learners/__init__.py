@@ -7,9 +7,11 @@ from clvit.data.streams import Batch
 from clvit.data.tasks import Task
 from clvit.inference.surveys import Survey
 from clvit.learners.base import Setup
+from clvit.learners.distilling import Distilling
 from clvit.learners.dytox import DyTox
 from clvit.learners.finetune import Finetune
 from clvit.learners.hc2d import HC2D
+from clvit.learners.last_layer import with_linear
 from clvit.learners.losses import batch_mean
 from clvit.learners.replay import Replay
 from clvit.learners.task_heads import SeqFT
@@ -18,6 +20,7 @@ from clvit.training.phase import Phase, Stage, State, Update
 __all__ = [
     "HC2D",
     "Batch",
+    "Distilling",
     "DyTox",
     "Finetune",
     "Phase",
@@ -30,4 +33,5 @@ __all__ = [
     "Task",
     "Update",
     "batch_mean",
+    "with_linear",
 ]

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 import hc2d_jax
-from clvit.data.examples import Examples, rank_in_class
+from clvit.data.examples import Examples, Indices, rank_in_class
 from clvit.data.held import HeldImages
 from clvit.data.streams import Pool
 
@@ -20,14 +20,21 @@ Stored = dict[str, np.ndarray]
 
 @dataclasses.dataclass(frozen=True)
 class Memory:
-    """A memory of `size` images in all, in `shards` parts that are each chosen on their own."""
+    """A memory of `size` images in all, in `shards` parts that are each chosen on their own.
+
+    With `per_class` it grows instead, by that many images for each class.
+    """
 
     size: int
     shards: int
+    per_class: int = 0
+
+    def __bool__(self) -> bool:
+        return bool(self.size or self.per_class)
 
     def quota(self, num_classes: int) -> int:
         """Returns how many exemplars a class may have in one shard."""
-        return self.size // self.shards // num_classes
+        return (self.per_class or self.size // num_classes) // self.shards
 
     def shard_size(self, class_sizes: Sequence[int]) -> int:
         """Returns how many exemplars one shard holds once it has seen classes of these sizes."""
@@ -38,24 +45,27 @@ class Memory:
         stored: Stored | None,
         new: Examples,
         features: Callable[[int], Float[np.ndarray, "examples features"]],
+        tasks: int = 1,
     ) -> Stored:
-        """Makes room for the classes of `new`, and herds them by each shard's `features(shard)`."""
+        """Makes room for the images of `new`, and herds them by each shard's `features(shard)`.
+
+        A class that has exemplars already gives its new images the share of one of `tasks` tasks.
+        """
         everything = new if stored is None else Examples.joined([new, examples_of(stored)])
-        old_classes = 0 if stored is None else len(np.unique(stored["labels"]))
-        new_classes = np.unique(new.labels)
-        quota = self.quota(old_classes + len(new_classes))
+        quota = self.quota(len(np.unique(everything.labels)))
         shards = []
         for shard in range(self.shards):
-            kept = []
+            kept = {}
             if stored is not None:
                 old = len(new) + stored["shards"][shard]
                 labels = everything.labels[old]
-                kept += [old[labels == label][:quota] for label in np.unique(labels)]
+                kept = {label: old[labels == label][:quota] for label in np.unique(labels)}
             rows = features(shard)
-            for label in new_classes:
+            for label in np.unique(new.labels):
                 members = np.flatnonzero(new.labels == label)
-                kept.append(members[hc2d_jax.herd(rows[members], quota)])
-            shards.append(np.concatenate(kept))
+                herded = members[hc2d_jax.herd(rows[members], quota)]
+                kept[label] = _shared(kept.get(label, herded[:0]), herded, quota, tasks)
+            shards.append(np.concatenate([*kept.values()]))
         return _store(everything, np.stack(shards))
 
 
@@ -105,6 +115,14 @@ def balanced_pool(stored: Stored) -> Pool:
 def pool_by_class(stored: Stored) -> Pool:
     """Returns them class after class, the newest last."""
     return Pool(examples_of(stored), stored["shards"].T.reshape(1, -1))
+
+
+def _shared(old: Indices, new: Indices, quota: int, tasks: int) -> Indices:
+    """Fills a quota from two rankings, so that every front of it has its share of each."""
+    new = new[: max(round(quota / tasks), quota - len(old))]
+    old = old[: quota - len(new)]
+    places = [(np.arange(len(part)) + 0.5) / max(len(part), 1) for part in (old, new)]
+    return np.concatenate([old, new])[np.argsort(np.concatenate(places), kind="stable")]
 
 
 def _store(examples: Examples, shards: Int[np.ndarray, "shards size"]) -> Stored:

@@ -9,14 +9,20 @@ from clvit.learners.dytox import DyTox
 from clvit.learners.finetune import Finetune, Joint
 from clvit.learners.hc2d import HC2D
 from clvit.learners.replay import Replay
+from clvit.learners.rivals.bic import BiC
 from clvit.learners.rivals.coda_prompt import CodaPrompt
+from clvit.learners.rivals.der import DER
 from clvit.learners.rivals.dualprompt import DualPrompt
 from clvit.learners.rivals.e2_lora import E2LoRA
+from clvit.learners.rivals.ewc import EWC
+from clvit.learners.rivals.icarl import ICaRL
 from clvit.learners.rivals.inflora import InfLoRA
 from clvit.learners.rivals.l2p import L2P
+from clvit.learners.rivals.lwf import LwF
 from clvit.learners.rivals.ranpac import AdaptFirstTask
 from clvit.learners.rivals.sd_lora import SDLoRA
 from clvit.learners.rivals.slca import SLCA
+from clvit.learners.rivals.wa import WA
 from clvit.learners.task_heads import Frozen, SeqFT
 
 
@@ -35,6 +41,12 @@ METHODS = {
     "hc2d": Method(lambda setup: HC2D(Replay(setup)), (*_REPLAY, "hc2d.")),
     "dytox": Method(DyTox, (*_REPLAY, "dytox.")),
     "dytox_hc2d": Method(lambda setup: HC2D(DyTox(setup)), (*_REPLAY, "dytox.", "hc2d.")),
+    "lwf": Method(LwF, ("lwf.",)),
+    "ewc": Method(EWC, ("ewc.",)),
+    "icarl": Method(ICaRL, ("memory.", "icarl.")),
+    "wa": Method(WA, ("memory.", "wa.")),
+    "bic": Method(BiC, ("memory.", "bic.")),
+    "der": Method(DER, ("memory.", "der.")),
     "frozen": Method(Frozen, ("frozen.",)),
     "ranpac": Method(AdaptFirstTask, ("average.",)),
     "seq_ft": Method(SeqFT, ("average.",)),

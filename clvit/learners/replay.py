@@ -17,20 +17,27 @@ from clvit.training.phase import FrozenPass, Phase, Scalar, Stage, State, Terms,
 
 
 class Replay(Finetune):
-    """Trains on the new images and the memory, refills the memory, and may then balance on it."""
+    """Trains on the new images and the memory, refills the memory, and may then balance on it.
+
+    Attributes:
+        balances: False for a method that corrects the newest classes' advantage in its own way.
+    """
+
+    balances = True
 
     def __init__(self, setup: Setup):
         super().__init__(setup)
-        self.memory = memory.Memory(setup.config.memory.size, setup.config.memory.shards)
+        options = setup.config.memory
+        self.memory = memory.Memory(options.size, options.shards, options.per_class)
 
     def pool(self, task: Task, state: State) -> Pool:
         return memory.mixed_pool(task.train, state.get("memory"))
 
     def epoch_size(self, task: Task) -> int:
-        return len(task.train) + self.memory.shard_size(task.class_sizes[: task.classes.start])
+        return len(task.train) + self.memory.shard_size(task.earlier_sizes)
 
     def retain(self, task: Task) -> list[Stage]:
-        if not self.memory.size:
+        if not self.memory:
             return []
         if not self.memory.quota(task.classes.stop):
             raise UserError(
@@ -38,7 +45,7 @@ class Replay(Finetune):
                 f"{self.memory.shards} shard(s). Raise it, or set it to 0 for no memory."
             )
         stages: list[Stage] = [Update("memory", functools.partial(self._update_memory, task))]
-        if task.index and self.setup.config.balance.epochs:
+        if task.index and self.balances and self.setup.config.balance.epochs:
             stages.append(self._balance(task))
         return stages
 
@@ -54,7 +61,8 @@ class Replay(Finetune):
             rows = self.setup.evaluator.augmented_features(state["params"], task.train, seeds)
             return self.herding_features(task, rows)
 
-        return state | {"memory": self.memory.update(state.get("memory"), task.train, features)}
+        stored = self.memory.update(state.get("memory"), task.train, features, task.index + 1)
+        return state | {"memory": stored}
 
     def _balance(self, task: Task) -> Phase:
         balance = self.setup.config.balance

@@ -29,6 +29,11 @@ class SeqFT(Finetune):
         self.trains = (*self.backbone, slots.PARAMETERS)
         self.trains_top = ("readout/*", slots.PARAMETERS)
 
+    def stages(self, task: Task) -> list[Stage]:
+        if task.domain:  # All domains have the same classes, and so one head.
+            task = dataclasses.replace(task, classes=range(task.classes.stop))
+        return super().stages(task)
+
     def prepare(self, task: Task) -> list[Stage]:
         begin = Update("open slot", functools.partial(self._begin, task))
         return [begin] if self.trains_on(task) else []
@@ -78,7 +83,7 @@ class SeqFT(Finetune):
         columns = 1 << (len(task.classes) - 1).bit_length()  # Few sizes mean few compilations.
         rng = np.random.default_rng(seed_for(self.setup.config.seed, task.index, "slot"))
         slot = fresh_linear(rng, self.setup.model.head.width, columns)
-        if self.setup.config.train.head_start != "random":
+        if self.setup.config.train.head_start != "random" or (task.domain and task.index):
             for name, leaf in state["params"]["head"]["linear"].items():
                 slot[name][..., : len(task.classes)] = leaf[..., task.classes]
         return slots.opened(state, slot)

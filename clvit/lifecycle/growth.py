@@ -7,10 +7,13 @@ from jaxtyping import PyTree
 from clvit.data.streams import seed_for
 from clvit.models import classifier, networks
 from clvit.models.classifier import Classifier
+from clvit.models.families import convit_bank
 
 
 def grown(params: PyTree, model: Classifier, seed: int) -> PyTree:
-    """Returns `params` with the columns and the task tokens that `model` has and they lack."""
+    """Returns `params` with what more `model` has: columns, task tokens or backbones."""
+    if isinstance(model.encoder.spec, convit_bank.Spec):
+        params = convit_bank.grown(params, model.encoder.spec)
     flat, network = traverse_util.flatten_dict(params, sep="/"), networks.describe(model)
     width, columns = flat["head/linear/kernel"].shape
     rng = np.random.default_rng(seed_for(seed, columns, "growth"))

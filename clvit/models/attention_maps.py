@@ -1,16 +1,23 @@
 """Every layer's attention in one array, whichever the backbone."""
 
+import jax
 import jax.numpy as jnp
 from flax import traverse_util
 from jaxtyping import Array, Float, PyTree
 
 from clvit.models.classifier import Classifier, PixelBatch
+from clvit.models.families import convit_bank
 
 
 def attention_maps(
     model: Classifier, params: PyTree, pixels: PixelBatch, per_head: bool = False
 ) -> Float[Array, "batch layers heads tokens tokens"]:
     """Returns the probabilities, class token first. Unless `per_head`, heads are averaged."""
+    if isinstance(spec := model.encoder.spec, convit_bank.Spec):  # The mean of its backbones'.
+        single, params = convit_bank.single(model), jax.tree.map(jnp.asarray, params)
+        return jax.vmap(
+            lambda k: attention_maps(single, convit_bank.backbone(params, k), pixels, per_head)
+        )(jnp.arange(spec.backbones)).mean(0)
     _, sown = model.apply({"params": params}, pixels, method="features", mutable="intermediates")
     flat = traverse_util.flatten_dict(sown["intermediates"])
     # The encoder's blocks by number, and then the readout.

@@ -29,7 +29,8 @@ def comparisons(variants: Sequence[Variant], baseline: Variant | None) -> Iterat
     if not (sequential := [variant for variant in variants if _num_tasks(variant) > 1]):
         return
     yield from _matrices(sequential, baseline if baseline in sequential else sequential[0])
-    yield _confusion(sequential)
+    if all(sequential[0].values("task_confusion")):  # Domains have none.
+        yield _confusion(sequential)
     if measured := [variant for variant in sequential if all(variant.values("attention_drift"))]:
         drift = _curves(measured, "attention_drift", "Attention drift (%)")
         caption = f"How far the attention on the first task's images has moved.{bands}"

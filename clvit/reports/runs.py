@@ -21,7 +21,14 @@ from clvit.store import migrations
 log = logging.getLogger(__name__)
 
 _REQUIRED = {"config", "accuracy_matrix", "data_sha256"}
-_TASK_KEYS = ("data.num_tasks", "data.first_task_size", "data.task_sizes", "data.split")
+_TASK_KEYS = (
+    "data.num_tasks",
+    "data.first_task_size",
+    "data.task_sizes",
+    "data.split",
+    "data.increment",
+    "data.shots",
+)
 # A run of one of these goes by its name. The other shipped configs name benchmarks, not recipes.
 _NAMED_RECIPES = ("recommended",)
 
@@ -43,7 +50,12 @@ class Run:
     @property
     def trial(self) -> str:
         """What two runs share if they make a pair: the seed and the order of the classes."""
-        return json.dumps([self.config["seed"], *itertools.chain(*self.results["tasks"])])
+        return json.dumps([self.config["seed"], *self.classes, *self.results.get("domains", ())])
+
+    @property
+    def classes(self) -> list[str]:
+        """The classes' names, in the order of learning. Domains share theirs."""
+        return [*dict.fromkeys(itertools.chain(*self.results["tasks"]))]
 
     @property
     def has_other_code(self) -> bool:
@@ -203,8 +215,9 @@ def _title(run: Run) -> str:
         f"ConViT of width {config['model.width']} and depth {config['model.depth']}"
     )
     return (
-        f"{Path(config['data.source']).name}: {sum(map(len, results['tasks']))} classes in "
-        f"{len(results['tasks'])} task(s), {sum(results['train_counts']):,} training and "
+        f"{Path(config['data.source']).name}: {len(run.classes)} classes in "
+        f"{len(results['tasks'])} {'domain' if results.get('domains') else 'task'}(s), "
+        f"{sum(results['train_counts']):,} training and "
         f"{sum(results['test_counts']):,} {results['split']} images, {backbone} at "
         f"{config['model.image_size']} pixels"
     )

@@ -4,6 +4,7 @@ import itertools
 import math
 import statistics
 from collections.abc import Sequence
+from typing import Any
 
 from scipy import stats
 
@@ -49,19 +50,23 @@ def interval(differences: Sequence[float]) -> tuple[float, float] | None:
 
 def _scores(variants: Sequence[Variant]) -> Table:
     # Among a few classes, five guesses are nearly always right.
-    top5 = _TOP5 if sum(map(len, variants[0].runs[0].results["tasks"])) >= 50 else {}
+    top5 = _TOP5 if len(variants[0].runs[0].classes) >= 50 else {}
     scores = _COMPARED | {"backward_transfer": "Backward transfer"} | top5
     rows: list[dict[str, Cell]] = []
     caption = "Accuracies in percent, as mean ± standard deviation over seeds."
     for variant in variants:
         first = variant.runs[0]
         drifts = variant.values("attention_drift")
+        told: list[Any] = [run.results.get("task_incremental") for run in variant.runs]
         stored = statistics.fmean(variant.values("stored_images"))
         rows.append(
             {
                 "Method": variant.label,
                 "Seeds": Number(len(variant.runs), style="d"),
                 **{heading: mean(variant.values(key)) for key, heading in scores.items()},
+                "Last, task known": mean([own["last_accuracy"] for own in told])
+                if all(told)
+                else None,
                 "Attention drift": mean([own[-1] for own in drifts]) if all(drifts) else None,
                 "Parameters": Number(first.results["parameters"], style=",d"),
                 "Stored images": Number(stored, style=",.0f"),

@@ -3,11 +3,12 @@
 from typing import Any
 
 from clvit.models import convit
-from clvit.models.families import clip, dinov2_registers, dinov3, plain_vit, siglip
+from clvit.models.families import clip, convit_bank, dinov2_registers, dinov3, plain_vit, siglip
 from clvit.models.families.family import Family
 
 FAMILIES = {
     "convit": Family(convit.Spec, convit.Encoder, convit.Readout, head_norm=True, task_tokens=True),
+    "convit_bank": convit_bank.FAMILY,
     "vit": plain_vit.FAMILY,
     "dinov2_registers": dinov2_registers.FAMILY,
     "dinov3": dinov3.FAMILY,

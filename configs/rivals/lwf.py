@@ -1,0 +1,19 @@
+"""LwF (Li and Hoiem, 2016) on HC2D's ConViT: distillation, and no stored images.
+
+    python main.py --config=configs/rivals/lwf.py        # as hc2d_cifar
+    python main.py --config=configs/rivals/lwf.py:cpu    # as hc2d_cifar:cpu
+
+docs/rivals-scratch.md describes it, and docs/league.md has the scores.
+"""
+
+from ml_collections import ConfigDict
+
+from clvit.config import load_config
+
+VARIANTS = ("cpu", "quick")
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    config = load_config(f"hc2d_cifar:{variant}")
+    config.method = "lwf"
+    return config
