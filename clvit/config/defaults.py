@@ -43,6 +43,7 @@ def default_config() -> ConfigDict:
                 "validation_fraction": 0.1,
                 "cache_mb": 2048.0,
                 "token_cache_mb": 2048.0,
+                "feature_cache_mb": 0.0,
                 "workers": 0,
             },
             "pixels": {"range": "", "colour_profiles": False, "background": "white"},
@@ -87,6 +88,7 @@ def default_config() -> ConfigDict:
             },
             "heads": {
                 "refine_epochs": 20,
+                "refine_group": 0,
                 "align_epochs": 5,
                 "align_norm": 0.1,
                 "shrinkage": 0.1,
@@ -111,7 +113,7 @@ def default_config() -> ConfigDict:
             "inflora": {"rank": 10, "energy": 0.95},
             "sd_lora": {"rank": 10},
             "e2_lora": {"distillation": 0.25},
-            "measure": {"drift": True, "pictures": True},
+            "measure": {"drift": True, "pictures": True, "flops": False},
             "average": {"floor": 1.0},
             "frozen": {"views": 0},
             "arcl": {

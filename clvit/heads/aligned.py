@@ -3,7 +3,7 @@
 import numpy as np
 
 from clvit.heads.base import Fitted, Kept
-from clvit.heads.refined import Refined
+from clvit.heads.refined import Factors, Refined
 from clvit.heads.statistics import Features, Labels, Linear, Means
 
 
@@ -25,11 +25,11 @@ class Aligned(Refined):
 
         if not kept["tasks"].any():  # One task's columns were trained together already.
             return dict(trained)
-        options, covariances = self.config.heads, kept["covariances"]
+        options = self.config.heads
         return align(
             trained,
             faded(kept["means"], kept["tasks"]),
-            {int(key): covariances[key] for key in sorted(covariances, key=int)},
+            Factors(kept["covariances"]),
             kept["tasks"],
             epochs=options.align_epochs,
             temperature=options.align_norm or self.config.train.temperature,

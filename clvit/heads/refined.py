@@ -1,37 +1,48 @@
 """Head refinement as in ARCL's released code: training on features drawn from class Gaussians."""
 
-from collections.abc import Mapping
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
-from jaxtyping import Array, Float, Int
 from ml_collections import ConfigDict
 
-from clvit.data.streams import seed_for
 from clvit.errors import UserError
 from clvit.heads import carrying, statistics
-from clvit.heads.base import Fitted, Kept, LinearHead, Operation
+from clvit.heads.base import Fitted, Kept, LinearHead, Network, Operation, State
 from clvit.heads.carrying import AffineMap
-from clvit.heads.statistics import Features, Labels, Linear, Means, Square
-from clvit.models.layers import keep_first
-from clvit.models.networks import Network
-from clvit.training.phase import State
+from clvit.heads.statistics import Features, Labels, Linear, Square
 
 _JITTER = 1e-4
-_SAMPLES_PER_CLASS = _BATCH_SIZE = 128
-_OPTIMIZER = optax.chain(
-    optax.add_decayed_weights(1e-4), optax.sgd(1e-3, momentum=0.9, nesterov=True)
-)
+
+
+@dataclasses.dataclass(frozen=True)
+class Factors(Mapping[int, Square]):
+    """Each class's `covariance_factor`, by label. Only its triangle is kept until it is needed."""
+
+    kept: Mapping[str, np.ndarray]
+
+    def __getitem__(self, label: int) -> Square:
+        if (triangle := self.kept[str(label)]).ndim == 2:  # Format 1 kept the zeros too.
+            return triangle
+        width = math.isqrt(2 * len(triangle))
+        factor = np.zeros((width, width), triangle.dtype)
+        factor[np.tri(width, dtype=bool)] = triangle
+        return factor
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(sorted(map(int, self.kept)))
+
+    def __len__(self) -> int:
+        return len(self.kept)
 
 
 class Refined(LinearHead):
     """Keeps each class's mean, count and `covariance_factor`, and starts from the trained head."""
 
     name = "refined"
-    keys = ("heads.carry", "heads.refine_epochs")
+    keys = ("heads.carry", "heads.refine_")
     cannot: ClassVar[Mapping[Operation, str]] = dict.fromkeys(
         ("remove", "merge", "merge_classes"), "starts from columns that were trained on the images"
     )
@@ -55,8 +66,12 @@ class Refined(LinearHead):
         for label in np.unique(labels):
             known = None
             if (key := str(label)) in factors:
-                known = int(before["counts"][label]), before["means"][label], factors[key]
-            factors[key] = covariance_factor(inputs[labels == label], known).astype("f4")
+                known = (
+                    int(before["counts"][label]),
+                    before["means"][label],
+                    Factors(factors)[label],
+                )
+            factors[key] = _triangle(covariance_factor(inputs[labels == label], known))
         return statistics.added(before, inputs, labels) | {"covariances": factors}
 
     def drop(self, kept: Kept, label: int) -> Kept:
@@ -65,8 +80,8 @@ class Refined(LinearHead):
 
     def carry(self, kept: Kept, move: AffineMap) -> Kept:
         factors = {
-            key: carried_factor(factor, move).astype("f4")
-            for key, factor in kept["covariances"].items()
+            str(label): _triangle(carried_factor(factor, move))
+            for label, factor in Factors(kept["covariances"]).items()
         }
         return carrying.carried(kept, move) | {"covariances": factors}
 
@@ -86,11 +101,16 @@ class Refined(LinearHead):
         return state | {"params": state["params"] | {"head": head | {"linear": linear}}}
 
     def fit(self, kept: Kept, trained: Linear, task: int) -> Fitted:
-        config, covariances = self.config, kept["covariances"]
-        factors = {int(key): covariances[key] for key in sorted(covariances, key=int)}
+        # Predicting needs no JAX, so only fitting imports it.
+        from clvit.data.streams import seed_for
+        from clvit.heads.refinement import refine
+
+        config, factors = self.config, Factors(kept["covariances"])
         epochs, temperature = config.heads.refine_epochs, config.train.temperature
         seed = seed_for(config.seed, task, "refinement")
-        return refine(trained, kept["means"], factors, epochs, temperature, seed)
+        return refine(
+            trained, kept["means"], factors, epochs, temperature, seed, config.heads.refine_group
+        )
 
 
 def covariance_factor(
@@ -120,45 +140,5 @@ def carried_factor(factor: Square, move: AffineMap) -> Square:
     return np.linalg.cholesky(move.matrix.T @ covariance @ move.matrix + jitter)
 
 
-def refine(
-    head: Linear,
-    means: Means,
-    factors: Mapping[int, Float[np.ndarray, "width width"]],
-    epochs: int,
-    temperature: float,
-    seed: int,
-) -> Linear:
-    """Returns `head` after training it to tell apart the classes that have a factor."""
-    rng, seen = np.random.default_rng(seed), len(means)
-    labels = np.repeat(np.array([*factors], np.int32), _SAMPLES_PER_CLASS)
-    carry = head, _OPTIMIZER.init(head)
-    for _ in range(epochs):
-        noise = rng.standard_normal((len(factors), _SAMPLES_PER_CLASS, means.shape[1]), np.float32)
-        features = np.concatenate(
-            [means[label] + z @ factors[label].T for label, z in zip(factors, noise, strict=True)],
-            dtype=np.float32,
-        )
-        for batch in rng.permutation(len(labels)).reshape(-1, _BATCH_SIZE):
-            carry = _step(carry, features[batch], labels[batch], seen, temperature)
-    return jax.device_get(carry[0])
-
-
-@jax.jit
-def _step(
-    carry: tuple[Linear, optax.OptState],
-    features: Float[Array, "batch width"],
-    labels: Int[Array, " batch"],
-    seen: int,
-    temperature: float,
-) -> tuple[Linear, optax.OptState]:
-    def loss(head: Linear) -> Float[Array, ""]:
-        logits = (
-            jnp.dot(features, head["kernel"], precision="highest") + head["bias"][None]
-        ) / temperature
-        return optax.softmax_cross_entropy_with_integer_labels(
-            keep_first(logits, seen), labels
-        ).mean()
-
-    head, state = carry
-    updates, state = _OPTIMIZER.update(jax.grad(loss)(head), state, head)
-    return optax.apply_updates(head, updates), state
+def _triangle(factor: Square) -> np.ndarray:
+    return factor[np.tri(len(factor), dtype=bool)].astype(np.float32)

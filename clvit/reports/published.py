@@ -21,6 +21,7 @@ _FREE = (
     "seed",
     "precision",
     "other_heads",
+    "heads.refine_group",  # No paper has more classes than the shipped value.
     "data.source",
     "hc2d.diagnose",
     "hc2d.placement",
