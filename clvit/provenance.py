@@ -25,10 +25,10 @@ _LIBRARIES = (
 
 
 @functools.cache
-def code_sha256() -> str:
+def code_sha256(packages: tuple[str, ...] = _PACKAGES) -> str:
     """Digests the source. It is the same in a checkout and in the wheel that was built from it."""
     root, digest = Path(__file__).parents[1], hashlib.sha256()
-    for path in sorted(path for package in _PACKAGES for path in (root / package).rglob("*.py")):
+    for path in sorted(path for package in packages for path in (root / package).rglob("*.py")):
         if "configs" not in path.relative_to(root).parts:  # Only the wheel has them here.
             digest.update(path.relative_to(root).as_posix().encode() + path.read_bytes())
     return digest.hexdigest()

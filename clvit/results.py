@@ -21,7 +21,7 @@ from clvit.training import devices
 from clvit.training.checkpoints import Record
 from clvit.training.phase import State
 
-_MEASURES = ("diagnosis", "drift", "gallery")  # Only a run's report reads these entries.
+_MEASURES = ("diagnosis", "drift", "flops", "gallery")  # Only a run's report reads these entries.
 
 
 def collect(
@@ -35,7 +35,7 @@ def collect(
         | {"task_incremental": _task_incremental([own[head] for own in record.scores], test_counts)}
         for head in wanted(config)
     }
-    stored = stored_bytes(state, config.head)
+    stored, flops = stored_bytes(state, config.head), state.get("flops", {}).get("total", 0)
     return {
         "method": method_name(config),
         "recipe": config.recipe,
@@ -59,6 +59,7 @@ def collect(
         "stored_images": len(state["memory"]["labels"]) if "memory" in state else 0,
         "stored_bytes": sum(stored.values()),
         "stored_bytes_by_part": stored,
+        "training_flops": float(flops) if config.measure.flops else None,
         "resumes": record.resumes,
         "seconds": round(record.seconds, 1),
         "devices": devices.describe(),

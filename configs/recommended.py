@@ -2,6 +2,7 @@
 
     python main.py learn MODEL_DIR FOLDER --config=recommended    # DINOv2-S at 224 pixels
     python main.py --config=configs/recommended.py:cpu            # CIFAR-100, as arcl_cifar:cpu
+    python main.py --config=configs/recommended.py:quick          # as arcl_cifar:quick
 
 With --config.method=frozen it is the frozen control under the same head. See docs/recommended.md.
 The other recipes of `learn` are this one with a few changes.
@@ -11,13 +12,14 @@ from ml_collections import ConfigDict
 
 from clvit.config import default_config
 
-VARIANTS = ("cpu",)
+VARIANTS = ("cpu", "quick")
 
 
 def get_config(variant: str = "") -> ConfigDict:
     config = default_config()
     config.update(method="seq_ft", head="discriminant", batch_size=16, checkpoint_seconds=120)
     config.micro_batches = 4  # On a CPU a whole batch at once takes 6 GB.
+    config.data.feature_cache_mb = 1024
     config.model.update(weights="facebook/dinov2-small", image_size=224)
     config.model.update(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))  # If none is stated.
     config.augment.update(crop="resized", policy="none")
@@ -38,7 +40,7 @@ def get_config(variant: str = "") -> ConfigDict:
         label_smoothing=0,
         repeats=1,
     )
-    if variant == "cpu":
+    if variant:
         config.update(seed=2025, batch_size=50, micro_batches=1)
         config.data.update(train_per_class=100, test_per_class=30)
         config.pixels = default_config().pixels  # As in arcl_cifar, whose protocol this is.
@@ -47,4 +49,7 @@ def get_config(variant: str = "") -> ConfigDict:
         config.train.learning_rate = 5e-5
         config.frozen.views = config.hc2d.views = config.balance.views = 1
         config.hc2d.separate.epochs = config.hc2d.consolidate.epochs = config.balance.epochs = 3
+    if variant == "quick":
+        config.batch_size, config.train.epochs = 16, 2
+        config.data.update(largest_classes=40, num_tasks=5, train_per_class=40, test_per_class=25)
     return config

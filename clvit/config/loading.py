@@ -24,6 +24,7 @@ OPERATIONAL = (
     "fused_attention",
     "data.cache_mb",
     "data.token_cache_mb",
+    "data.feature_cache_mb",
     "data.workers",
 )
 
@@ -117,6 +118,11 @@ def recipe_values(recipe: str) -> dict[str, Any]:
     if name not in _shipped():  # The name may come from a record, which must never run a file.
         return values_of(default_config())
     return values_of(load_config(f"{_shipped()[name]}:{variant}"))
+
+
+def is_rival(name: str) -> bool:
+    """Whether that is a shipped config of another paper's method."""
+    return name in _shipped() and _shipped()[name].parent.name == "rivals"
 
 
 def departures(config: ConfigDict) -> set[str]:

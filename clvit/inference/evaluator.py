@@ -1,6 +1,7 @@
 """Passes over images in evaluation mode, on all devices."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
@@ -13,6 +14,9 @@ from clvit.data import streams, threads
 from clvit.data.examples import Examples, Pixels
 from clvit.data.streams import Batch, Seeds
 from clvit.data.transforms import Transform
+from clvit.inference.feature_cache import FeatureCache
+from clvit.inference.runtime import without_linear
+from clvit.models import networks
 from clvit.models.classifier import Classifier
 from clvit.models.layers import Features
 from clvit.training import devices, progress
@@ -40,6 +44,7 @@ class Evaluator:
     model: Classifier
     transform: Transform
     batch_size: int
+    cache: FeatureCache | None = None  # For the embeddings, if the parameters never change.
 
     @property
     def embed(self) -> Callable[[PyTree, Batch], Features]:
@@ -69,6 +74,12 @@ class Evaluator:
         augment: bool = False,
     ) -> PyTree:
         """Joins what `in_batches` yields."""
+        # Hosts must agree on the batches, and each would find other images in its cache.
+        if self.cache and function == self.embed and not (augment or devices.has_other_hosts()):
+            compute = functools.partial(self.in_batches, function, arguments)
+            return self.cache.embeddings(
+                self._setting(), without_linear(*arguments), examples, compute
+            )
         return devices.concatenate(self.in_batches(function, arguments, examples, seeds, augment))
 
     def augmented_features(self, params: PyTree, examples: Examples, seeds: Seeds) -> Rows:
@@ -90,6 +101,16 @@ class Evaluator:
             batch = {"image": np.stack([pairs[row][1] for row in rows]), "weight": weight}
             (embeddings,) = devices.map_replicated(self.embed, (replicated,), [batch])
             yield from zip((item for item, _ in pairs), embeddings, strict=True)
+
+    def _setting(self) -> tuple[object, ...]:
+        """Returns all that shapes an embedding, or its rounding, but the image and parameters."""
+        spec, transform = self.model.encoder.spec, self.transform
+        return (
+            networks.describe(self.model) | {"columns": 0},
+            (transform.size, transform.eval_crop, transform.eval_stretch),
+            (spec.dtype, getattr(spec, "fused_attention", False)),
+            (devices.describe(), self.batch_size),
+        )
 
     def _features(self, params: PyTree, batch: Batch) -> Features:
         return self.model.using(params).features(batch["image"])

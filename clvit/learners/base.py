@@ -9,10 +9,12 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from clvit import heads
+from clvit.data.images import Decoding
 from clvit.data.tasks import Task
 from clvit.data.transforms import Transform
 from clvit.heads.base import Head
 from clvit.inference.evaluator import Evaluator
+from clvit.inference.feature_cache import FeatureCache
 from clvit.models import networks
 from clvit.models.classifier import Classifier
 from clvit.training.engine import Engine
@@ -36,7 +38,9 @@ class Setup:
         """Runs the model without training it."""
         transform = Transform(self.model.image_size, **self.config.augment)
         piece = math.ceil(self.config.batch_size / self.config.micro_batches)
-        return Evaluator(self.model, transform, piece)
+        megabytes = self.config.data.feature_cache_mb if self.is_frozen else 0
+        cache = FeatureCache(megabytes, Decoding.of(self.config)) if megabytes else None
+        return Evaluator(self.model, transform, piece, cache=cache)
 
     @functools.cached_property
     def heads(self) -> list[Head]:
@@ -52,7 +56,12 @@ class Setup:
         config, data = self.config, self.config.data
         transform = self.evaluator.transform
         return Engine(
-            config.seed, transform, data.workers, data.token_cache_mb, config.micro_batches
+            config.seed,
+            transform,
+            data.workers,
+            data.token_cache_mb,
+            config.micro_batches,
+            config.measure.flops,
         )
 
 

@@ -14,7 +14,7 @@ from clvit.data import streams, workers
 from clvit.data.streams import Batch, seed_for
 from clvit.data.transforms import Transform
 from clvit.errors import UserError
-from clvit.training import devices, feeds, resizing
+from clvit.training import devices, feeds, flops, resizing
 from clvit.training.phase import FlatParams, Phase, State
 from clvit.training.step import (
     Carry,
@@ -35,6 +35,7 @@ class Engine:
     workers: int
     token_cache_mb: float
     micro_batches: int = 1
+    counts_flops: bool = False
     _tables: dict[tuple[int, str], Batch | None] = dataclasses.field(default_factory=dict)
 
     def start(
@@ -118,6 +119,11 @@ class Training:
         rate = np.float32(self.phase.schedule(self.step / self.phase.sampling.steps_per_epoch))
         batch = resizing.at_full_size(devices.shard(batch), self.feed.transform.size)
         return self.carry, *self._constants, devices.replicate(rate), batch
+
+    def flops(self) -> float:
+        """Returns the floating-point operations of the products in all the phase's steps."""
+        a_step = flops.count(self.take_step, *self.arguments(self.feed(0)))
+        return float(a_step * self.phase.sampling.steps)
 
     def read_metrics(self) -> dict[str, float]:
         """Returns each term's mean since the last call, and stops the run if one is not finite."""

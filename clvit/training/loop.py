@@ -87,6 +87,8 @@ class Loop:
                 self._save(rest | {_TRAINING: training.save()}, stop)
             place = f"Task {record.task + 1}/{self._num_tasks()}, {phase.name} {step}/{length}"
             progress.step(phase.name, place, terms)
+        if self.engine.counts_flops:
+            rest["flops"] = {"total": rest.get("flops", {"total": 0})["total"] + training.flops()}
         return rest | {phase.result: training.params()}
 
     def _log(self, training: Training, run_step: int) -> dict[str, float]:

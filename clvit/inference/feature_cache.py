@@ -1,0 +1,140 @@
+"""Keeps a frozen backbone's embeddings on the disk, so that other runs need not compute them again.
+
+A shard is a file of images' digests and their embeddings. It appears whole, under a name of its
+own, and never changes. So processes share the folder without locks, which a cluster may lack, and a
+shard that vanishes or fails its checksum is just a miss.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import io
+import logging
+import os
+import re
+import uuid
+import zipfile
+from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Float, PyTree
+
+from clvit import files, provenance
+from clvit.data.examples import Examples
+from clvit.data.images import Decoding
+
+log = logging.getLogger(__name__)
+
+_Rows = Float[np.ndarray, "examples width"]
+_Found = dict[bytes, Float[np.ndarray, " width"]]
+
+_ROWS_A_SHARD = 1024  # A pass that is stopped loses no more.
+_CODE = ("clvit/data", "clvit/models", "clvit/inference")  # All that lies between a file and a row.
+_OURS = re.compile(r"\.?[0-9a-f]{32}-[0-9a-f]{32}\.npz.*")  # Also what a kill left half written.
+_UNREADABLE = (OSError, EOFError, KeyError, ValueError, NotImplementedError, zipfile.BadZipFile)
+
+
+@dataclasses.dataclass(eq=False)
+class FeatureCache:
+    """The cache as one run uses it. Beyond `megabytes`, the least recently used shards go."""
+
+    megabytes: float
+    decoding: Decoding
+    _can_write: bool = True
+    # Parameters are replaced and never changed in place, so each is digested once.
+    _digests: dict[int, tuple[np.ndarray, str]] = dataclasses.field(default_factory=dict)
+
+    def embeddings(
+        self,
+        setting: object,
+        params: PyTree,
+        examples: Examples,
+        compute: Callable[[Examples], Iterable[_Rows]],
+    ) -> _Rows:
+        """Returns each example's embedding.
+
+        Args:
+            setting: Its `repr` tells all else that they depend on, from the crop to the processor.
+            params: The parameters that they depend on.
+            examples: The images.
+            compute: Yields the embeddings of those that are not in the cache, a batch at a time.
+        """
+        versions = provenance.code_sha256(_CODE), provenance.versions()
+        described = repr((setting, self.decoding, versions, self._digested(params)))
+        key, digests = hashlib.sha256(described.encode()).hexdigest()[:32], examples.digests()
+        found = _found(key, {*digests})
+        missing = {digest: place for place, digest in enumerate(digests) if digest not in found}
+        if missing:
+            waiting = iter(missing)
+            for rows in _in_shards(compute(examples.take(np.array([*missing.values()])))):
+                new = {next(waiting): row for row in rows}
+                self._write(key, new)
+                found |= new
+        return np.stack([found[digest] for digest in digests])
+
+    def _digested(self, tree: PyTree) -> PyTree:
+        if isinstance(tree, dict):
+            return {name: self._digested(tree[name]) for name in sorted(tree)}
+        if id(tree) not in self._digests:
+            content = np.ascontiguousarray(tree).data
+            self._digests[id(tree)] = tree, hashlib.sha256(content).hexdigest()
+        return self._digests[id(tree)][1]
+
+    def _write(self, key: str, rows: _Found) -> None:
+        if not self._can_write:
+            return
+        digests = np.frombuffer(b"".join(rows), np.uint8).reshape(len(rows), -1)
+        np.savez(content := io.BytesIO(), digests=digests, rows=np.stack([*rows.values()]))
+        try:
+            _folder().mkdir(parents=True, exist_ok=True)
+            files.write_bytes(_folder() / f"{key}-{uuid.uuid4().hex}.npz", content.getvalue())
+            _trim(self.megabytes * 2**20)
+        except OSError as error:
+            self._can_write = False
+            log.warning("The features are not cached in %s: %s.", _folder(), error.strerror)
+
+
+def purge(digests: Collection[bytes]) -> None:
+    """Deletes each shard that holds an embedding of one of these images, under any backbone."""
+    for path in _folder().glob("*-*.npz"):
+        with contextlib.suppress(*_UNREADABLE), np.load(path) as shard:
+            if not {*map(bytes, shard["digests"])}.isdisjoint(digests):
+                path.unlink()
+
+
+def _folder() -> Path:
+    return files.cache_dir() / "features"
+
+
+def _found(key: str, wanted: set[bytes]) -> _Found:
+    found: _Found = {}
+    for path in sorted(_folder().glob(f"{key}-*.npz")):
+        with contextlib.suppress(*_UNREADABLE), path.open("rb") as file, np.load(file) as shard:
+            held = [*map(bytes, shard["digests"])]
+            if places := [place for place, digest in enumerate(held) if digest in wanted]:
+                found |= zip((held[place] for place in places), shard["rows"][places], strict=True)
+                os.utime(path)
+    return found
+
+
+def _in_shards(batches: Iterable[_Rows]) -> Iterator[_Rows]:
+    waiting: list[_Rows] = []
+    for batch in batches:
+        waiting.append(batch)
+        if sum(map(len, waiting)) >= _ROWS_A_SHARD:
+            yield np.concatenate(waiting)
+            waiting = []
+    if waiting:
+        yield np.concatenate(waiting)
+
+
+def _trim(room: float) -> None:
+    stats = {}
+    for path in _folder().iterdir():
+        with contextlib.suppress(FileNotFoundError):  # Another run is trimming too.
+            if _OURS.fullmatch(path.name):
+                stats[path] = path.stat()
+    for path in sorted(stats, key=lambda path: stats[path].st_mtime_ns, reverse=True):
+        if (room := room - stats[path].st_size) < 0:
+            path.unlink(missing_ok=True)

@@ -1,0 +1,30 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from clvit.training import devices, flops
+from tests.helpers import TINY_VIT
+
+
+def test_products_count_in_every_turn_of_a_loop_and_on_every_device():
+    def thrice(x):
+        return jax.lax.scan(lambda x, _: (jnp.tanh(x @ np.ones((5, 5))), None), x, length=3)[0]
+
+    copies = devices.replicate(np.ones((2, 5), np.float32))
+    assert flops.count(devices.parallel(thrice), copies) == jax.device_count() * 3 * 2 * 2 * 5 * 5
+
+
+def test_a_strided_convolutions_two_gradients_each_cost_as_much_as_itself():
+    def total(images, kernel):
+        return jax.lax.conv(images, kernel, (2, 2), "SAME").sum()
+
+    arguments, forward = (jnp.ones((2, 3, 8, 8)), jnp.ones((5, 3, 3, 3))), 2 * (2 * 5 * 4 * 4) * 27
+    assert flops.count(total, *arguments) == forward
+    assert flops.count(jax.value_and_grad(total, (0, 1)), *arguments) == 3 * forward
+
+
+def test_a_run_that_trains_only_its_heads_counts_their_two_products(runner):
+    own = "method=frozen", "head=concatenated", "frozen.views=1", "measure.drift=false"
+    results = runner(TINY_VIT, *own, "measure.flops=true", "batch_size=8")[0]
+    tasks, steps, batch, width, columns = 3, 2 * 24 // 8, 8, 16, 2
+    assert results["training_flops"] == tasks * steps * 2 * (2 * batch * width * columns)
