@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares `sweep`."""
-    named = (f"  {name:<19}{sweep.title}" for name, sweep in SWEEPS.items() if ":" not in name)
+    named = (f"  {name:<22}{sweep.title}" for name, sweep in SWEEPS.items() if ":" not in name)
     heading = "named sweeps (NAME:cpu is sized for a CPU, and the papers' NAME:quick for minutes):"
     parser.epilog = "\n".join([heading, *named])
     parser.add_argument("name", nargs="?", metavar="NAME", help="a named sweep")
@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
     """Runs what has not finished and writes the report. Returns 1 if a run failed."""
     from clvit import workdir
     from clvit.config import checks, loading, stored
-    from clvit.reports import formats, page, runs, tables
+    from clvit.reports import formats, league, page, runs, tables
 
     out, planned = _plan(arguments)
     for job in planned:  # A mistake in the last run should not wait for all the others.
@@ -69,7 +69,9 @@ def run(arguments: argparse.Namespace) -> int:
             failed.append(job)
     if finished := [job.workdir for job in planned if job not in failed]:
         found = runs.find(finished)
-        for table in map(tables.brief, runs.group(found)):
+        protocols = runs.group(found)
+        briefs = league.briefs(protocols) if league.is_wanted(protocols) else []
+        for table in briefs or map(tables.brief, protocols):
             print(f"\n{table.caption}\n{formats.as_text(table)}\n")
         print(f"The report is {page.write_report(found, out / 'report')}.")
     if failed:

@@ -6,7 +6,7 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ import jinja2
 
 from clvit import files, outputs
 from clvit.errors import UserError, did_you_mean
-from clvit.reports import figures, formats, pictures, style, tables
+from clvit.reports import costs, figures, formats, league, pictures, style, tables
+from clvit.reports.formats import Table
 from clvit.reports.runs import Protocol, Run, Variant, find, group
 from clvit.reports.style import Drawing
 from clvit.version import __version__
@@ -73,20 +74,39 @@ def _render(
         for number, protocol in enumerate(protocols, start=1):
             prefix = f"protocol{number}-" if len(protocols) > 1 else ""
             sections.append(_section(protocol, baseline, out, prefix))
+        overview = _league(protocols, out) if league.is_wanted(protocols) else None
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
-    return templates.get_template("page.html").render(sections=sections, version=__version__)
+    page = templates.get_template("page.html")
+    return page.render(league=overview, sections=sections, version=__version__)
+
+
+def _league(protocols: Sequence[Protocol], out: dict[str, bytes] | None) -> dict[str, Any]:
+    ranked = league.divisions(protocols)
+    made = [table for table in (league.table(ranked), league.search_table(protocols)) if table.rows]
+    return _exhibits(made, [costs.drawing(ranked)] if ranked else [], out, "")
 
 
 def _section(
     protocol: Protocol, label: str, out: dict[str, bytes] | None, prefix: str
 ) -> dict[str, Any]:
     baseline = next((variant for variant in protocol.variants if variant.label == label), None)
-    made = tables.tables(protocol, baseline)
+    made, drawings = tables.tables(protocol, baseline), _drawings(protocol.variants, baseline)
+    runs = [run for variant in protocol.variants for run in variant.runs]
+    return _exhibits(made, drawings, out, prefix) | {
+        "title": protocol.title,
+        "other_code": sum(run.has_other_code for run in runs),
+        "tasks": runs[0].results["tasks"] if len(runs) == 1 else [],
+    }
+
+
+def _exhibits(
+    made: Sequence[Table], drawings: Iterable[Drawing], out: dict[str, bytes] | None, prefix: str
+) -> dict[str, Any]:
     if out is not None:
         for table, (suffix, write) in itertools.product(made, _WRITERS.items()):
             out[f"tables/{prefix}{table.name}.{suffix}"] = write(table).encode(errors="replace")
     shown = []
-    for drawing in _drawings(protocol.variants, baseline):
+    for drawing in drawings:
         png = io.BytesIO()
         drawing.figure.savefig(png, format="png")
         if out is not None:
@@ -103,14 +123,7 @@ def _section(
                 "png": base64.b64encode(png.getvalue()).decode(),
             }
         )
-    runs = [run for variant in protocol.variants for run in variant.runs]
-    return {
-        "title": protocol.title,
-        "tables": made,
-        "figures": shown,
-        "other_code": sum(run.has_other_code for run in runs),
-        "tasks": runs[0].results["tasks"] if len(runs) == 1 else [],
-    }
+    return {"tables": made, "figures": shown}
 
 
 def _drawings(variants: Sequence[Variant], baseline: Variant | None) -> Iterator[Drawing]:

@@ -13,10 +13,11 @@ from tests.helpers import ROOT, TINY, run_clvit
 @pytest.mark.parametrize("name", SWEEPS)
 def test_named_sweeps_expand_to_valid_and_distinct_configs(name):
     planned = jobs.expand(SWEEPS[name].rows, SWEEPS[name].seeds, Path("out"))
-    configs = [loading.load(job.config, job.overrides).config for job in planned]
+    configs = [loading.load(row.config, row.overrides).config for row in SWEEPS[name].rows]
     for config in configs:
         checks.check(config)
-    assert len({*map(str, configs)}) == len({job.workdir for job in planned}) == len(planned) >= 6
+    assert len({*map(str, configs)}) == len(configs)
+    assert len({job.workdir for job in planned}) == len(planned) >= 6
 
 
 def test_a_grids_values_stay_inside_one_folder_name():
