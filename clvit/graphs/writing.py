@@ -40,9 +40,9 @@ def session_of(outputs: Mapping[str, Node]) -> sessions.Session:
     return sessions.start(graph, weights_of(outputs))
 
 
-def folded(output: Node) -> Node:
+def folded(outputs: Mapping[str, Node]) -> dict[str, Node]:
     """Computes now what no image changes, such as a kernel's slice or its 8-bit form."""
-    order = nodes.in_order([output])
+    order = nodes.in_order(outputs.values())
     fixed = [one for node in order if node.varies for one in node.inputs if not one.varies]
     computed = {f"folded_{k}": one for k, one in enumerate(dict.fromkeys(fixed)) if one.inputs}
     values = session_of(computed).run([*computed], {}) if computed else []
@@ -50,7 +50,7 @@ def folded(output: Node) -> Node:
     for node in order:
         if node.varies:
             new[node] = dataclasses.replace(node, inputs=tuple(new.get(x, x) for x in node.inputs))
-    return new[output]
+    return {name: new.get(node, node) for name, node in outputs.items()}
 
 
 def image_by_image(output: Node, images: Node) -> Node:

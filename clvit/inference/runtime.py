@@ -75,16 +75,16 @@ def start(network: "Network", params: Arrays, precision: str, int8: bool = False
         return None
 
 
-def embedding(network: "Network", params: Arrays) -> nodes.Node:
-    """Translates the network's embedding of "pixels", in float32."""
+def embedding(network: "Network", params: Arrays, pixels: nodes.Node | None = None) -> nodes.Node:
+    """Translates the network's embedding of `pixels`, or of an input of that name, in float32."""
     from clvit.graphs.translation import translate
     from clvit.models import networks
 
     model = networks.build(network, "float32")
     return translate(
-        lambda weights, pixels: model.using(trees.nested(weights)).embed(pixels[None])[0],
+        lambda weights, image: model.using(trees.nested(weights)).embed(image[None])[0],
         trees.flattened(without_linear(params)),
-        nodes.given("pixels", (model.image_size, model.image_size, 3), np.uint8),
+        pixels or nodes.given("pixels", (model.image_size, model.image_size, 3), np.uint8),
     )
 
 

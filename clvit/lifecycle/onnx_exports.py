@@ -1,0 +1,138 @@
+"""Writes a model as one ONNX file: images of any size in, probabilities and novelty out."""
+
+import dataclasses
+import importlib.resources
+import json
+import string
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from clvit import files, outputs, workdir
+from clvit.errors import UserError
+from clvit.graphs import nodes, quantising, resizing, sessions, writing
+from clvit.graphs.nodes import Node
+from clvit.graphs.translation import translate
+from clvit.heads import novelty
+from clvit.inference import runtime
+from clvit.lifecycle import agreement, serving, thresholds
+from clvit.lifecycle.predictor import Predictor
+
+MODEL, README = "model.onnx", "README.md"
+_MOST_BYTES = 2_000_000_000  # Protocol buffers end at 2 GiB.
+
+
+@dataclasses.dataclass(frozen=True)
+class Written:
+    """The file's size, and how well it agrees with `predict` on each set of images."""
+
+    megabytes: float
+    agreements: list[agreement.Agreement]
+
+
+def write(
+    predictor: Predictor, out: Path, int8: bool = False, check_on: Sequence[Path] = ()
+) -> Written:
+    """Writes `MODEL` and `README` into `out`, unless the graph fails its check against JAX."""
+    if workdir.has_save(out):
+        raise UserError(f"{out} holds a model or a run. Choose another --out.")
+    serving.require_paths(check_on)
+    _refuse_too_large(predictor, int8)
+    exact = graph(predictor, int8=False)
+    model = writing.as_model(graph(predictor, int8=True) if int8 else writing.folded(exact))
+    session = sessions.start(model.SerializeToString())
+    samples = agreement.samples(predictor)
+    agreements = agreement.on_samples(session, samples)
+    # Rounding to 8 bits could hide a wrong translation, so that is judged before it.
+    agreement.require(
+        agreement.on_samples(writing.session_of(exact), samples) if int8 else agreements
+    )
+    if check_on:
+        agreements.append(agreement.on_files(session, predictor, check_on))
+
+    about = {"classes": json.dumps(predictor.classes)}
+    if predictor.held_out:
+        about["novelty_threshold"] = repr(predictor.threshold())
+    others = {README: _readme(predictor, int8, agreements).encode()}
+    onnx.helper.set_model_props(model, about | {"clvit_files": json.dumps(outputs.digests(others))})
+    content = model.SerializeToString()
+    outputs.replace(out, {MODEL: content} | others, _older_files(out))
+    return Written(len(content) / 1e6, agreements)
+
+
+def graph(predictor: Predictor, int8: bool) -> dict[str, Node]:
+    """Returns the outputs. The head is in float32 either way."""
+    backbone = predictor.backbone
+    image = nodes.given("image", ("height", "width", 3), np.uint8)
+    pixels = resizing.resized(image, backbone.transform, backbone.decoding.short_side)
+    if not int8:
+        return _answers(predictor, runtime.embedding(backbone.network, backbone.params, pixels))
+    of_one = quantising.in_8_bits(runtime.embedding(backbone.network, backbone.params))
+    of_one = writing.folded({"embedding": of_one})["embedding"]
+    return writing.folded(_answers(predictor, writing.image_by_image(of_one, pixels)))
+
+
+def _answers(predictor: Predictor, embedding: Node) -> dict[str, Node]:
+    served, detector = (
+        {name: leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype)) for name, leaf in own.items()}
+        for own in (predictor.served, predictor.detector)
+    )
+    # A class of several columns takes their greatest. The others repeat theirs to fill the row.
+    owners, most = predictor.class_of_column, np.bincount(predictor.class_of_column).max()
+    columns = [np.resize(np.flatnonzero(owners == own), most) for own in range(owners.max() + 1)]
+
+    def answer(_: object, embedding: Any) -> dict[str, Any]:
+        logits = predictor.head.logits(served, embedding[None])
+        if most > 1:
+            logits = logits[:, np.stack(columns)].max(axis=2)
+        strangeness = novelty.score(detector, embedding[None], logits)[0]
+        return {"probabilities": jax.nn.softmax(logits[0]), "novelty": strangeness}
+
+    results = translate(answer, {}, embedding)
+    return {name: results[name] for name in ("probabilities", "novelty")}
+
+
+def _refuse_too_large(predictor: Predictor, int8: bool) -> None:
+    backbone, head = (
+        sum(leaf.size for leaf in jax.tree.leaves(part))
+        for part in (predictor.backbone.params, (predictor.served, predictor.detector))
+    )
+    if (size := (1 if int8 else 4) * backbone + 4 * head) > _MOST_BYTES:
+        fix = "Add --int8" if backbone + 4 * head <= _MOST_BYTES else "Export it without --format"
+        raise UserError(f"An ONNX file holds at most 2 GB, and this needs {size / 1e9:.1f}. {fix}.")
+
+
+def _readme(predictor: Predictor, int8: bool, agreements: Sequence[agreement.Agreement]) -> str:
+    decoding = predictor.backbone.decoding
+    notes = ["Its dense layers are in 8 bits, and it takes a batch's images in turn."] * int8
+    if predictor.held_out:
+        notes.append(
+            f"About {thresholds.UNKNOWN_RATE:.0%} of known images exceed the metadata's "
+            "`novelty_threshold`" + (" in float32, and more in 8 bits." if int8 else ".")
+        )
+    if decoding.pixel_range:
+        notes.append(f"It learned deep images in the range `{decoding.pixel_range}`.")
+    template = importlib.resources.files(__package__).joinpath("onnx_readme.md").read_text("utf-8")
+    return string.Template(template).substitute(
+        classes=len(predictor.classes),
+        short_side=decoding.short_side,
+        opset=writing.OPSET,
+        notes="".join(f"\n{note}" for note in notes),
+        agreements="\n".join(f"- {one}" for one in agreements),
+    )
+
+
+def _older_files(out: Path) -> list[str]:
+    """Returns the files of the ONNX export that is in `out`, if there is one."""
+    with files.reading(out):
+        try:
+            older = onnx.load_model_from_string(files.read_if_there(out / MODEL) or b"")
+        except DecodeError:
+            return []
+        noted = {entry.key: entry.value for entry in older.metadata_props}.get("clvit_files")
+        return [MODEL, *outputs.unchanged(out, json.loads(noted))] if noted else []
