@@ -87,16 +87,14 @@ def _tile(shape: Shape, x: Node, *, reps: Sequence[int]) -> Node:
 
 def _convolution(shape: Shape, x: Node, kernel: Node, **params: Any) -> Node:
     images, filters, results = params["dimension_numbers"]
-    if kernel.varies or {*params["lhs_dilation"], params["batch_group_count"]} != {1}:
-        raise Untranslatable("a transposed or a computed convolution")
     x, ordered = nodes.transpose(x, images), tuple(shape[axis] for axis in results)
-    # The operator has one batch axis, for ours and JAX's together.
-    rows = apply("Reshape", x, integers((-1, *x.shape[1:])), shape=x.shape)
+    if kernel.varies or not x.varies or {*params["lhs_dilation"], x.shape[0]} != {1}:
+        raise Untranslatable("a convolution that is not a plain one of the image")
     convolved = apply(
         "Conv",
-        rows,
+        reshape(x, x.shape[1:]),
         nodes.transpose(kernel, filters),
-        shape=(),
+        shape=ordered[1:],
         strides=params["window_strides"],
         pads=[pad for side in zip(*params["padding"], strict=True) for pad in side],
         dilations=params["rhs_dilation"],
@@ -207,6 +205,7 @@ RULES: dict[str, Rule] = {
     "concatenate": _concatenate,
     "conv_general_dilated": _convolution,
     "dot_general": _dot,
+    "erfc": lambda shape, x: elementwise("Sub", 1, elementwise("Erf", x)),
     "gather": _gather,
     "integer_pow": lambda shape, x, y: elementwise("Pow", x, y),
     "iota": _iota,
