@@ -4,14 +4,13 @@ from ml_collections import ConfigDict
 
 from clvit.heads.aligned import Aligned
 from clvit.heads.anacp import AnaCP
-from clvit.heads.base import Head
+from clvit.heads.base import Head, Network
 from clvit.heads.class_mean import ClassMean
 from clvit.heads.concatenated import Concatenated
 from clvit.heads.discriminant import Discriminant
 from clvit.heads.fecam import FeCAM
 from clvit.heads.ranpac import RanPAC
 from clvit.heads.refined import Refined
-from clvit.models.networks import Network
 
 _ALL: tuple[type[Head], ...] = (
     Concatenated,

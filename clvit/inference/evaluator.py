@@ -14,8 +14,8 @@ from clvit.data import streams, threads
 from clvit.data.examples import Examples, Pixels
 from clvit.data.streams import Batch, Seeds
 from clvit.data.transforms import Transform
+from clvit.inference import runtime
 from clvit.inference.feature_cache import FeatureCache
-from clvit.inference.runtime import without_linear
 from clvit.models import networks
 from clvit.models.classifier import Classifier
 from clvit.models.layers import Features
@@ -45,6 +45,7 @@ class Evaluator:
     transform: Transform
     batch_size: int
     cache: FeatureCache | None = None  # For the embeddings, if the parameters never change.
+    on_runtime: bool = False  # Whether a CPU leaves the embeddings to ONNX Runtime.
 
     @property
     def embed(self) -> Callable[[PyTree, Batch], Features]:
@@ -60,6 +61,12 @@ class Evaluator:
         augment: bool = False,
     ) -> Iterator[PyTree]:
         """Yields `function(*arguments, batch)` for all examples. It is compiled once a run."""
+        is_plain = function == self.embed and not augment
+        if self.on_runtime and is_plain and (engine := self._runtime(*arguments)):
+            pairs = engine.stream(
+                range(len(examples)), lambda k: self.transform.plain(examples.read(k))
+            )
+            return progress.counted((row[None] for _, row in pairs), len(examples))
         share = devices.share_of(self.batch_size)
         batches = streams.in_order(examples, self.transform, share, seeds, augment)
         results = devices.map_batches(function, arguments, batches)
@@ -78,7 +85,7 @@ class Evaluator:
         if self.cache and function == self.embed and not (augment or devices.has_other_hosts()):
             compute = functools.partial(self.in_batches, function, arguments)
             return self.cache.embeddings(
-                self._setting(), without_linear(*arguments), examples, compute
+                self._setting(), runtime.without_linear(*arguments), examples, compute
             )
         return devices.concatenate(self.in_batches(function, arguments, examples, seeds, augment))
 
@@ -102,6 +109,10 @@ class Evaluator:
             (embeddings,) = devices.map_replicated(self.embed, (replicated,), [batch])
             yield from zip((item for item, _ in pairs), embeddings, strict=True)
 
+    def _runtime(self, params: PyTree) -> runtime.Runtime | None:
+        precision = np.dtype(self.model.encoder.spec.dtype).name
+        return runtime.start(networks.describe(self.model), params, precision)
+
     def _setting(self) -> tuple[object, ...]:
         """Returns all that shapes an embedding, or its rounding, but the image and parameters."""
         spec, transform = self.model.encoder.spec, self.transform
@@ -109,7 +120,7 @@ class Evaluator:
             networks.describe(self.model) | {"columns": 0},
             (transform.size, transform.eval_crop, transform.eval_stretch),
             (spec.dtype, getattr(spec, "fused_attention", False)),
-            (devices.describe(), self.batch_size),
+            (devices.describe(), self.batch_size, self.on_runtime),
         )
 
     def _features(self, params: PyTree, batch: Batch) -> Features:

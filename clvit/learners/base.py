@@ -26,12 +26,14 @@ class Setup:
     """What every learner is made from: the config, the model, and each task's number of classes.
 
     A learner that never changes the backbone sets `is_frozen`, and its features are then reused.
+    `on_runtime` is the evaluator's. It moves the last bits of an embedding, so no run sets it.
     """
 
     config: ConfigDict
     model: Classifier
     task_sizes: tuple[int, ...]
     is_frozen: bool = False
+    on_runtime: bool = False
 
     @functools.cached_property
     def evaluator(self) -> Evaluator:
@@ -40,7 +42,7 @@ class Setup:
         piece = math.ceil(self.config.batch_size / self.config.micro_batches)
         megabytes = self.config.data.feature_cache_mb if self.is_frozen else 0
         cache = FeatureCache(megabytes, Decoding.of(self.config)) if megabytes else None
-        return Evaluator(self.model, transform, piece, cache=cache)
+        return Evaluator(self.model, transform, piece, cache, self.on_runtime)
 
     @functools.cached_property
     def heads(self) -> list[Head]:

@@ -40,8 +40,9 @@ class Agreement:
 
     def __str__(self) -> str:
         return (
-            f"{self.on}: {self.same_labels:,} of {self.images:,} labels are the same. Probabilities "
-            f"differ by at most {self.probability:.2g}, and novelty by {100 * self.novelty:.2g}%."
+            f"{self.on}: {self.same_labels:,} of {self.images:,} labels are the same. "
+            f"Probabilities differ by at most {self.probability:.2g}, and novelty by "
+            f"{100 * self.novelty:.2g}%."
         )
 
 
@@ -89,7 +90,7 @@ def require(agreements: Sequence[Agreement]) -> None:
     if not (first.probability <= _TOLERANCE and first.novelty <= _TOLERANCE):  # A NaN fails too.
         raise UserError(
             f"The ONNX graph does not answer as the model does, so nothing was written.\n{first}\n"
-            "This is a fault in clvit: please report it. An export without --format is not affected."
+            "This is a fault in clvit. Please report it, and meanwhile export without --format."
         )
 
 

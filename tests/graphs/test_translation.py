@@ -21,7 +21,9 @@ X, W = (RNG.normal(size=shape).astype(np.float32) for shape in ((3, 4, 6), (4, 6
 FUNCTIONS = {
     "arithmetic": lambda x, w: [x**3, abs(x) ** w, x / x.max(), w[:1] - x[:, :1], jnp.log1p(x * x)],
     "rounding": lambda x, w: [jnp.floor(x), jnp.ceil(x), jnp.sign(x), jnp.clip(x, -0.5, w)],
-    "activations": lambda x, w: [f(x) for f in (jax.nn.gelu, jax.nn.silu, jnp.sin, jnp.cos, jax.lax.erfc)],
+    "activations": lambda x, w: [
+        f(x) for f in (jax.nn.gelu, jax.nn.silu, jnp.sin, jnp.cos, jax.lax.erfc)
+    ],
     "logic": lambda x, w: [(x > w).any(0) | (x != w).all(0), jnp.where(x <= 0, w > 0, ~(x < 1))],
     "softmax": lambda x, w: [
         jax.nn.softmax(x, axis=0),

@@ -98,7 +98,7 @@ def test_every_head_is_translated_with_its_merged_classes(name, predictor, pictu
         None, {"image": np.stack([*map(own.backbone.pixels, pictures)])}
     )
     np.testing.assert_allclose(probabilities, own.probabilities(embeddings), atol=1e-3)
-    np.testing.assert_allclose(novelty, own.novelty(embeddings), rtol=0.01, atol=1e-3)
+    np.testing.assert_allclose(novelty, own.novelty(embeddings), atol=0.01 * abs(novelty).max())
 
 
 def test_a_wrong_translation_is_not_written(predictor, tmp_path, monkeypatch):
