@@ -13,9 +13,19 @@ from clvit.errors import UserError
 from clvit.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from clvit.api import Evaluation, Lesson, Model, Prediction, load, run
+    from clvit.api import Evaluation, Lesson, Model, Prediction, Withdrawal, combine, load, run
 
-__all__ = ["Evaluation", "Lesson", "Model", "Prediction", "UserError", "load", "run"]
+__all__ = [
+    "Evaluation",
+    "Lesson",
+    "Model",
+    "Prediction",
+    "UserError",
+    "Withdrawal",
+    "combine",
+    "load",
+    "run",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,6 @@
 """The commands' work, from Python."""
 
-import dataclasses
+import itertools
 import os
 import tempfile
 from collections.abc import Collection, Iterable
@@ -17,26 +17,31 @@ from clvit.config import load_config
 from clvit.data import reading
 from clvit.data.hints import Hints
 from clvit.data.images import InMemory, Picture
-from clvit.data.labelled import Source
+from clvit.data.labelled import ImageRef, Source
 from clvit.errors import UserError
-from clvit.lifecycle import editing, evaluation, exports, lessons, recipes, saved, serving
+from clvit.lifecycle import (
+    answers,
+    combining,
+    editing,
+    evaluation,
+    exports,
+    lessons,
+    rebuilding,
+    recipes,
+    saved,
+    serving,
+    withdrawing,
+)
+from clvit.lifecycle.answers import Prediction
 from clvit.lifecycle.evaluation import Evaluation
 from clvit.lifecycle.lessons import Lesson
 from clvit.lifecycle.predictor import Predictor, predictor_of
+from clvit.lifecycle.withdrawing import Withdrawal
 
 _Path = str | os.PathLike[str]
 _Range = str | tuple[float, float] | None
 _Image = _Path | InMemory
 _Source = _Path | Iterable[Any]
-
-
-@dataclasses.dataclass(frozen=True)
-class Prediction:
-    """An image's likeliest class, and the `top` classes' probabilities, the likeliest first."""
-
-    label: str
-    probability: float
-    top: dict[str, float]
 
 
 class Model:
@@ -69,6 +74,7 @@ class Model:
         path_column: str | int | None = None,
         label_column: str | int | None = None,
         pixel_range: _Range = None,
+        relabel: bool = False,
     ) -> Lesson:
         """Learns the images that are new to it. If that fails, nothing changes.
 
@@ -83,18 +89,27 @@ class Model:
             label_column: The column that holds their classes.
             pixel_range: The values of black and white in images that are not 8-bit, as a pair or
                 as "LOW:HIGH". The model remembers it.
+            relabel: Whether a learned image that is in another class now moves to it.
         """
         before = self._whole() if self._predictor else None
         recipe = recipes.choose(before, self._config, {}, pixel_range)
         hints = _hints(layout, images, path_column, label_column)
         source = _source(folder, labels, hints, before.columns if before else ())
         with tempfile.TemporaryDirectory() as scratch:
-            trained, lesson = lessons.teach(before, recipe, source, Path(scratch))
+            trained, lesson = lessons.teach(before, recipe, source, Path(scratch), relabel)
         self._become(trained)
         return lesson
 
     def predict(
-        self, images: _Image | Iterable[_Image], top_k: int = 1, *, pixel_range: _Range = None
+        self,
+        images: _Image | Iterable[_Image],
+        top_k: int = 1,
+        *,
+        pixel_range: _Range = None,
+        unknown: bool = False,
+        unknown_rate: float | None = None,
+        coverage: float | None = None,
+        fast: bool = False,
     ) -> list[Prediction]:
         """Returns a prediction for each image, in order.
 
@@ -103,15 +118,19 @@ class Model:
                 or an array of shape [height, width] or [height, width, channels].
             top_k: How many classes each prediction's `top` holds.
             pixel_range: As for `learn`, in place of the model's own.
+            unknown: Whether an image of no known class gets an empty label. It adds `novelty`.
+            unknown_rate: The share of known images that this may befall, 0.05 unless it is given.
+                Giving it implies `unknown`.
+            coverage: Adds `candidates`, which hold the right class for this share of known images.
+            fast: Whether a CPU computes in 8 bits: about twice as fast, a little less accurately.
         """
-        predictor = self._ready().with_pixel_range(pixel_range)
-        if top_k < 1:
-            raise UserError(f"top_k={top_k} will not do: it must be 1 or more.")
+        predictor = self._ready().with_pixel_range(pixel_range).fast(fast)
+        rate = answers.unknown_rate(unknown, unknown_rate)
+        answer = answers.answerer(predictor, top_k, rate, coverage)
         stream = predictor.backbone.stream(
             _each(images), lambda image: predictor.backbone.pixels(_openable(image))
         )
-        rankings = (predictor.ranking(embedding, top_k) for _, embedding in stream)
-        return [Prediction(*next(iter(top.items())), top) for top in rankings]
+        return [answer(embedding) for _, embedding in stream]
 
     def evaluate(
         self,
@@ -123,11 +142,15 @@ class Model:
         path_column: str | int | None = None,
         label_column: str | int | None = None,
         pixel_range: _Range = None,
+        unknown_rate: float | None = None,
+        coverage: float | None = None,
+        fast: bool = False,
     ) -> Evaluation:
         """Scores it on whatever `learn` takes, or on the test split of that if it has one."""
         predictor, hints = self._ready(), _hints(layout, images, path_column, label_column)
         source = _source(folder, labels, hints, evaluation.known_names(predictor, self._trained))
-        return evaluation.evaluate(predictor.with_pixel_range(pixel_range), source, self._trained)
+        predictor = predictor.with_pixel_range(pixel_range).fast(fast)
+        return evaluation.evaluate(predictor, source, self._trained, unknown_rate, coverage)
 
     def rename(self, old: str, new: str) -> None:
         """Renames a class. A folder that has the old name goes on feeding it."""
@@ -141,11 +164,42 @@ class Model:
         """Drops classes. A backbone that trained on them has not unlearned them."""
         self._become(editing.remove(self._whole(), names))
 
-    def save(self, folder: _Path) -> None:
-        """Writes a MODEL_DIR. A model that is there already stays as the version to undo to."""
+    def forget(self, images: _Image | Iterable[_Image]) -> Withdrawal:
+        """Withdraws learned images: any that `predict` takes, folders, or paths that are gone."""
+        model, withdrawal = withdrawing.forget(
+            self._whole(), [*map(_target, itertools.count(), _each(images))]
+        )
+        self._become(model)
+        return withdrawal
+
+    def rebuild(
+        self,
+        *folders: _Source,
+        config: str | ConfigDict | None = None,
+        layout: str = "auto",
+        images: _Path | None = None,
+        path_column: str | int | None = None,
+        label_column: str | int | None = None,
+        pixel_range: _Range = None,
+    ) -> Lesson:
+        """Finds its images in `folders`, and learns them from the start under another `config`.
+
+        Its renames, merges, corrections and withdrawals stay. The other arguments are `learn`'s.
+        """
+        before, hints = self._whole(), _hints(layout, images, path_column, label_column)
+        recipe = rebuilding.recipe_for(before, config or self._config, {}, pixel_range)
+        sources = [_source(folder, None, hints, before.columns) for folder in folders]
+        with tempfile.TemporaryDirectory() as scratch:
+            trained, lesson = rebuilding.rebuild(before, recipe, sources, Path(scratch))
+        self._config = None  # It has the new one as its own.
+        self._become(trained)
+        return lesson
+
+    def save(self, folder: _Path, *, purge: bool = False) -> None:
+        """Writes a MODEL_DIR. A model that is there stays for undo, unless `purge` deletes it."""
         trained, path = self._whole(), files.as_path(folder)
         with workdir.claim(path):
-            saved.save(trained, path)
+            saved.save(trained, path, purge)
 
     def export(self, folder: _Path) -> None:
         """Writes what `clvit export` does."""
@@ -169,8 +223,23 @@ class Model:
 def load(path: _Path, config: str | ConfigDict | None = None) -> Model:
     """Reads a MODEL_DIR, a finished workdir or an export. `config` replaces its recipe."""
     model = Model(config)
-    model._predictor, model._trained = serving.open_model(files.as_path(path), only=None)
+    model._predictor, model._trained = serving.open_model(
+        files.as_path(path), only=None, needs_thresholds=True
+    )
     return model
+
+
+def combine(*models: Model | _Path) -> Model:
+    """Returns a new model that knows all that these do. They must share a frozen backbone."""
+    combined = Model()
+    named = [
+        (f"model {number}", one._whole())
+        if isinstance(one, Model)
+        else (str(one), saved.load(files.as_path(one)))
+        for number, one in enumerate(models, start=1)
+    ]
+    combined._become(combining.combine(named))
+    return combined
 
 
 def run(config: str | ConfigDict, workdir: _Path) -> dict[str, Any]:
@@ -218,6 +287,13 @@ def _each(images: _Image | Iterable[_Image]) -> Iterable[Any]:
         is_one = len(images.shape) == 2 or (len(images.shape) == 3 and images.shape[-1] <= 4)
         return [np.asarray(images)] if is_one else np.asarray(images)
     return images
+
+
+def _target(place: int, image: _Image) -> Path | ImageRef:
+    if isinstance(image, str | os.PathLike):
+        return files.as_path(image)
+    content = image.read() if hasattr(image, "read") else image
+    return ImageRef(f"images[{place}]", lambda: content)
 
 
 def _openable(image: _Image) -> Picture:

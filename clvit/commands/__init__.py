@@ -14,13 +14,16 @@ from clvit import files
 from clvit.commands import (
     check,
     classes,
+    combine,
     evaluate,
     explain,
     export,
+    forget,
     learn,
     options,
     predict,
     process,
+    rebuild,
     report,
     sweep,
     train,
@@ -34,6 +37,9 @@ _COMMANDS = {
     "predict": predict,
     "evaluate": evaluate,
     "classes": classes,
+    "forget": forget,
+    "combine": combine,
+    "rebuild": rebuild,
     "explain": explain,
     "export": export,
     "sweep": sweep,
@@ -46,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status: 2 for a user's mistake, 128 + N for signal N."""
     try:
         command, arguments = _parse(list(sys.argv[1:] if argv is None else argv))
-        process.configure(trains=command in (train, learn, sweep, check))
+        process.configure(trains=command in (train, learn, rebuild, sweep, check))
         status = command.run(arguments) or 0
         sys.stdout.flush()  # At exit, a failure would be past our reach.
         return status

@@ -72,11 +72,11 @@ def _list(folder: Path) -> None:
 
 def _edit(folder: Path, action: str, names: list[str], into: str | None) -> None:
     from clvit import workdir
-    from clvit.lifecycle import editing, saved
+    from clvit.lifecycle import editing, saved, withdrawing
 
     saved.require(folder)
     with workdir.claim(folder):
-        model = saved.load(folder)
+        model = before = saved.load(folder)
         if action == "rename":
             model = editing.rename(model, *names)
         elif action == "merge":
@@ -86,9 +86,8 @@ def _edit(folder: Path, action: str, names: list[str], into: str | None) -> None
         saved.save(model, folder)
     print(f"{folder} has {len(model.classes)} class(es) after {model.change}.")
     if action == "remove":
-        print(
-            "Their statistics and images are dropped. A trained backbone has not unlearned them.\n"
-            "The version before stays on the disk, for undo, until the next change."
-        )
+        removed = withdrawing.of_classes(before, {*before.classes} - {*model.classes})
+        remains = withdrawing.remains(before, removed) or [withdrawing.NOTHING_REMAINS]
+        print(*remains, saved.advice_to_purge(folder), sep="\n")
         if (folder / "report.html").exists():
             print("report.html and attention.npz may still show their images.")

@@ -18,8 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format", choices=("text", "json"), default="text", help="json has one object"
     )
+    options.add_rates(parser, "score sets of candidates that are to")
     options.add_hints(parser)
     options.add_pixel_range(parser)
+    options.add_fast(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -29,9 +31,14 @@ def run(arguments: argparse.Namespace) -> None:
     from clvit.lifecycle.predictor import ENTRIES
 
     hints = options.hints(arguments)
-    predictor, model = serving.open_model(arguments.model, (*ENTRIES, "learned"))
+    predictor, model = serving.open_model(
+        arguments.model, (*ENTRIES, "learned"), needs_thresholds=True
+    )
     source = reading.source_at(arguments.folder, hints, evaluation.known_names(predictor, model))
-    result = evaluation.evaluate(predictor.with_pixel_range(arguments.pixel_range), source, model)
+    predictor = predictor.with_pixel_range(arguments.pixel_range).fast(arguments.fast)
+    result = evaluation.evaluate(
+        predictor, source, model, arguments.unknown_rate, arguments.coverage
+    )
     if arguments.format == "json":
         print(json.dumps(dataclasses.asdict(result)))
         return
@@ -39,13 +46,30 @@ def run(arguments: argparse.Namespace) -> None:
         f"Accuracy is {result.accuracy:.1f}% and the calibration error "
         f"{result.calibration_error:.1f} points, on {result.images:,} images."
     )
+    if unknown := result.unknown:
+        print(
+            f"It caught {unknown.caught:.1f}% of {unknown.images:,} images of unknown classes. "
+            f"The AUROC of novelty is {unknown.auroc:.1f}."
+        )
+    if result.known_rejected is not None:
+        print(f"It called {result.known_rejected:.1f}% of the known images unknown.")
+    if result.coverage is not None:
+        print(
+            f"The right class was a candidate for {result.coverage:.1f}% of the known images, "
+            f"which had {result.candidates:.2f} candidates on average."
+        )
+    unknowns: list[dict[str, Cell]] = [
+        {"Unknown class": name, "Images": _count(one["images"]), "Caught": Number(one["caught"])}
+        | {"Else mostly taken for": one["taken_for"]}
+        for name, one in (unknown.by_class if unknown else {}).items()
+    ]
     confusions: list[dict[str, Cell]] = [
         {"Class": one["label"], "Taken for": one["taken_for"], "Images": _count(one["images"])}
         for one in result.confusions[:_CONFUSIONS]
     ]
     by_class = _rows("Class", result.images_by_class, result.by_class)
     by_addition = _rows("Addition", result.images_by_addition, result.by_addition)
-    for table in filter(None, (by_class, by_addition, confusions)):
+    for table in filter(None, (by_class, by_addition, unknowns, confusions)):
         print(f"\n{as_text(Table('', '', table))}")
 
 

@@ -14,6 +14,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "auto, frozen, recommended, arcl, hc2d or a config file (default: the model's own, or "
         "auto, which takes one of the next two by the device and the number of images)",
     )
+    parser.add_argument(
+        "--relabel",
+        action="store_true",
+        help="give each learned image that has moved its new class, and name those that are gone",
+    )
     options.add_hints(parser)
     options.add_pixel_range(parser)
 
@@ -39,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
         recipe = recipes.choose(
             before, arguments.config, arguments.overrides, arguments.pixel_range
         )
-        model, lesson = lessons.teach(before, recipe, source, scratch)
+        model, lesson = lessons.teach(before, recipe, source, scratch, arguments.relabel)
         if model is not before:
             saved.save(model, target)
     print(lesson)

@@ -1,6 +1,7 @@
 """Arguments that several commands share."""
 
 import argparse
+import contextlib
 import shlex
 import sys
 from collections.abc import Sequence
@@ -86,6 +87,31 @@ def add_pixel_range(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_rates(parser: argparse.ArgumentParser, sets: str) -> None:
+    """Adds --unknown-rate and --coverage, whose help begins with `sets`."""
+    parser.add_argument(
+        "--unknown-rate",
+        type=share,
+        metavar="R",
+        help="the share of known images that may be called unknown (default: 0.05)",
+    )
+    parser.add_argument(
+        "--coverage",
+        type=share,
+        metavar="P",
+        help=f"{sets} hold the right class for this share of known images, such as 0.95",
+    )
+
+
+def add_fast(parser: argparse.ArgumentParser) -> None:
+    """Adds --fast."""
+    parser.add_argument(
+        "--fast",
+        action="store_true",
+        help="in 8 bits on a CPU: about twice as fast, for a slight loss of accuracy",
+    )
+
+
 def hints(arguments: argparse.Namespace) -> Hints:
     """Returns what the flags of `add_hints` say."""
     return Hints(arguments.layout, arguments.images, arguments.path_column, arguments.label_column)
@@ -113,6 +139,14 @@ def count(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text} is not a whole number above 0")
     return int(text)
+
+
+def share(text: str) -> float:
+    """Reads a number between 0 and 1."""
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text} is not a share between 0 and 1. For 5%, give 0.05")
 
 
 def program() -> str:

@@ -4,9 +4,14 @@ import argparse
 import csv
 import json
 import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from clvit.commands import options
 from clvit.reports.formats import csv_text
+
+if TYPE_CHECKING:
+    from clvit.lifecycle.answers import Prediction
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,29 +19,55 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser, takes_exports=True)
     options.add_images(parser)
     options.add_pixel_range(parser)
+    options.add_fast(parser)
     parser.add_argument(
         "--top-k", type=options.count, default=1, metavar="K", help="give the K likeliest classes"
     )
     parser.add_argument(
         "--format", choices=("csv", "jsonl"), default="csv", help="jsonl has one object an image"
     )
+    parser.add_argument(
+        "--unknown",
+        action="store_true",
+        help="leave the label empty for an image of no known class, and add a novelty column",
+    )
+    options.add_rates(parser, "add a column of candidates, which")
 
 
 def run(arguments: argparse.Namespace) -> None:
     """Streams the answers to stdout."""
-    from clvit.lifecycle import serving
+    from clvit.lifecycle import answers, serving
 
     serving.require_paths(arguments.paths)
-    predictor = serving.open_model(arguments.model)[0].with_pixel_range(arguments.pixel_range)
+    rate = answers.unknown_rate(arguments.unknown, arguments.unknown_rate)
+    asked = {"novelty": rate, "candidates": arguments.coverage}
+    extras = [column for column, value in asked.items() if value is not None]
+    predictor, _ = serving.open_model(arguments.model, needs_thresholds=bool(extras))
+    predictor = predictor.with_pixel_range(arguments.pixel_range).fast(arguments.fast)
+    answer = answers.answerer(predictor, arguments.top_k, rate, arguments.coverage)
     writer = csv.writer(sys.stdout, lineterminator="\n")
     if arguments.format == "csv":
-        writer.writerow(["path", "label", "probability"])
+        writer.writerow(["path", "label", "probability", *extras])
     for path, embedding in serving.embeddings(predictor, arguments.paths):
-        ranking = predictor.ranking(embedding, arguments.top_k).items()
+        prediction = answer(embedding)
         if arguments.format == "csv":
-            writer.writerows(
-                (csv_text(str(path)), csv_text(name), f"{p:.4f}") for name, p in ranking
-            )
+            writer.writerows(_rows(path, prediction))
         else:
-            top = [{"label": name, "probability": round(p, 6)} for name, p in ranking]
-            print(json.dumps({"path": str(path), **top[0], **({"top": top} if top[1:] else {})}))
+            print(json.dumps(_object(path, prediction)))
+
+
+def _rows(path: Path, prediction: "Prediction") -> list[list[str]]:
+    """Returns a row for each of the top classes. An unknown image has one, with no label."""
+    extras = [] if prediction.novelty is None else [f"{prediction.novelty:.4f}"]
+    if prediction.candidates is not None:
+        extras.append(json.dumps(prediction.candidates, ensure_ascii=False))
+    top = prediction.top if prediction.label else {"": prediction.probability}
+    return [[csv_text(str(path)), csv_text(name), f"{p:.4f}", *extras] for name, p in top.items()]
+
+
+def _object(path: Path, prediction: "Prediction") -> dict[str, object]:
+    top = [{"label": name, "probability": round(p, 6)} for name, p in prediction.top.items()]
+    fields = {"path": str(path), **top[0], "label": prediction.label}
+    fields |= {"top": top if top[1:] else None, "candidates": prediction.candidates}
+    fields["novelty"] = prediction.novelty and round(prediction.novelty, 6)
+    return {name: value for name, value in fields.items() if value is not None}

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from clvit.data import copies, ranges
-from clvit.data.examples import digest
+from clvit.data.examples import Pixels, digest
 from clvit.data.images import Decoding, Unreadable
 from clvit.data.labelled import Classes, ImageRef
 from clvit.errors import UserError
@@ -36,6 +36,11 @@ class Look:
     fingerprint: Float[np.ndarray, " width"]
     aspect: float
     is_blank: bool
+
+
+def pixel_digest(pixels: Pixels) -> bytes:
+    """Returns the 16 bytes by which a decoded image is known."""
+    return digest(repr(pixels.shape[:2]).encode() + pixels.tobytes())
 
 
 def look_at(images: Sequence[ImageRef], decoding: Decoding) -> tuple[list[Look], str]:
@@ -107,7 +112,7 @@ def _each(images: Sequence[ImageRef], decoding: Decoding) -> list[Look | ranges.
             return ranges.Unknown(unknown.name, unknown.extent)  # Its traceback holds the image.
         sides = pixels.shape[:2]
         return Look(
-            digest(repr(sides).encode() + pixels.tobytes()),
+            pixel_digest(pixels),
             copies.fingerprint(pixels),
             max(sides) / min(sides),
             all(np.ptp(pixels[..., channel]) < _BLANK_LEVELS for channel in range(3)),

@@ -39,8 +39,7 @@ def calibrated(model: Trained) -> tuple[Trained, Scores | None]:
     head, groups = model.head(), CopyGroups.of(model.state.get("learned", {}))
     kept = model.state.get("statistics", {}).get(head.name, {})
     probes = features.probes(model.state.get("features", {}), groups)
-    if not features.keeps_all(head):
-        model = model.with_entries(features=probes)
+    model = features.trimmed(model, probes)
     if probes:  # One that has a near-copy which is no probe would stay in the model by that copy.
         probes = rows.chosen(probes, groups.are_whole(probes["digests"]))
     model = model.with_entries(detector=head.detector(kept, model.live_columns), held_out=None)

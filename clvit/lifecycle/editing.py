@@ -1,7 +1,6 @@
 """Renames, merges and removes a model's classes. None of it needs an image."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from clvit.data.names import class_name
 from clvit.errors import UserError, did_you_mean
 from clvit.learners import memory
+from clvit.lifecycle import withdrawing
 from clvit.lifecycle.calibration import calibrated
 from clvit.lifecycle.saved import Trained
 from clvit.store import Arrays
@@ -52,37 +52,12 @@ def merge(model: Trained, names: Sequence[str], into: str) -> Trained:
 
 
 def remove(model: Trained, names: Sequence[str]) -> Trained:
-    """Drops classes with their statistics, exemplars and digests. The backbone stays as it is."""
+    """Withdraws all images of these classes. The backbone stays as it is."""
     names = _known(model, names)
     if len(names) == len(model.classes):
         raise UserError("A model needs at least one class. To be rid of it, delete its folder.")
-    columns = [column for column, name in enumerate(model.names) if name in names]
-    state = model.state | {"statistics": _without_statistics(model, columns)}
-    for entry in {"learned", "features"} & state.keys():
-        is_kept = ~np.isin(state[entry]["labels"], columns)
-        state[entry] = {name: rows[is_kept] for name, rows in state[entry].items() if is_kept.any()}
-    if "memory" in state:
-        state["memory"], _ = memory.without(state["memory"], np.array(columns))
-    state["gallery"] = None  # It may show the class's images.
-    rest = dataclasses.replace(
-        model,
-        names=[None if name in names else name for name in model.names],
-        former_names={old: k for old, k in model.former_names.items() if k not in columns},
-        state={name: entry for name, entry in state.items() if entry},
-    )
+    rest = withdrawing.without(model, withdrawing.of_classes(model, names))
     return dataclasses.replace(calibrated(rest)[0], change=f"removing {', '.join(names)}")
-
-
-def _without_statistics(model: Trained, columns: list[int]) -> Arrays:
-    """Returns the "statistics" entry, without the other heads that a run may have scored."""
-    head, probes = model.head(), model.state.get("features")
-    if not head.can("add"):
-        return {}
-    kept = model.state["statistics"][head.name]
-    # Probes can be taken out of the pooled scatter again, and a small class is all probes.
-    if probes and head.can("remove") and (own := np.isin(probes["labels"], columns)).any():
-        kept = head.remove(kept, probes["embeddings"][own], probes["labels"][own])
-    return {head.name: functools.reduce(head.drop, columns, kept)}
 
 
 def _named(model: Trained, names: Sequence[str], new: str) -> Trained:

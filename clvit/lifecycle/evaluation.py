@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,12 @@ from clvit.data import copies, names, reading
 from clvit.data.examples import Pixels
 from clvit.data.labelled import ImageRef, Source, Split
 from clvit.errors import UserError
-from clvit.lifecycle import cautions, ledger
+from clvit.lifecycle import answers, cautions, ledger, unknowns
+from clvit.lifecycle.answers import Prediction
 from clvit.lifecycle.predictor import Predictor
 from clvit.lifecycle.saved import Trained
 from clvit.lifecycle.scores import Scores
+from clvit.lifecycle.unknowns import Unknowns
 from clvit.training import progress
 
 log = logging.getLogger(__name__)
@@ -28,12 +30,17 @@ class Evaluation:
     Attributes:
         accuracy: In percent.
         calibration_error: The mean gap between confidence and accuracy, in points.
-        images: How many were scored.
+        images: How many of known classes were scored.
         by_class: The accuracy on each class that had any.
         by_addition: The same for the classes that each `learn` added, by its number from "1".
         images_by_class: How many images each figure of `by_class` is of.
         images_by_addition: The same for `by_addition`.
         confusions: Each kind of mistake, the commonest first, as `label`, `taken_for` and `images`.
+        unknown: How well it told classes that it does not know from the others, if there were any.
+        known_rejected: The percentage of known images that it called unknown, if there were unknown
+            classes or a rate was given.
+        coverage: If one was asked for, the percentage of known images whose class was a candidate.
+        candidates: How many candidates those images had, on average.
     """
 
     accuracy: float
@@ -44,13 +51,62 @@ class Evaluation:
     images_by_class: dict[str, int] = dataclasses.field(default_factory=dict)
     images_by_addition: dict[str, int] = dataclasses.field(default_factory=dict)
     confusions: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    unknown: Unknowns | None = None
+    known_rejected: float | None = None
+    coverage: float | None = None
+    candidates: float | None = None
 
 
-def evaluate(predictor: Predictor, source: Source, model: Trained | None) -> Evaluation:
+@dataclasses.dataclass(frozen=True)
+class Observed:
+    """Labelled images, each with the name of its class and the model's prediction."""
+
+    classes: list[str]  # The model's.
+    images: list[ImageRef]
+    labels: list[str]
+    predictions: list[Prediction]
+
+    def where(self, is_known: bool) -> "Observed":
+        """Returns the images of the model's classes, or else the others."""
+        known = {*self.classes}
+        places = [k for k, label in enumerate(self.labels) if (label in known) == is_known]
+        images, labels = [self.images[k] for k in places], [self.labels[k] for k in places]
+        return Observed(self.classes, images, labels, [self.predictions[k] for k in places])
+
+    def scores(self) -> Scores:
+        """Scores the likeliest class of each known image, even if it was called unknown."""
+        known, places = self.where(True), {name: k for k, name in enumerate(self.classes)}
+        truth = np.array([places[label] for label in known.labels])
+        best = np.array([places[next(iter(one.top))] for one in known.predictions])
+        return Scores(
+            self.classes, truth, best, np.array([p.probability for p in known.predictions])
+        )
+
+
+def evaluate(
+    predictor: Predictor,
+    source: Source,
+    model: Trained | None,
+    rate: float | None = None,
+    coverage: float | None = None,
+) -> Evaluation:
     """Scores the source's test images, or all if it sets none apart. An export has no `model`."""
+    return summary(observe(predictor, source, model, rate, coverage), model)
+
+
+def observe(
+    predictor: Predictor,
+    source: Source,
+    model: Trained | None,
+    rate: float | None = None,
+    coverage: float | None = None,
+) -> Observed:
+    """Answers for those images. With unknown classes among them, `rate` has its default."""
     reading.announce(source)
-    scores = score(predictor, source.test or source.train, model)
-    return _summary(scores, model.additions if model else ())
+    split, known = source.test or source.train, known_names(predictor, model)
+    has_unknown = any(name not in known for name in split.classes)
+    rate = answers.unknown_rate(has_unknown and bool(predictor.held_out), rate)
+    return _observed(predictor, split, model, rate, coverage)
 
 
 def known_names(predictor: Predictor, model: Trained | None) -> dict[str, str]:
@@ -60,13 +116,25 @@ def known_names(predictor: Predictor, model: Trained | None) -> dict[str, str]:
 
 def score(predictor: Predictor, split: Split, model: Trained | None) -> Scores:
     """Answers for the images of known classes."""
-    known = known_names(predictor, model)
-    _report_unknown(split, known)
-    listing = reading.list_images(split, only=known, for_scoring=True)
+    return _observed(predictor, split, model, None, None).scores()
+
+
+def _observed(
+    predictor: Predictor,
+    split: Split,
+    model: Trained | None,
+    rate: float | None,
+    coverage: float | None,
+) -> Observed:
+    """Without a `rate`, it leaves out the classes that the model does not know."""
+    known, answer = known_names(predictor, model), answers.answerer(predictor, 1, rate, coverage)
+    _report_unknown(split, known, is_left_out=rate is None)
+    listing = reading.list_images(split, only=known if rate is None else (), for_scoring=True)
     if listing.skipped:
         log.warning("%d file(s) were skipped.", listing.skipped)
-    places = {name: place for place, name in enumerate(predictor.classes)}
-    truth = {image: places[known[name]] for name, own in listing.classes.items() for image in own}
+    if not any(own for name, own in listing.classes.items() if name in known):
+        raise UserError(f"{split.name} holds no image of a class that the model knows.")
+    truth = {image: known.get(name, name) for name, own in listing.classes.items() for image in own}
     learned = ledger.learned_as(model) if model else {}
     if seen := sum(image.digest in learned for image in truth):
         log.warning("The model has learned %d of these images, so its scores are too high.", seen)
@@ -85,15 +153,13 @@ def score(predictor: Predictor, split: Split, model: Trained | None) -> Scores:
         return backbone.transform.plain(pixels)
 
     stream = backbone.stream(truth, load)
-    shown = progress.counted(stream, len(truth))
-    best = [next(iter(predictor.ranking(embedding, 1).items())) for _, embedding in shown]
+    predictions = [answer(embedding) for _, embedding in progress.counted(stream, len(truth))]
     if model:
         cautions.of_scored_copies(model, prints)
-    answers, confidence = [places[name] for name, _ in best], [share for _, share in best]
-    return Scores(predictor.classes, *map(np.array, ([*truth.values()], answers, confidence)))
+    return Observed(predictor.classes, [*truth], [*truth.values()], predictions)
 
 
-def _report_unknown(split: Split, known: Mapping[str, str]) -> None:
+def _report_unknown(split: Split, known: Mapping[str, str], is_left_out: bool) -> None:
     unknown = sorted(name for name in split.classes if name not in known)
     twins = [pair for pair in names.twins(unknown, [*known]).items() if pair[1] in known]
     advice = "".join(f" If {name!r} is its {other!r}, spell it so." for name, other in twins[:3])
@@ -104,13 +170,26 @@ def _report_unknown(split: Split, known: Mapping[str, str]) -> None:
         )
     if unknown:
         log.warning(
-            "Left out classes that the model does not know: %s.%s",
+            "%s classes that the model does not know: %s.%s",
+            "Left out" if is_left_out else "Scoring as unknown the",
             names.listed(unknown, 20),
             advice,
         )
 
 
-def _summary(scores: Scores, tasks: Sequence[Collection[str]]) -> Evaluation:
+def summary(observed: Observed, model: Trained | None) -> Evaluation:
+    """Adds the answers up."""
+    known, others = observed.where(True), observed.where(False)
+    scores, tasks, first = known.scores(), model.additions if model else [], known.predictions[0]
+    extras: dict[str, Any] = {}
+    if first.novelty is not None:
+        extras["known_rejected"] = unknowns.rejected(known.predictions)
+    if others.labels:
+        extras["unknown"] = unknowns.of(known.predictions, others.labels, others.predictions)
+    if first.candidates is not None:
+        sets = [one.candidates or [] for one in known.predictions]
+        extras["coverage"] = 100 * sum(map(list.__contains__, sets, known.labels)) / len(sets)
+        extras["candidates"] = sum(map(len, sets)) / len(sets)
     by_class = {name: own for name in scores.classes if (own := scores.of([name]))}
     by_task = {str(k): own for k, task in enumerate(tasks, start=1) if (own := scores.of(task))}
     return Evaluation(
@@ -125,4 +204,5 @@ def _summary(scores: Scores, tasks: Sequence[Collection[str]]) -> Evaluation:
             {"label": label, "taken_for": answer, "images": count}
             for label, answer, count in scores.confusions(len(scores))
         ],
+        **extras,
     )

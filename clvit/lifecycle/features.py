@@ -30,6 +30,20 @@ def of_learned(model: Trained) -> tuple[Mask, Features]:
     return found >= 0, kept["embeddings"][found[found >= 0]]
 
 
+def are_kept(model: Trained) -> Mask:
+    """Whether each row of the "learned" entry has features."""
+    digests, kept = model.state["learned"]["digests"], model.state.get("features")
+    return rows.are_among(digests, kept["digests"] if kept else digests[:0])
+
+
+def trimmed(model: Trained, probes: Rows) -> Trained:
+    """Drops the paths, and all features but the `probes`, unless the model is to keep them."""
+    if not (head := model.head()).config.heads.keep_features:
+        learned = model.state.get("learned", {})
+        model = model.with_entries(learned={k: v for k, v in learned.items() if k != "paths"})
+    return model if keeps_all(head) else model.with_entries(features=probes)
+
+
 def keeps_all(head: Head) -> bool:
     """Whether a model with this head is to keep each image's features."""
     return head.is_closed_form and head.config.heads.keep_features

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 from jaxtyping import UInt8
@@ -26,12 +26,16 @@ class Triage:
         known: How many were learned before, or are copies of a new one.
         moved: Images that were learned as another class, with that class.
         doubled: The names of each image that stands in several classes.
+        present: The learned images among them, by digest.
+        moved_to: The `moved` images, by the class that they are in now.
     """
 
     new: Classes
     known: int
     moved: dict[ImageRef, str]
     doubled: list[list[str]]
+    present: dict[bytes, ImageRef]
+    moved_to: Classes
 
 
 def digests_of(examples: Examples) -> rows.Digests:
@@ -83,10 +87,31 @@ def absolute(path: os.PathLike[str] | str) -> str:
     return text if "://" in text else os.path.abspath(text)  # noqa: PTH100
 
 
-def located(classes: Classes) -> dict[bytes, str]:
-    """Returns the path of each image that is a file, by digest."""
-    found = (image for own in classes.values() for image in own)
-    return {i.digest: absolute(i.origin) for i in found if isinstance(i.origin, os.PathLike)}
+def located(images: Mapping[bytes, ImageRef]) -> dict[bytes, str]:
+    """Returns the paths of those that are files."""
+    return {k: absolute(i.origin) for k, i in images.items() if isinstance(i.origin, os.PathLike)}
+
+
+def lineage(path: str) -> Iterator[str]:
+    """Yields a kept path, and then each folder above it."""
+    while path:
+        yield path
+        path = path.rpartition(os.sep)[0]
+
+
+def gone(model: Trained, present: Collection[bytes], source: str) -> list[str]:
+    """Returns the paths of the learned images that were in a source, and are not `present` now.
+
+    Those lay under it, or beside an image that it still has, since it may have been moved.
+    """
+    pairs = [*zip(rows.keys(model.state["learned"]["digests"]), paths(model), strict=True)]
+    root, folders = absolute(source), {_folder(path) for key, path in pairs if key in present}
+    lacking = (path for key, path in pairs if path and key not in present)
+    return [path for path in lacking if root in lineage(path) or _folder(path) in folders]
+
+
+def _folder(path: str) -> str:
+    return path.rpartition(os.sep)[0]
 
 
 def by_pixels(model: Trained) -> dict[bytes, bytes]:
@@ -116,6 +141,7 @@ def triage(model: Trained | None, classes: Classes) -> Triage:
         for image in images:
             copies[image.digest].append((image, names.get(given, given)))
     new: Classes = {}
+    moved_to: Classes = {}
     known, moved, doubled = 0, {}, []
     for digest, own in copies.items():
         image, name = own[0]
@@ -128,4 +154,6 @@ def triage(model: Trained | None, classes: Classes) -> Triage:
             known += len(own)
         else:
             moved[image] = learned[digest]
-    return Triage(new, known, moved, doubled)
+            moved_to.setdefault(name, []).append(image)
+    present = {digest: own[0][0] for digest, own in copies.items() if digest in learned}
+    return Triage(new, known, moved, doubled, present, moved_to)

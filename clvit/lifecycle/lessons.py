@@ -12,7 +12,7 @@ from clvit.config.loading import as_json, method_name
 from clvit.data import names, reading
 from clvit.data.labelled import Source
 from clvit.errors import UserError
-from clvit.lifecycle import cautions, evaluation, intake, ledger, next_task, recipes
+from clvit.lifecycle import cautions, corrections, evaluation, intake, ledger, next_task, recipes
 from clvit.lifecycle.predictor import predictor_of
 from clvit.lifecycle.saved import Trained
 from clvit.lifecycle.scores import Scores
@@ -38,6 +38,9 @@ class Lesson:
         calibration_error: In points, on the same images.
         scored: How many images those were.
         scored_on: Which they were, in words.
+        relabelled: How many images were moved to the class that they are in now.
+        gone: When relabelling, the paths of learned images that the source no longer has.
+        notes: In sentences, what else changed, and what remains of a relabelled image's old class.
     """
 
     new_classes: dict[str, int]
@@ -49,6 +52,9 @@ class Lesson:
     calibration_error: float | None = None
     scored: int = 0
     scored_on: str = ""
+    relabelled: int = 0
+    gone: list[str] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
 
     def __str__(self) -> str:
         kinds = {
@@ -56,8 +62,11 @@ class Lesson:
             "New images of known classes": self.improved_classes,
         }
         lines = [f"{kind}: {_listed(counts)}." for kind, counts in kinds.items() if counts]
+        if self.relabelled:
+            lines.append(f"Relabelled {self.relabelled:,} image(s).")
         if not lines:
-            lines.append("There was nothing new to learn, so the model is unchanged.")
+            outcome = "" if self.notes else ", so the model is unchanged"
+            lines.append(f"There was nothing new to learn{outcome}.")
         elif self.accuracy is None:
             lines.append("There were too few images or classes to say how well it does.")
         else:
@@ -68,25 +77,47 @@ class Lesson:
         left = {"already learned": self.known, "skipped": self.skipped}
         if counts := [f"{count:,} {reason}" for reason, count in left.items() if count]:
             lines.append(f"Other images: {', '.join(counts)}.")
-        return "\n".join(lines)
+        if self.gone:
+            lines.append(
+                f"{len(self.gone):,} learned image(s) are gone from the source, and still in the "
+                "model. `clvit forget MODEL_DIR PATH...` withdraws them."
+            )
+        return "\n".join([*lines, *self.notes])
 
 
 def teach(
-    before: Trained | None, recipe: ConfigDict, source: Source, scratch: Path
+    before: Trained | None, recipe: ConfigDict, source: Source, scratch: Path, relabel: bool = False
 ) -> tuple[Trained, Lesson]:
-    """Learns what is new in `source` as one task. If nothing is, `before` itself comes back."""
+    """Learns what is new in `source` as one task. If nothing changes, it returns `before`."""
     reading.announce(source)
     _warn_of_twins(before, sorted(source.train.classes))
-    listing = reading.list_images(source.train)
+    return teach_listed(before, recipe, source, reading.list_images(source.train), scratch, relabel)
+
+
+def teach_listed(
+    before: Trained | None,
+    recipe: ConfigDict,
+    source: Source,
+    listing: reading.Listing,
+    scratch: Path,
+    relabel: bool = False,
+) -> tuple[Trained, Lesson]:
+    """Does the same with the source's `listing`, whose order the new classes keep."""
     taken = intake.take_in(before, recipe, listing.classes)
-    recipe, triage = taken.recipe, taken.triage
+    recipe, sizes = taken.recipe, {name: len(own) for name, own in taken.triage.new.items()}
+    improved = {name: sizes[name] for name in (before.classes if before else ()) if name in sizes}
+    lesson = Lesson({}, improved, taken.triage.known, 0)
+    if before:
+        mended = corrections.mend(before, taken, source.name, relabel)
+        before, taken = mended.model, mended.taken
+        lesson = dataclasses.replace(
+            lesson, relabelled=mended.relabelled, gone=mended.gone, notes=mended.notes
+        )
+    triage, known = taken.triage, {*(before.classes if before else ())}
     _report_conflicts(triage)
-    counts = {name: len(images) for name, images in triage.new.items()}
-    improved = {
-        name: counts.pop(name) for name in (before.classes if before else ()) if name in counts
-    }
+    counts = {name: len(images) for name, images in triage.new.items() if name not in known}
     skipped = listing.skipped + len(triage.moved) + sum(map(len, triage.doubled))
-    lesson = Lesson(counts, improved, triage.known, skipped)
+    lesson = dataclasses.replace(lesson, new_classes=counts, skipped=skipped)
     if not triage.new:
         if before:
             return before, lesson
@@ -164,8 +195,8 @@ def _report_conflicts(triage: ledger.Triage) -> None:
         log.warning("Skipped %s, which has moved class: it was learned as %s.", image.name, name)
     if triage.moved:
         log.warning(
-            "If a class has a new name, use `clvit classes MODEL_DIR rename`. To correct images, "
-            "remove the class that they were learned as, and learn the folder again."
+            "If a class has a new name, use `clvit classes MODEL_DIR rename`. To correct these "
+            "images' labels, learn again with --relabel."
         )
 
 

@@ -54,7 +54,7 @@ def learn(
     examples = labelled.as_examples(new, first_columns, images.Decoding.of(config))
     _refuse_what_cannot_work(model, learner, examples)
     head, trains = learner.setup.heads[0], learning.trains(learner, _task(model, examples))
-    paths = ledger.located(new) if config.heads.keep_features else {}
+    paths = ledger.located({image.digest: image for own in new.values() for image in own})
     learned = ledger.with_images(model.state, examples, looks, paths)["learned"]
     groups = CopyGroups.of(learned)
     groups.report()

@@ -34,9 +34,7 @@ def choose(
         if key.startswith(("data.", "other_heads")):
             raise UserError(f"{key} is for a run. `learn` takes all new images of its folder.")
     if given is None and model:
-        if learner := model.config["learner"]:
-            raise UserError(f"This model was made by {learner}. Give the --config that defines it.")
-        given = model.recipe()
+        given = own(model)
     if isinstance(given, ConfigDict):
         config = loading.overridden(given, overrides)
     else:
@@ -47,6 +45,13 @@ def choose(
     checks.check(_with_method(config, "seq_ft") if config.method == _AUTO else config)
     checks.warn_of_idle_keys(config, overrides, only_typed=True)
     return _fitted_to(model, config, typed) if model else config
+
+
+def own(model: Trained) -> ConfigDict:
+    """Returns the model's recipe, unless that needs code of its maker's."""
+    if learner := model.config["learner"]:
+        raise UserError(f"This model was made by {learner}. Give the --config that defines it.")
+    return model.recipe()
 
 
 def for_addition(recipe: ConfigDict, new_class_sizes: Sequence[int]) -> ConfigDict:

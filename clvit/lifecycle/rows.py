@@ -15,6 +15,11 @@ def as_digests(digests: Iterable[bytes]) -> Digests:
     return np.frombuffer(b"".join(digests), np.uint8).reshape(-1, 16)
 
 
+def keys(digests: Digests) -> list[bytes]:
+    """Undoes `as_digests`."""
+    return np.ascontiguousarray(digests).view("V16").ravel().tolist()
+
+
 def chosen(rows: Mapping[str, np.ndarray], which: np.ndarray) -> Rows:
     """Returns the rows at a mask or at places. If those are none, it is an empty dict."""
     picked = {name: column[which] for name, column in rows.items()}
@@ -42,14 +47,10 @@ def relabelled(rows: Mapping[str, np.ndarray], labels: Sequence[int] | np.ndarra
 
 def places(digests: Digests, among: Digests) -> Int[np.ndarray, " images"]:
     """Returns where each of `digests` is in `among`, or -1."""
-    index = {digest: place for place, digest in enumerate(_each(among))}
-    return np.array([index.get(digest, -1) for digest in _each(digests)], int)
+    index = {digest: place for place, digest in enumerate(keys(among))}
+    return np.array([index.get(digest, -1) for digest in keys(digests)], int)
 
 
 def are_among(digests: Digests, among: Digests) -> Mask:
     """Whether each of `digests` is in `among`."""
     return places(digests, among) >= 0
-
-
-def _each(digests: Digests) -> list[bytes]:
-    return np.ascontiguousarray(digests).view("V16").ravel().tolist()

@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import itertools
+import shlex
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -137,15 +138,26 @@ def load(folder: Path, only: Collection[str] | None = None) -> Trained:
         return Trained(**record["model"], state=kept.arrays(record, only))
 
 
-def save(model: Trained, folder: Path) -> None:
-    """Makes `model` the newest version in `folder`, which the caller has claimed."""
+def save(model: Trained, folder: Path, purge: bool = False) -> None:
+    """Makes `model` the newest version in `folder`, which the caller has claimed.
+
+    With `purge` it is the only one, and no file there holds what an earlier one kept of any image.
+    """
     kept = store.Store(folder)
     with recovery.advising(folder):
         before = kept.record() or {}
     if before and "model" not in before:
         raise UserError(f"{folder} holds a run that has not finished. Choose a new folder.")
     run = {"run": before["run"]} if "run" in before else {}  # A workdir's report needs it.
-    kept.commit(run | {"model": model.about()}, model.state)
+    kept.commit(run | {"model": model.about()}, model.state, afresh=purge)
+    if purge:
+        kept.drop_previous()
+
+
+def advice_to_purge(folder: Path) -> str:
+    """Says that undo can bring withdrawn images back, and how to prevent that."""
+    command = shlex.join(["clvit", "forget", str(folder), "--purge"])
+    return f"The version before stays on the disk, for undo. `{command}` deletes it."
 
 
 def undo(folder: Path) -> Trained:

@@ -68,14 +68,17 @@ class Store:
             self._whole = record["arrays"]
         return migrations.entries(entries, record)
 
-    def commit(self, notes: Json, entries: Arrays) -> None:
-        """Makes `notes` and `entries` the newest commit, and deletes what only older ones need."""
+    def commit(self, notes: Json, entries: Arrays, afresh: bool = False) -> None:
+        """Makes `notes` and `entries` the newest commit, and deletes what only older ones need.
+
+        A checkpoint stays whole while any array in it is needed. `afresh` reuses only parameters.
+        """
         newest = self._readable(RECORD)
         if newest and not self._whole:  # Nothing is reused unread.
             with contextlib.suppress(Damaged):
                 self.arrays(newest)
         flats = {name: _flattened(name, tree) for name, tree in entries.items()}
-        places, new = self._placed(flats)
+        places, new = self._placed(flats, afresh)
         # A damaged commit is just replaced, and the one before it stays.
         keeps_newest = newest is not None and newest["arrays"] == self._whole
         with self._changing(keeps_newest, new):
@@ -99,6 +102,13 @@ class Store:
         with self._changing(keeps_newest=True):
             files.write_bytes(self._folder / RECORD, content)
 
+    def drop_previous(self) -> None:
+        """Deletes the commit before the newest, by making it a copy of that."""
+        content = self._content(RECORD)
+        assert content is not None
+        with self._changing(keeps_newest=False):
+            files.write_bytes(self._folder / PREVIOUS, content)
+
     def erase(self) -> None:
         """Deletes every commit. The caller must know that clvit made the folder for them alone."""
         for name in (PENDING, PREVIOUS, RECORD):
@@ -109,7 +119,7 @@ class Store:
                 checkpoints.remove(path)
         files.remove_if_empty(self._root)
 
-    def _placed(self, flats: dict[str, Arrays]) -> tuple[Json, dict[str, Arrays]]:
+    def _placed(self, flats: dict[str, Arrays], afresh: bool) -> tuple[Json, dict[str, Arrays]]:
         """Returns each array's checkpoint and digest, and the checkpoints that are to be made."""
         with files.reading(self._folder):
             taken = " ".join([*self._needed(), *(path.name for path in files.listing(self._root))])
@@ -118,6 +128,7 @@ class Store:
             (key, digest): folder
             for keys in self._whole.values()
             for key, (folder, digest) in keys.items()
+            if not afresh or folder.startswith("params-")
         }
         places: Json = {name: {} for name in flats}
         new: dict[str, Arrays] = {}

@@ -38,7 +38,7 @@ def test_merging_gives_what_one_folder_would(copy, held_out, tmp_path):
     expected = small_model()
     expected.learn(folder)
     np.testing.assert_allclose(
-        probabilities(clvit.load(copy), held_out), probabilities(expected, held_out), atol=0.02
+        probabilities(clvit.load(copy), held_out), probabilities(expected, held_out), atol=1e-4
     )
 
 
@@ -46,11 +46,11 @@ def test_removing_leaves_no_trace_and_undo_brings_it_back(
     copy, model_dir, held_out, tmp_path, capsys
 ):
     assert classes(copy, "remove", "1") == 0
-    assert "backbone has not unlearned" in capsys.readouterr().out
+    assert "as if it had never seen them" in capsys.readouterr().out
     expected = small_model()
     expected.learn(write_digits(tmp_path / "digits", dict.fromkeys("046", 30)))
     np.testing.assert_allclose(
-        probabilities(clvit.load(copy), held_out), probabilities(expected, held_out), atol=0.02
+        probabilities(clvit.load(copy), held_out), probabilities(expected, held_out), atol=1e-4
     )
     state = saved.load(copy).state
     assert not state["statistics"]["discriminant"]["means"][1].any()

@@ -1,0 +1,36 @@
+"""Makes one model of several that share a backbone, with no need of their images."""
+
+import argparse
+
+from clvit.commands import options
+from clvit.errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares `combine`."""
+    parser.add_argument(
+        "out", type=options.path, metavar="OUT", help="a new folder, or one of the models"
+    )
+    parser.add_argument(
+        "models", nargs="+", type=options.path, metavar="MODEL_DIR", help="two models or more"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Combines, saves, and says what the model knows."""
+    from clvit import files, workdir
+    from clvit.lifecycle import combining, exports, saved
+
+    out, folders = arguments.out, arguments.models
+    if exports.is_export(out) or (
+        workdir.has_save(out) and files.resolved(out) not in map(files.resolved, folders)
+    ):
+        raise UserError(
+            f"{out} is a model or a file, and would be replaced. The form is: "
+            "clvit combine OUT MODEL_DIR MODEL_DIR..., with a new folder as OUT."
+        )
+    with workdir.claim(out):
+        model = combining.combine([(str(folder), saved.load(folder)) for folder in folders])
+        saved.save(model, out)
+    images = len(model.state["learned"]["labels"])
+    print(f"{out} knows {len(model.classes)} class(es), from {images:,} images.")

@@ -1,0 +1,39 @@
+"""Learns a model's images again, under another backbone or head. Its edits stay."""
+
+import argparse
+
+from clvit.commands import accelerators, options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares `rebuild`."""
+    options.add_model(parser)
+    parser.add_argument(
+        "sources", nargs="+", type=options.path, metavar="SOURCE", help="what it learned from"
+    )
+    options.add_config(parser, "as for learn (default: the model's own; auto is today's default)")
+    options.add_hints(parser)
+    options.add_pixel_range(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Rebuilds, saves, and prints what was learned."""
+    from clvit import workdir
+    from clvit.data import reading
+    from clvit.lifecycle import attempts, rebuilding, saved
+
+    folder, scratch = arguments.model, arguments.model / "learning"
+    saved.require(folder)
+    accelerators.warn_if_unused()
+    with workdir.claim(folder), attempts.tidying(scratch):
+        before, hints = saved.load(folder, ["learned"]), options.hints(arguments)
+        recipe = rebuilding.recipe_for(
+            before, arguments.config, arguments.overrides, arguments.pixel_range
+        )
+        sources = [reading.source_at(path, hints, before.columns) for path in arguments.sources]
+        model, lesson = rebuilding.rebuild(before, recipe, sources, scratch)
+        saved.save(model, folder)
+    print(lesson)
+    print(
+        f"{folder} knows {len(model.classes)} class(es). `clvit classes MODEL_DIR undo` goes back."
+    )

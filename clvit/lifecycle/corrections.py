@@ -1,0 +1,79 @@
+"""What `learn` does about the images that a model has already, before it learns the others."""
+
+import dataclasses
+import logging
+
+from clvit.lifecycle import catching_up, features, intake, ledger, withdrawing
+from clvit.lifecycle.calibration import calibrated
+from clvit.lifecycle.intake import Intake
+from clvit.lifecycle.saved import Trained
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Mended:
+    """The model to go on from, what it is to learn, and those parts of the `Lesson`."""
+
+    model: Trained
+    taken: Intake
+    relabelled: int
+    gone: list[str]
+    notes: list[str]
+
+
+def mend(before: Trained, taken: Intake, source: str, relabel: bool) -> Mended:
+    """Follows `heads.keep_features`. To `relabel`, it withdraws the moved images, to learn anew.
+
+    If there is nothing to do, the model is `before` itself.
+    """
+    triage, keeps = taken.triage, taken.recipe.heads.keep_features
+    gone = ledger.gone(before, triage.present, source) if relabel else []
+    for path in gone:
+        log.warning("%s was learned, and is gone.", path)
+    model, notes = _keeping(before, taken) if keeps else _not_keeping(before)
+    # Files that were only renamed are not worth a version, which would take the place of the undo.
+    if keeps and (relabel or notes or triage.new):
+        located = catching_up.with_paths(model, triage.present)
+        if located is not model and not (notes or triage.new or triage.moved):
+            notes = ["It has noted where its images are now."]
+        model = located
+    moved = {image.digest for image in triage.moved} if relabel else set()
+    if moved:
+        model = catching_up.completed(model, triage.present, moved)
+        taken, choice = intake.with_moved(taken), withdrawing.by_digest(moved)
+        if remains := withdrawing.remains(model, choice):
+            notes += ["Something stays of their earlier labels.", *remains]
+        rest = withdrawing.without(model, choice, spared=taken.triage.new)
+        if emptied := sorted({*model.classes} - {*rest.classes}):
+            notes.append(f"No image is left of {', '.join(emptied)}, so it is no class any more.")
+        model = rest
+    if model is not before and not taken.triage.new:
+        model = dataclasses.replace(calibrated(model)[0], change="noting its images")
+    return Mended(model, taken, len(moved), gone, notes)
+
+
+def _keeping(before: Trained, taken: Intake) -> tuple[Trained, list[str]]:
+    present, had = taken.triage.present, features.are_kept(before).sum()
+    if not present:
+        return before, []
+    model = catching_up.completed(before, present, present)
+    has = features.are_kept(model)
+    if before.recipe().heads.keep_features and has.sum() == had:
+        return before, []
+    notes = [f"It now keeps the features of {has.sum():,} of its {len(has):,} earlier images."]
+    if model.has_trained and not has.all() and model.head().is_closed_form:
+        notes.append("Its backbone has trained, so it needs all of them in one source.")
+    return _switched(model, True), notes
+
+
+def _not_keeping(before: Trained) -> tuple[Trained, list[str]]:
+    if not before.recipe().heads.keep_features:
+        return before, []
+    note = "It now keeps no paths, and only some features. `forget --purge` deletes the others."
+    return _switched(before, False), [note]
+
+
+def _switched(model: Trained, keeps: bool) -> Trained:
+    heads = model.config["heads"] | {"keep_features": keeps}
+    return dataclasses.replace(model, config=model.config | {"heads": heads})
