@@ -56,7 +56,8 @@ def remove(model: Trained, names: Sequence[str]) -> Trained:
     names = _known(model, names)
     if len(names) == len(model.classes):
         raise UserError("A model needs at least one class. To be rid of it, delete its folder.")
-    rest = withdrawing.without(model, withdrawing.of_classes(model, names))
+    rest = withdrawing.without(model, choice := withdrawing.of_classes(model, names))
+    withdrawing.uncache(model, choice)
     return dataclasses.replace(calibrated(rest)[0], change=f"removing {', '.join(names)}")
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from clvit import learning, store
-from clvit.config.loading import OPERATIONAL, as_json, flatten
+from clvit.config.loading import OPERATIONAL, as_json, flatten, overridden
 from clvit.data import images, labelled
 from clvit.data.examples import Dataset, Examples
 from clvit.data.looks import Look
@@ -47,6 +47,8 @@ def learn(
 
     Training saves under `scratch`, and goes on from there if it is asked for the same again.
     """
+    if not config.heads.keep_features:  # Then the cache is not to keep them either.
+        config = overridden(config, {"data.feature_cache_mb": "0"})
     model, learner = _with_room(before, config, [*new])
     first_columns = [
         name if model.columns.get(name or "") == k else None for k, name in enumerate(model.names)

@@ -14,6 +14,7 @@ from clvit.data.examples import rank_in_class
 from clvit.data.labelled import ImageRef
 from clvit.data.looks import pixel_digest
 from clvit.errors import UserError
+from clvit.inference import feature_cache
 from clvit.learners import memory
 from clvit.lifecycle import catching_up, features, intake, ledger, rows
 from clvit.lifecycle.calibration import calibrated
@@ -59,6 +60,7 @@ def forget(model: Trained, targets: Sequence[Path | ImageRef]) -> tuple[Trained,
         raise UserError("Those are all of its images. To be rid of a model, delete its folder.")
     lost = (str(model.names[label]) for label in model.state["learned"]["labels"][is_leaving])
     rest = without(model, choice)
+    uncache(model, choice)
     removed = sorted({*model.classes} - {*rest.classes})
     change = f"forgetting {is_leaving.sum():,} image(s)"
     return (
@@ -108,6 +110,12 @@ def without(model: Trained, choice: Choice, spared: Collection[str] = ()) -> Tra
         memory=_exemplars_left(model, is_leaving, emptied),
         gallery=None,  # It may show images of an emptied class.
     )
+
+
+def uncache(model: Trained, choice: Choice) -> None:
+    """Deletes the chosen images' features from this machine's cache. Undo does not need them."""
+    learned = model.state["learned"]
+    feature_cache.purge({*rows.keys(learned["digests"][choice(learned)])})
 
 
 def remains(model: Trained, choice: Choice) -> list[str]:

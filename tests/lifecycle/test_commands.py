@@ -1,6 +1,7 @@
 """The commands for a user's own images, through the real command line."""
 
 import csv
+import dataclasses
 import io
 import json
 import os
@@ -82,7 +83,8 @@ def test_evaluate(model_dir, held_out, tmp_path, capsys):
     assert "does not know: 9" in err and "has learned 2 of these" in err
     assert main(["evaluate", str(model_dir), str(folder), "--format=json"]) == 0
     scores = clvit.load(model_dir).evaluate(folder)
-    assert json.loads(capsys.readouterr().out) == vars(scores) and scores.images == 82
+    assert json.loads(capsys.readouterr().out) == dataclasses.asdict(scores)
+    assert scores.images == 82
     assert (21 * scores.by_class["4"] + 20 * scores.by_class["6"]) / 41 == pytest.approx(accuracy)
 
 

@@ -116,6 +116,8 @@ def test_every_layout_gives_the_same_model(tmp_path, seed):
     for source, options in ways:
         (model := small_model()).learn(source, **options)
         assert model.classes == first.classes, source
+        for one in (model, first):
+            one._trained.state["learned"].pop("paths", None)
         assert same(model._trained.state, first._trained.state), source
         assert model._trained.temperature == first._trained.temperature, source
     # Arrays have no file, and so other digests, which draw other folds for the calibration.
