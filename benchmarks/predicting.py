@@ -101,14 +101,21 @@ def main() -> None:
             worker.wait()
         for worker in workers.values():
             worker.call("warm_up")
-        installed = {one.name.lower(): one.version for one in [*importlib.metadata.distributions()][::-1]}
-        results: dict[str, Any] = {"cores": cores(), **{name: installed.get(name) for name in _LIBRARIES}}
+        installed = {
+            one.name.lower(): one.version for one in [*importlib.metadata.distributions()][::-1]
+        }
+        results: dict[str, Any] = {
+            "cores": cores(),
+            **{name: installed.get(name) for name in _LIBRARIES},
+        }
         results["large_megabytes"] = np.mean([path.stat().st_size for path in large]) / 1e6
         for kind, own in kinds.items():
             results[kind] = compare(workers, own)
             files.write_json(arguments.out, results)
             for name, entry in results[kind].items():
-                print(f"{kind}, {name}: {entry['images_per_second']:.1f} images a second", flush=True)
+                print(
+                    f"{kind}, {name}: {entry['images_per_second']:.1f} images a second", flush=True
+                )
 
 
 if __name__ == "__main__":

@@ -53,7 +53,9 @@ class Predict(Engine):
     def labels(self, paths: Sequence[Path]) -> list[str]:
         backbone = self.predictor.backbone
         stream = backbone.stream_by_jax if self.by_jax else backbone.stream
-        return [[*self.predictor.ranking(row, 1)][0] for _, row in stream(paths, backbone.pixels)]
+        return [
+            next(iter(self.predictor.ranking(row, 1))) for _, row in stream(paths, backbone.pixels)
+        ]
 
 
 class PredictFast(Predict):

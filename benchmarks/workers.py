@@ -30,18 +30,22 @@ class Worker:
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown()
 
+    def wait(self) -> None:
+        """Returns once the side is built."""
+        self._built.result()
+
     def call(self, method: str) -> Any:
         """Returns what the side's method does."""
         return self.start(method).result()
 
     def start(self, method: str) -> Future[Any]:
         """Likewise, without waiting for it."""
-        self._built.result()
+        self.wait()
         return self._pool.submit(_call, method)
 
     def rate(self) -> float:
         """Takes a turn, and returns the work done in a second."""
-        self._built.result()
+        self.wait()
         return self._pool.submit(_rate).result()
 
     def reset_peak(self) -> None:

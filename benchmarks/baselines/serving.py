@@ -136,7 +136,9 @@ def usual_export(export: Path, path: Path) -> Path:
 def _as_timm_names(export: Path) -> dict[str, torch.Tensor]:
     from safetensors.torch import load_file
 
-    theirs = {k.removeprefix("dinov2."): v for k, v in load_file(export / "model.safetensors").items()}
+    theirs = {
+        k.removeprefix("dinov2."): v for k, v in load_file(export / "model.safetensors").items()
+    }
     names = {"cls_token": "embeddings.cls_token", "pos_embed": "embeddings.position_embeddings"}
     layers = {"patch_embed.proj": "embeddings.patch_embeddings.projection", "norm": "layernorm"}
     joined = {}
@@ -148,5 +150,7 @@ def _as_timm_names(export: Path) -> dict[str, torch.Tensor]:
         for kind in ("weight", "bias"):
             parts = (f"{block}.attention.attention.{n}.{kind}" for n in ("query", "key", "value"))
             joined[f"{ours}.attn.qkv.{kind}"] = torch.cat([theirs[part] for part in parts])
-    names |= {f"{a}.{kind}": f"{b}.{kind}" for a, b in layers.items() for kind in ("weight", "bias")}
+    names |= {
+        f"{a}.{kind}": f"{b}.{kind}" for a, b in layers.items() for kind in ("weight", "bias")
+    }
     return {name: theirs[other] for name, other in names.items()} | joined

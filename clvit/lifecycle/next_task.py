@@ -56,6 +56,8 @@ def learn(
     examples = labelled.as_examples(new, first_columns, images.Decoding.of(config))
     _refuse_what_cannot_work(model, learner, examples)
     head, trains = learner.setup.heads[0], learning.trains(learner, _task(model, examples))
+    if not trains:  # All its work is then to embed the images.
+        learner.setup = dataclasses.replace(learner.setup, on_runtime=True)
     paths = ledger.located({image.digest: image for own in new.values() for image in own})
     learned = ledger.with_images(model.state, examples, looks, paths)["learned"]
     groups = CopyGroups.of(learned)
