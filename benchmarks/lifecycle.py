@@ -1,6 +1,6 @@
 """CPU time and peak memory of each command on a large collection: python -m benchmarks.lifecycle
 
-The backbone is the tests' tiny one, so that clvit's own work is what shows. There are 1,000 classes.
+The backbone is the tests' tiny one, so that clvit's own work shows. There are 1,000 classes.
 """
 
 import argparse

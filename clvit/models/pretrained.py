@@ -25,6 +25,7 @@ from clvit.models.families import FAMILIES
 log = logging.getLogger(__name__)
 
 _WEIGHTS = "model.safetensors", "pytorch_model.bin"  # The first that is there is read.
+_RECIPES_OWN = "facebook/dinov2-small"  # The shipped recipes chose their crop for it.
 _LOADERS = {kind: one.load for one in FAMILIES.values() if one.load for kind in one.model_types}
 
 
@@ -51,7 +52,7 @@ def load(source: str, image_size: int) -> Pretrained:
         log.warning(
             "%s does not state its normalisation, so model.mean and model.std are used.", source
         )
-    if (crop := _central_crop(processor)) < 1:
+    if (crop := _central_crop(processor)) < 1 and source.partition("@")[0] != _RECIPES_OWN:
         log.info(
             "clvit crops by augment.eval_crop. The processor of %s would use %.3g.", source, crop
         )
