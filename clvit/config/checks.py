@@ -72,6 +72,7 @@ _RULES = {
     "*.rank": _POSITIVE,
     "l2p.size": _POSITIVE,
     "l2p.picks": _POSITIVE,
+    "l2p.features": _one_of(["prompts", "class"]),
     "coda_prompt.components": _POSITIVE,
     "inflora.energy": _SHARE,
     "average.floor": _Rule(lambda value: 0 <= value <= 1, "from 0 to 1"),

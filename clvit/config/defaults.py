@@ -100,7 +100,14 @@ def default_config() -> ConfigDict:
             "fecam": {"shrinkage": 1.0, "off_diagonal": 0.0},
             "anacp": {"units": 5_000, "ridge": 100.0},
             "slca": {"reset_norm": True},
-            "l2p": {"size": 10, "length": 10, "picks": 4, "spread": 1.0, "key_weight": 1.0},
+            "l2p": {
+                "size": 10,
+                "length": 10,
+                "picks": 4,
+                "spread": 1.0,
+                "key_weight": 1.0,
+                "features": "prompts",
+            },
             "dualprompt": {
                 "shared_layers": (0, 1),
                 "shared_length": 5,

@@ -9,6 +9,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int
 
+from clvit.heads.refinement import draw
 from clvit.heads.statistics import Labels, Linear, Means, Square
 
 _SAMPLES_PER_CLASS = _BATCH_SIZE = 256
@@ -37,11 +38,7 @@ def align(
     carry = head, _DIRECTION.init(head)
     for epoch in range(epochs):
         rate = np.float32(_RATE * (1 + np.cos(np.pi * epoch / epochs)) / 2)
-        noise = rng.standard_normal((len(factors), _SAMPLES_PER_CLASS, means.shape[1]), np.float32)
-        features = np.concatenate(
-            [means[label] + z @ factors[label].T for label, z in zip(factors, noise, strict=True)],
-            dtype=np.float32,
-        )
+        features = draw(rng, means, factors, [*factors], _SAMPLES_PER_CLASS)
         for batch in rng.permutation(len(labels)).reshape(-1, _BATCH_SIZE):
             inputs = features[batch], labels[batch], members
             carry = _step(carry, rate, inputs, temperature, normalises)

@@ -38,7 +38,7 @@ def refine(
     rng, classes = np.random.default_rng(seed), np.array([*factors], np.int32)
 
     def epoch(carry: _Carry, members: Labels, columns: Labels, seen: int) -> _Carry:
-        features = _samples(rng, means, factors, members.tolist())
+        features = draw(rng, means, factors, members.tolist(), _SAMPLES_PER_CLASS)
         labels = columns.repeat(_SAMPLES_PER_CLASS)
         for batch in rng.permutation(len(labels)).reshape(-1, _BATCH_SIZE):
             carry = _step(carry, features[batch], labels[batch], seen, temperature)
@@ -61,10 +61,15 @@ def refine(
     return carry[0]
 
 
-def _samples(
-    rng: np.random.Generator, means: Means, factors: Mapping[int, Square], classes: Sequence[int]
+def draw(
+    rng: np.random.Generator,
+    means: Means,
+    factors: Mapping[int, Square],
+    classes: Sequence[int],
+    count: int,
 ) -> Features:
-    samples = np.empty((len(classes), _SAMPLES_PER_CLASS, means.shape[1]), np.float32)
+    """Returns `count` samples of each class's Gaussian, class by class."""
+    samples = np.empty((len(classes), count, means.shape[1]), np.float32)
     for own, label in zip(samples, classes, strict=True):
         own[:] = means[label] + rng.standard_normal(own.shape, np.float32) @ factors[label].T
     return samples.reshape(-1, means.shape[1])

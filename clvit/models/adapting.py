@@ -87,8 +87,13 @@ class Prompts(Adapter):
 
     @property
     def num_tokens(self) -> int:
-        """How many tokens it adds. If there are any, their mean output is the features."""
+        """How many tokens it adds."""
         return 0
+
+    @property
+    def is_read(self) -> bool:
+        """Whether the features are the mean output of those tokens, and not the class token's."""
+        return False
 
     def tokens(self, own: PyTree, query: Features) -> Float[Array, "batch prompts width"]:
         """Returns those tokens."""

@@ -28,12 +28,14 @@ class Pool(Prompts):
     """Of `size` prompts of `length` tokens, an image takes the `picks` with the nearest keys.
 
     The parameters are keys [size, width] and prompts [size, length, width], uniform in ±`spread`.
+    The model's `features` are the mean output of the "prompts", or that of the "class" token.
     """
 
     size: int = 10
     length: int = 10
     picks: int = 4
     spread: float = 1.0
+    features: str = "prompts"
     name: str = dataclasses.field(default="pool", kw_only=True)
 
     def __post_init__(self) -> None:
@@ -45,6 +47,10 @@ class Pool(Prompts):
     @property
     def num_tokens(self) -> int:
         return self.picks * self.length
+
+    @property
+    def is_read(self) -> bool:
+        return self.features == "prompts"
 
     def draw(self, key: Array, width: int) -> PyTree:
         rows = self.spread * jax.random.uniform(key, (self.size, 1 + self.length, width), minval=-1)

@@ -254,14 +254,14 @@ class Readout(nn.Module):
     def __call__(
         self, tokens: Tokens, seeds: Seeds = None, joined: bool = False
     ) -> tuple[Features, ClassAttention]:
-        spec, class_only = self.spec, not (joined or self.spec.prompt_tokens)
+        spec = self.spec
+        reads_prompts = any(isinstance(one, Prompts) and one.is_read for one in spec.adapters)
+        class_only = not (joined or reads_prompts)
         block = Block(spec, spec.depth - 1, class_only, name="block")
         rows, attention = block(tokens.reshape(-1, spec.width), len(tokens))
         rows = nn.LayerNorm(epsilon=spec.epsilon, name="norm")(rows)
         if class_only:
             return rows, attention
         leading, patches = jnp.split(rows.reshape(tokens.shape), [spec.prefix_tokens], axis=1)
-        features = (
-            leading[:, -spec.prompt_tokens :].mean(1) if spec.prompt_tokens else leading[:, 0]
-        )
+        features = leading[:, -spec.prompt_tokens :].mean(1) if reads_prompts else leading[:, 0]
         return jnp.hstack([features, patches.mean(axis=1)]) if joined else features, attention

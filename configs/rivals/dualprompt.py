@@ -18,4 +18,6 @@ def get_config(variant: str = "") -> ConfigDict:
     config = pretrained_cifar(variant, epochs=5, batch_size=24, schedule="constant")
     config.method = "dualprompt"
     config.train.learning_rate = 0.03 * config.batch_size / 256
+    if variant:  # Its few steps could not undo a start as large as ±1.
+        config.dualprompt.spread = 0.01
     return config

@@ -79,14 +79,15 @@ def telling_apart(queries):
     return (queries - queries.mean(axis=0)).astype("f4")
 
 
-def test_l2p_reads_the_mean_output_of_the_prompts_with_the_nearest_keys():
-    model = with_adapters(PLAIN, prompts.Pool(size=6, length=2, picks=2))
+@pytest.mark.parametrize(("features", "rows"), [("prompts", slice(4)), ("class", slice(4, 5))])
+def test_l2p_puts_the_prompts_with_the_nearest_keys_among_the_tokens(features, rows):
+    model = with_adapters(PLAIN, prompts.Pool(size=6, length=2, picks=2, features=features))
     own = (params := drawn(model))["encoder"]["adapters"]["pool"]
     own["keys"] = telling_apart(queries(params))
     picks = [np.argsort(-cosines(query, own["keys"]))[:2] for query in queries(params)]
     assert len({frozenset(pair) for pair in picks}) > 1
     expected = [
-        outputs(params, pixels, np.vstack(own["prompts"][pair]))[:4].mean(axis=0)
+        outputs(params, pixels, np.vstack(own["prompts"][pair]))[rows].mean(axis=0)
         for pixels, pair in zip(PIXELS, picks, strict=True)
     ]
     assert_features(model, params, expected)

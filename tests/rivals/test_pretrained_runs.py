@@ -7,8 +7,10 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
+from flax.traverse_util import flatten_dict
 from scipy.special import log_softmax
 
+import clvit
 from clvit import experiment
 from clvit.config import load_config, loading
 from clvit.errors import UserError
@@ -18,6 +20,7 @@ from clvit.plan import make_plan
 from clvit.training.engine import Engine
 from clvit.training.step import split_params
 from tests.helpers import ROOT, same
+from tests.lifecycle.conftest import probabilities, write_digits
 
 TINY = {
     "model.weights": str(ROOT / "tests/golden/vit/dinov2"),
@@ -240,6 +243,29 @@ def test_e2_lora_distils_the_aligned_old_logits_from_the_network_without_the_new
     expected = -local[range(3), batch["label"] - 4].mean() + 0.25 * 4 * divergence
     assert divergence > 1e-3
     assert jax.jit(phase.loss)(params, context, batch)[0] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "bank"),
+    [
+        ("dualprompt", "params/encoder/adapters/task_prefixes/keys"),
+        ("coda_prompt", "params/encoder/adapters/components/keys"),
+        ("sd_lora", "sd_lora/weights"),
+    ],
+)
+def test_learn_makes_room_for_each_addition_and_the_export_answers_alike(name, bank, tmp_path):
+    config = tiny(name, remat="true")
+    for names in ("01", "46"):
+        model = clvit.Model(config) if names == "01" else clvit.load(tmp_path / "model")
+        model.learn(write_digits(tmp_path / names, dict.fromkeys(names, 10)))
+        model.save(tmp_path / "model")
+    rows = flatten_dict(saved.load(tmp_path / "model").state, sep="/")[bank]
+    assert len(rows) == 2 and rows.all()
+    model.export(tmp_path / "export")
+    assert (tmp_path / "export/config.json").exists() == (name == "sd_lora")
+    models = model, clvit.load(tmp_path / "export")
+    np.testing.assert_allclose(*(probabilities(one, tmp_path / "01") for one in models), atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from clvit.data.streams import Batch
 from clvit.data.tasks import Task
 from clvit.heads.aligned import Aligned
 from clvit.learners.base import Setup
+from clvit.learners.last_layer import with_linear
 from clvit.learners.losses import batch_mean, logit_distillation
 from clvit.learners.rivals import layer_inputs, ranks, slca
 from clvit.learners.rivals.woven import Woven, added
@@ -47,16 +48,16 @@ class E2LoRA(Woven):
         return [*super().retain(task), sort] if self.trains_on(task) else []
 
     def opened(self, task: Task, state: State, rng: np.random.Generator) -> tuple[State, PyTree]:
-        params = self._with_aligned_head(task, state)
         if "e2_lora" not in state:
-            flat = traverse_util.flatten_dict(params, sep="/")
+            flat = traverse_util.flatten_dict(state["params"], sep="/")
             own = {name: _first_pair(rng, *flat[path].shape) for name, path in self._paths.items()}
             return state, own
-        layers, losses, place = {}, {}, self._place(task)
+        layers, changes, place = {}, {}, self._place(task)
         for name, path in self._paths.items():
-            layers[name], losses[path] = ranks.cut(state["e2_lora"][name], place)
+            layers[name], changes[path] = ranks.cut(state["e2_lora"][name], place)
         own = {name: {"down": np.zeros_like(layer["down"])} for name, layer in layers.items()}
-        return state | {"params": added(params, losses), "e2_lora": layers}, own
+        state = self._with_aligned_head(task, state)
+        return state | {"params": added(state["params"], changes), "e2_lora": layers}, own
 
     def context(self, task: Task) -> dict[str, Any]:
         # A later domain adds no class, so all of them are old.
@@ -110,16 +111,16 @@ class E2LoRA(Woven):
             return 1 + task.index
         return 1 + sum(size > 1 for size in self.setup.task_sizes[: task.index])
 
-    def _with_aligned_head(self, task: Task, state: State) -> PyTree:
-        """Returns the parameters, with the earlier classes' columns as they were aligned."""
-        params, head = state["params"], state["params"]["head"]
+    def _with_aligned_head(self, task: Task, state: State) -> State:
+        """Gives the earlier classes their columns as they were aligned."""
         if self.setup.config.head != Aligned.name or "heads" not in state:
-            return params
-        linear = {name: leaf.copy() for name, leaf in head["linear"].items()}
-        for name, leaf in linear.items():
-            earlier = slice(task.classes.start)
-            leaf[..., earlier] = state["heads"][Aligned.name][name][..., earlier]
-        return params | {"head": head | {"linear": linear}}
+            return state
+        aligned, old = state["heads"][Aligned.name], task.classes.start
+        columns = {
+            name: np.concatenate([aligned[name][..., :old], leaf[..., old:]], axis=-1)
+            for name, leaf in state["params"]["head"]["linear"].items()
+        }
+        return with_linear(state, **columns)
 
 
 def _first_pair(rng: np.random.Generator, inputs: int, outputs: int) -> dict[str, np.ndarray]:

@@ -22,7 +22,7 @@ class L2P(SeqFT):
     def __init__(self, setup: Setup):
         options = setup.config.l2p
         self.pool_of_prompts = prompts.Pool(
-            options.size, options.length, options.picks, options.spread
+            options.size, options.length, options.picks, options.spread, options.features
         )
         model = with_adapters(setup.model, self.pool_of_prompts)
         super().__init__(dataclasses.replace(setup, model=model))
