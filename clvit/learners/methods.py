@@ -46,7 +46,7 @@ METHODS = {
     "icarl": Method(ICaRL, ("memory.", "icarl.")),
     "wa": Method(WA, ("memory.", "wa.")),
     "bic": Method(BiC, ("memory.", "bic.")),
-    "der": Method(DER, ("memory.", "der.")),
+    "der": Method(DER, (*_REPLAY, "der.")),
     "frozen": Method(Frozen, ("frozen.",)),
     "ranpac": Method(AdaptFirstTask, ("average.",)),
     "seq_ft": Method(SeqFT, ("average.",)),

@@ -46,7 +46,7 @@ class Replay(Finetune):
             )
         stages: list[Stage] = [Update("memory", functools.partial(self._update_memory, task))]
         if task.index and self.balances and self.setup.config.balance.epochs:
-            stages.append(self._balance(task))
+            stages.append(self.balance_phase(task))
         return stages
 
     def herding_features(self, task: Task, features: np.ndarray) -> np.ndarray:
@@ -64,7 +64,8 @@ class Replay(Finetune):
         stored = self.memory.update(state.get("memory"), task.train, features, task.index + 1)
         return state | {"memory": stored}
 
-    def _balance(self, task: Task) -> Phase:
+    def balance_phase(self, task: Task) -> Phase:
+        """Returns the phase that trains the top of the model on the memory alone."""
         balance = self.setup.config.balance
         size = self.memory.shards * self.memory.shard_size(task.class_sizes)
         pool, sampling = memory.balanced_pool, self.sampling(balance.epochs, size)

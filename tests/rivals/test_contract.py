@@ -15,6 +15,7 @@ from clvit.config import load_config, loading
 from clvit.data.examples import Examples
 from clvit.lifecycle import saved
 from clvit.plan import make_plan
+from clvit.training import devices
 from clvit.training.checkpoints import Checkpoints
 from clvit.training.loop import Loop
 from tests.helpers import ROOT, same
@@ -34,6 +35,7 @@ TINY = {
     "train.epochs": "1",
     "train.warmup_epochs": "0",
     "memory.size": "12",
+    "balance.epochs": "1",
     "augment.on_device": "false",
     "measure.drift": "false",
 }
@@ -89,9 +91,13 @@ def logits_of(run, examples):
     return head.logits(head.served(head.fitted(run.model.state), range(4), 1), embeddings)
 
 
-def test_it_runs_on_several_devices_and_records_what_it_costs(run):
+def resumed(run, name):
+    """Finishes a copy of the stopped run, with a learner of its own."""
+    return experiment.run(run.config, shutil.copytree(run.folder / "stopped", run.folder / name))
+
+
+def test_it_records_what_it_costs(run):
     results, state = files.read_json(run.folder / "whole/results.json"), run.model.state
-    assert results["devices"].startswith("4 x") and len(results["accuracy"]) == 2
     assert results["parameters"] == sum(leaf.size for leaf in jax.tree.leaves(state["params"]))
     # The last save adds only the list of the images learned.
     kept = jax.tree.leaves({name: entry for name, entry in state.items() if name != "learned"})
@@ -100,9 +106,21 @@ def test_it_runs_on_several_devices_and_records_what_it_costs(run):
 
 
 def test_it_resumes_bit_for_bit(run):
-    resumed = experiment.run(run.config, run.folder / "stopped")  # With a learner of its own.
-    assert resumed["resumes"] == 1 and resumed["accuracy_matrix"] == run.results["accuracy_matrix"]
-    assert same(saved.load(run.folder / "stopped").state, run.model.state)
+    results = resumed(run, "again")
+    assert results["resumes"] == 1 and results["accuracy_matrix"] == run.results["accuracy_matrix"]
+    assert same(saved.load(run.folder / "again").state, run.model.state)
+
+
+def test_one_device_goes_on_as_four_do(run, monkeypatch):
+    one = SimpleNamespace(device_count=lambda: 1, local_device_count=lambda: 1)
+    one.local_devices = lambda: jax.local_devices()[:1]
+    monkeypatch.setattr(devices, "jax", SimpleNamespace(**vars(jax) | vars(one)))
+    monkeypatch.setattr(devices, "_sharding", devices._sharding.__wrapped__)
+    results = resumed(run, "alone")
+    assert (results["devices"][:3], run.results["devices"][:3]) == ("1 x", "4 x")
+    assert results["accuracy_matrix"] == run.results["accuracy_matrix"]
+    for phase, terms in run.results["phase_means"].items():  # The gradient's norm is one of them.
+        assert results["phase_means"][phase] == pytest.approx(terms, rel=1e-3, abs=1e-6)
 
 
 def test_an_answer_does_not_depend_on_the_batch(run):

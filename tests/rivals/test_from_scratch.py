@@ -194,11 +194,20 @@ def test_ders_old_features_stay_bit_for_bit_in_a_run_and_in_a_later_addition(run
     assert len(model.predict(np.uint8(15 * DIGITS.images[0]), top_k=9)[0].top) == 8
 
 
-@pytest.mark.parametrize("method", ["icarl", "wa", "bic", "der"])
-def test_none_takes_replays_balanced_fine_tuning(method):
-    learner, cut = planned(method, "balance.epochs=3")
-    names = stage_names(learner.stages(cut[1]))
-    assert "memory" in names and "balance" not in names
+@pytest.mark.parametrize(
+    ("method", "epochs", "expected"),
+    [
+        ("icarl", 3, "exemplar means"),
+        ("wa", 3, "align"),
+        ("bic", 3, "correct"),
+        ("der", 3, "balance"),
+        ("der", 0, "align"),
+    ],
+)
+def test_each_corrects_the_new_classes_advantage_in_one_way(method, epochs, expected):
+    learner, cut = planned(method, f"balance.epochs={epochs}")
+    names = {*stage_names(learner.stages(cut[1]))}
+    assert names & {"exemplar means", "align", "correct", "balance"} == {expected}
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
 """DER: a dynamically expandable representation (Yan et al., 2021), without its pruning.
 
-As in PyCIL, the head keeps its weights from task to task, and is aligned as in WA. The task's own
-backbone trains as the parameters' "newest", beside the bank, and its second head as their "slot".
+The head keeps its weights from task to task. It then trains alone on the memory, as in the paper,
+or without `balance.epochs` is aligned, as in PyCIL. The task's own backbone trains as the
+parameters' "newest", beside the bank, and its second head as their "slot".
 """
 
 import dataclasses
@@ -24,13 +25,11 @@ from clvit.learners.rivals.wa import aligning
 from clvit.models import classifier, convit
 from clvit.models.families import convit_bank
 from clvit.models.layers import Features, Seeds, keep_first
-from clvit.training.phase import Scalar, Stage, State, Terms, Update
+from clvit.training.phase import FrozenPass, Phase, Scalar, Stage, State, Terms, Update
 
 
 class DER(Replay):
     """Gives each task a backbone of its own, and reads all of them with one head."""
-
-    balances = False
 
     def __init__(self, setup: Setup):
         if not isinstance(setup.model.encoder.spec, convit.Spec):
@@ -45,7 +44,17 @@ class DER(Replay):
 
     def retain(self, task: Task) -> list[Stage]:
         freeze = Update("freeze backbone", functools.partial(_freeze_backbone, task))
-        return [freeze, *aligning(task), *super().retain(task)]
+        is_balanced = self.memory and self.setup.config.balance.epochs
+        return [freeze, *([] if is_balanced else aligning(task)), *super().retain(task)]
+
+    def balance_phase(self, task: Task) -> Phase:
+        features = FrozenPass("balance", self._features, self.setup.config.balance.views)
+        return dataclasses.replace(
+            super().balance_phase(task),
+            trains=("head/*",),
+            loss=self._head_loss,
+            frozen_pass=features,
+        )
 
     def loss(self, params: PyTree, context: PyTree, batch: Batch) -> tuple[Scalar, Terms]:
         def features(backbone: PyTree, seeds: Seeds = None) -> Features:
@@ -73,6 +82,12 @@ class DER(Replay):
         )
         losses = self.classification_loss(logits, jnp.maximum(batch["label"] - first + 1, 0))
         return (first > 0) * batch_mean(losses, batch["weight"])
+
+    def _features(self, params: PyTree, context: PyTree, batch: Batch) -> Batch:
+        return {"features": self.setup.model.using(params).features(batch["image"])}
+
+    def _head_loss(self, params: PyTree, context: PyTree, batch: Batch) -> tuple[Scalar, Terms]:
+        return self.mean_loss(self.outputs(params, context, batch["features"]), context, batch), {}
 
     def _add_backbone(self, task: Task, state: State) -> State:
         rng = np.random.default_rng(seed_for(self.setup.config.seed, task.index, "slot"))
