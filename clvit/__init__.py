@@ -13,10 +13,25 @@ from clvit.errors import UserError
 from clvit.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from clvit.api import Evaluation, Lesson, Model, Prediction, Withdrawal, combine, load, run
+    from clvit.api import (
+        Evaluation,
+        Explanation,
+        Finding,
+        Group,
+        Lesson,
+        Model,
+        Prediction,
+        Withdrawal,
+        combine,
+        load,
+        run,
+    )
 
 __all__ = [
     "Evaluation",
+    "Explanation",
+    "Finding",
+    "Group",
     "Lesson",
     "Model",
     "Prediction",

@@ -26,6 +26,7 @@ from clvit.lifecycle import (
     evaluation,
     exports,
     lessons,
+    naming,
     rebuilding,
     recipes,
     saved,
@@ -37,6 +38,10 @@ from clvit.lifecycle.evaluation import Evaluation
 from clvit.lifecycle.lessons import Lesson
 from clvit.lifecycle.predictor import Predictor, predictor_of
 from clvit.lifecycle.withdrawing import Withdrawal
+from clvit.review import audits, discovery, explanations, mistakes, sorting
+from clvit.review.audits import Finding
+from clvit.review.discovery import Group
+from clvit.review.explanations import Explanation
 
 _Path = str | os.PathLike[str]
 _Range = str | tuple[float, float] | None
@@ -110,6 +115,8 @@ class Model:
         unknown_rate: float | None = None,
         coverage: float | None = None,
         fast: bool = False,
+        sort_into: _Path | None = None,
+        link: bool = False,
     ) -> list[Prediction]:
         """Returns a prediction for each image, in order.
 
@@ -123,14 +130,20 @@ class Model:
                 Giving it implies `unknown`.
             coverage: Adds `candidates`, which hold the right class for this share of known images.
             fast: Whether a CPU computes in 8 bits: about twice as fast, a little less accurately.
+            sort_into: Takes a copy of each image, which must be a file, in its label's folder.
+            link: Whether that takes links in place of copies.
         """
         predictor = self._ready().with_pixel_range(pixel_range).fast(fast)
         rate = answers.unknown_rate(unknown, unknown_rate)
         answer = answers.answerer(predictor, top_k, rate, coverage)
-        stream = predictor.backbone.stream(
-            _each(images), lambda image: predictor.backbone.pixels(_openable(image))
-        )
-        return [answer(embedding) for _, embedding in stream]
+        given = _paths(images) if sort_into else _each(images)
+        sorter = sorting.Sorter(_folder(sort_into), given, link)
+        backbone, predictions = predictor.backbone, []
+        for image, embedding in backbone.stream(given, lambda one: backbone.pixels(_openable(one))):
+            predictions.append(answer(embedding))
+            sorter.note(image, predictions[-1].label)
+        sorter.finish(predictor.classes)
+        return predictions
 
     def evaluate(
         self,
@@ -145,16 +158,75 @@ class Model:
         unknown_rate: float | None = None,
         coverage: float | None = None,
         fast: bool = False,
+        report: _Path | None = None,
     ) -> Evaluation:
-        """Scores it on whatever `learn` takes, or on the test split of that if it has one."""
+        """Scores it on whatever `learn` takes, or on the test split of that if it has one.
+
+        The folder `report` takes a page that shows the mistakes.
+        """
         predictor, hints = self._ready(), _hints(layout, images, path_column, label_column)
         source = _source(folder, labels, hints, evaluation.known_names(predictor, self._trained))
         predictor = predictor.with_pixel_range(pixel_range).fast(fast)
-        return evaluation.evaluate(predictor, source, self._trained, unknown_rate, coverage)
+        return mistakes.evaluate(
+            predictor, source, self._trained, unknown_rate, coverage, _folder(report)
+        )
+
+    def audit(
+        self,
+        folder: _Source,
+        labels: Iterable[Any] | None = None,
+        *,
+        layout: str = "auto",
+        images: _Path | None = None,
+        path_column: str | int | None = None,
+        label_column: str | int | None = None,
+        pixel_range: _Range = None,
+        report: _Path | None = None,
+    ) -> list[Finding]:
+        """Finds likely wrong labels, copies and outliers in whatever `learn` takes.
+
+        The folder `report` takes a page that shows them.
+        """
+        predictor, hints = self._ready(), _hints(layout, images, path_column, label_column)
+        source = _source(folder, labels, hints, evaluation.known_names(predictor, self._trained))
+        predictor = predictor.with_pixel_range(pixel_range)
+        return audits.audit(predictor, source, self._trained, _folder(report))
+
+    def discover(
+        self,
+        paths: _Path | Iterable[_Path],
+        out: _Path | None = None,
+        *,
+        groups: int | None = None,
+        unknown_rate: float | None = None,
+        link: bool = False,
+        pixel_range: _Range = None,
+    ) -> list[Group]:
+        """Groups the images of no known class among files, folders and archives.
+
+        A new folder `out` takes a folder of copies, or of links, for each group. `groups` is how
+        many to look for, if that is known.
+        """
+        predictor, given = self._ready().with_pixel_range(pixel_range), _paths(paths)
+        serving.require_paths(given)
+        return discovery.discover(predictor, given, _folder(out), groups, unknown_rate, link)
+
+    def explain(
+        self, images: _Image | Iterable[_Image], *, pixel_range: _Range = None
+    ) -> list[Explanation]:
+        """Says why each image that `predict` takes gets its answer."""
+        predictor = self._ready().with_pixel_range(pixel_range)
+        explainer, backbone = explanations.Explainer(predictor, self._trained), predictor.backbone
+        named = (
+            (one.name if isinstance(one, os.PathLike) else "", backbone.pixels(one))
+            for one in map(_openable, _each(images))
+        )
+        stream = backbone.stream(named, lambda pair: pair[1])
+        return [explainer.explain(*pair, embedding) for pair, embedding in stream]
 
     def rename(self, old: str, new: str) -> None:
         """Renames a class. A folder that has the old name goes on feeding it."""
-        self._become(editing.rename(self._whole(), old, new))
+        self._become(naming.rename(self._whole(), old, new))
 
     def merge(self, *names: str, into: str) -> None:
         """Makes one class of several, with no need of their images."""
@@ -195,11 +267,14 @@ class Model:
         self._become(trained)
         return lesson
 
-    def save(self, folder: _Path, *, purge: bool = False) -> None:
-        """Writes a MODEL_DIR. A model that is there stays for undo, unless `purge` deletes it."""
+    def save(self, folder: _Path, *, purge: bool = False, slim: bool | None = None) -> None:
+        """Writes a MODEL_DIR. A model that is there stays for undo, unless `purge` deletes it.
+
+        A `slim` one names its public backbone in place of holding it. A folder stays slim.
+        """
         trained, path = self._whole(), files.as_path(folder)
         with workdir.claim(path):
-            saved.save(trained, path, purge)
+            saved.save(trained, path, purge, slim)
 
     def export(self, folder: _Path) -> None:
         """Writes what `clvit export` does."""
@@ -287,6 +362,17 @@ def _each(images: _Image | Iterable[_Image]) -> Iterable[Any]:
         is_one = len(images.shape) == 2 or (len(images.shape) == 3 and images.shape[-1] <= 4)
         return [np.asarray(images)] if is_one else np.asarray(images)
     return images
+
+
+def _paths(images: _Image | Iterable[_Image]) -> list[Path]:
+    given = [*_each(images)]
+    if not all(isinstance(one, str | os.PathLike) for one in given):
+        raise UserError("Only files can be put into folders. Give the images' paths.")
+    return [*map(files.as_path, given)]
+
+
+def _folder(path: _Path | None) -> Path | None:
+    return None if path is None else files.as_path(path)
 
 
 def _target(place: int, image: _Image) -> Path | ImageRef:

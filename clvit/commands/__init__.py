@@ -12,9 +12,11 @@ from types import ModuleType
 
 from clvit import files
 from clvit.commands import (
+    audit,
     check,
     classes,
     combine,
+    discover,
     evaluate,
     explain,
     export,
@@ -36,6 +38,8 @@ _COMMANDS = {
     "learn": learn,
     "predict": predict,
     "evaluate": evaluate,
+    "audit": audit,
+    "discover": discover,
     "classes": classes,
     "forget": forget,
     "combine": combine,

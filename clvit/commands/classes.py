@@ -42,6 +42,8 @@ def run(arguments: argparse.Namespace) -> None:
         _list(folder)
     elif action == "undo":
         print(f"{folder} is now as it was after {saved.undo(folder).change}.")
+    elif action == "rename":
+        _rename(folder, *names)
     else:
         _edit(folder, action, names, arguments.into)
 
@@ -49,18 +51,22 @@ def run(arguments: argparse.Namespace) -> None:
 def _list(folder: Path) -> None:
     import collections
 
-    from clvit.lifecycle import ledger, saved
+    from clvit.lifecycle import saved
 
-    model = saved.load(folder, ["learned"])
-    images = collections.Counter(model.names[label] for label in model.state["learned"]["labels"])
-    present = ledger.present_names(model)
+    model = saved.load(folder, only=())
+    images: collections.Counter[str | None] = collections.Counter()
+    for name, count in zip(model.names, saved.image_counts(folder), strict=True):
+        images[name] += count
+    once = collections.defaultdict(list)
+    for old, column in model.former_names.items():
+        if old not in images:  # A later class may have taken the name.
+            once[model.names[column]].append(old)
     rows: list[dict[str, Cell]] = [
         {
             "Class": name,
             "Images": Number(images[name], style=",d"),
             "Addition": Number(number, style="d"),
-            "Once": ", ".join(old for old in model.former_names if present.get(old) == name)
-            or None,
+            "Once": ", ".join(once[name]) or None,
         }
         for number, added in enumerate(model.additions, start=1)
         for name in added
@@ -70,6 +76,17 @@ def _list(folder: Path) -> None:
     print(as_text(Table("", "", rows)))
 
 
+def _rename(folder: Path, old: str, new: str) -> None:
+    from clvit import workdir
+    from clvit.lifecycle import naming, saved
+
+    saved.require(folder)
+    with workdir.claim(folder):
+        model = naming.rename(saved.load(folder, only=()), old, new)
+        saved.revise(model, folder)
+    print(f"{folder} has {len(model.classes)} class(es) after {model.change}.")
+
+
 def _edit(folder: Path, action: str, names: list[str], into: str | None) -> None:
     from clvit import workdir
     from clvit.lifecycle import editing, saved, withdrawing
@@ -77,9 +94,7 @@ def _edit(folder: Path, action: str, names: list[str], into: str | None) -> None
     saved.require(folder)
     with workdir.claim(folder):
         model = before = saved.load(folder)
-        if action == "rename":
-            model = editing.rename(model, *names)
-        elif action == "merge":
+        if action == "merge":
             model = editing.merge(model, names, names[-1] if into is None else into)
         else:
             model = editing.remove(model, names)

@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format", choices=("text", "json"), default="text", help="json has one object"
     )
+    options.add_report(parser)
     options.add_rates(parser, "score sets of candidates that are to")
     options.add_hints(parser)
     options.add_pixel_range(parser)
@@ -29,6 +30,7 @@ def run(arguments: argparse.Namespace) -> None:
     from clvit.data import reading
     from clvit.lifecycle import evaluation, serving
     from clvit.lifecycle.predictor import ENTRIES
+    from clvit.review import mistakes
 
     hints = options.hints(arguments)
     predictor, model = serving.open_model(
@@ -36,8 +38,8 @@ def run(arguments: argparse.Namespace) -> None:
     )
     source = reading.source_at(arguments.folder, hints, evaluation.known_names(predictor, model))
     predictor = predictor.with_pixel_range(arguments.pixel_range).fast(arguments.fast)
-    result = evaluation.evaluate(
-        predictor, source, model, arguments.unknown_rate, arguments.coverage
+    result = mistakes.evaluate(
+        predictor, source, model, arguments.unknown_rate, arguments.coverage, arguments.report
     )
     if arguments.format == "json":
         print(json.dumps(dataclasses.asdict(result)))

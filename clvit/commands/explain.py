@@ -1,4 +1,4 @@
-"""Draws the last block's attention over each image."""
+"""Draws the patches that spoke for each image's class, and the nearest learned images."""
 
 import argparse
 
@@ -17,13 +17,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Writes the pictures, and prints each one's path."""
-    from clvit.lifecycle import explanations, serving
+    from clvit.lifecycle import serving
+    from clvit.lifecycle.predictor import ENTRIES
+    from clvit.review import explanations, neighbours
 
     serving.require_paths(arguments.paths)
-    predictor = serving.open_model(arguments.model)[0].with_pixel_range(arguments.pixel_range)
-    taken: set[str] = set()
+    predictor, model = serving.open_model(arguments.model, (*ENTRIES, *neighbours.ENTRIES))
+    predictor = predictor.with_pixel_range(arguments.pixel_range)
+    explainer, taken = explanations.Explainer(predictor, model), set[str]()
     for path, embedding in serving.embeddings(predictor, arguments.paths):
         if path.name.endswith(explanations.ENDING):  # --out may be among the paths.
             continue
-        picture = explanations.draw(predictor, path, embedding)
-        print(explanations.write(picture, path, arguments.out, taken))
+        explanation = explainer.explain(path.name, predictor.backbone.pixels(path), embedding)
+        print(explanations.write(explanation.png, path, arguments.out, taken))

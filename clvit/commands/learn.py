@@ -21,6 +21,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_hints(parser)
     options.add_pixel_range(parser)
+    parser.add_argument(
+        "--slim",
+        action=argparse.BooleanOptionalAction,
+        help="from now on, name the public backbone and do not hold its weights",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -28,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
     from clvit import workdir
     from clvit.data import reading
     from clvit.errors import UserError
-    from clvit.lifecycle import attempts, exports, lessons, recipes, saved
+    from clvit.lifecycle import attempts, borrowing, exports, lessons, recipes, saved
 
     target, scratch = arguments.model, arguments.model / "learning"
     if exports.is_export(target):
@@ -44,8 +49,10 @@ def run(arguments: argparse.Namespace) -> None:
         recipe = recipes.choose(
             before, arguments.config, arguments.overrides, arguments.pixel_range
         )
+        if arguments.slim:  # A refusal must come before the work.
+            borrowing.lender(recipe, before.network if before else None)
         model, lesson = lessons.teach(before, recipe, source, scratch, arguments.relabel)
-        if model is not before:
-            saved.save(model, target)
+        if model is not before or arguments.slim not in (None, "borrowed" in saved.record(target)):
+            saved.save(model, target, slim=arguments.slim)
     print(lesson)
     print(f"{target} knows {len(model.classes)} class(es).")

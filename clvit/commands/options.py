@@ -87,14 +87,24 @@ def add_pixel_range(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_rates(parser: argparse.ArgumentParser, sets: str) -> None:
-    """Adds --unknown-rate and --coverage, whose help begins with `sets`."""
+def add_report(parser: argparse.ArgumentParser) -> None:
+    """Adds --report."""
+    parser.add_argument("--report", type=path, metavar="DIR", help="takes a page with the images")
+
+
+def add_unknown_rate(parser: argparse.ArgumentParser) -> None:
+    """Adds --unknown-rate."""
     parser.add_argument(
         "--unknown-rate",
         type=share,
         metavar="R",
         help="the share of known images that may be called unknown (default: 0.05)",
     )
+
+
+def add_rates(parser: argparse.ArgumentParser, sets: str) -> None:
+    """Adds --unknown-rate and --coverage, whose help begins with `sets`."""
+    add_unknown_rate(parser)
     parser.add_argument(
         "--coverage",
         type=share,

@@ -32,11 +32,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="leave the label empty for an image of no known class, and add a novelty column",
     )
     options.add_rates(parser, "add a column of candidates, which")
+    parser.add_argument(
+        "--sort-into", type=options.path, metavar="DIR", help="copy each image to DIR/<label>/"
+    )
+    parser.add_argument("--link", action="store_true", help="link them there, and copy none")
 
 
 def run(arguments: argparse.Namespace) -> None:
     """Streams the answers to stdout."""
     from clvit.lifecycle import answers, serving
+    from clvit.review import sorting
 
     serving.require_paths(arguments.paths)
     rate = answers.unknown_rate(arguments.unknown, arguments.unknown_rate)
@@ -45,15 +50,18 @@ def run(arguments: argparse.Namespace) -> None:
     predictor, _ = serving.open_model(arguments.model, needs_thresholds=bool(extras))
     predictor = predictor.with_pixel_range(arguments.pixel_range).fast(arguments.fast)
     answer = answers.answerer(predictor, arguments.top_k, rate, arguments.coverage)
+    sorter = sorting.Sorter(arguments.sort_into, arguments.paths, arguments.link)
     writer = csv.writer(sys.stdout, lineterminator="\n")
     if arguments.format == "csv":
         writer.writerow(["path", "label", "probability", *extras])
     for path, embedding in serving.embeddings(predictor, arguments.paths):
         prediction = answer(embedding)
+        sorter.note(path, prediction.label)
         if arguments.format == "csv":
             writer.writerows(_rows(path, prediction))
         else:
             print(json.dumps(_object(path, prediction)))
+    sorter.finish(predictor.classes)
 
 
 def _rows(path: Path, prediction: "Prediction") -> list[list[str]]:

@@ -1,34 +1,25 @@
-"""Renames, merges and removes a model's classes. None of it needs an image."""
+"""Merges and removes a model's classes. Neither needs an image."""
 
 import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
 
-from clvit.data.names import class_name
-from clvit.errors import UserError, did_you_mean
+from clvit.errors import UserError
 from clvit.learners import memory
-from clvit.lifecycle import withdrawing
+from clvit.lifecycle import naming, withdrawing
 from clvit.lifecycle.calibration import calibrated
 from clvit.lifecycle.saved import Trained
 from clvit.store import Arrays
 
 
-def rename(model: Trained, old: str, new: str) -> Trained:
-    """Renames a class. A folder that has the old name goes on feeding it."""
-    (old,), new = _known(model, [old]), _valid(new)
-    if new in model.classes:
-        raise UserError(f"There is a class {new} already. To join the two, merge them.")
-    return dataclasses.replace(_named(model, [old], new), change=f"renaming {old} to {new}")
-
-
 def merge(model: Trained, names: Sequence[str], into: str) -> Trained:
     """Makes one class of several. `into` is a new name, or a class that then takes the others."""
-    into = _valid(into)
-    names = _known(model, [*names, *([into] if into in model.classes else [])])
+    into = naming.valid(into)
+    names = naming.known(model, [*names, *([into] if into in model.classes else [])])
     if len(names) < 2:
         raise UserError("Merging takes two classes or more. To change one's name, rename it.")
-    merged, head = _named(model, names, into), model.head()
+    merged, head = naming.named(model, names, into), model.head()
     if head.can("merge_classes"):  # Any other head keeps every column, and answers with the best.
         target, *sources = (column for column, name in enumerate(merged.names) if name == into)
         kept, state = model.state["statistics"][head.name], dict(model.state)
@@ -53,7 +44,7 @@ def merge(model: Trained, names: Sequence[str], into: str) -> Trained:
 
 def remove(model: Trained, names: Sequence[str]) -> Trained:
     """Withdraws all images of these classes. The backbone stays as it is."""
-    names = _known(model, names)
+    names = naming.known(model, names)
     if len(names) == len(model.classes):
         raise UserError("A model needs at least one class. To be rid of it, delete its folder.")
     rest = withdrawing.without(model, choice := withdrawing.of_classes(model, names))
@@ -61,32 +52,8 @@ def remove(model: Trained, names: Sequence[str]) -> Trained:
     return dataclasses.replace(calibrated(rest)[0], change=f"removing {', '.join(names)}")
 
 
-def _named(model: Trained, names: Sequence[str], new: str) -> Trained:
-    former = model.former_names | {name: model.columns[name] for name in names}
-    return dataclasses.replace(
-        model,
-        names=[new if name in names else name for name in model.names],
-        former_names={old: column for old, column in former.items() if old != new},
-    )
-
-
 def _relabelled(entry: Arrays, sources: Sequence[int], target: int) -> Arrays:
     labels = entry["labels"]
     return entry | {
         "labels": np.where(np.isin(labels, sources), target, labels).astype(labels.dtype)
     }
-
-
-def _known(model: Trained, names: Sequence[str]) -> list[str]:
-    names = [*dict.fromkeys(map(class_name, names))]
-    for name in names:
-        if name not in model.classes:
-            hint = did_you_mean(name, model.classes) or " `clvit classes` lists them."
-            raise UserError(f"There is no class {name}.{hint}")
-    return names
-
-
-def _valid(name: str) -> str:
-    if not name.strip():
-        raise UserError("A class needs a name that is not blank.")
-    return class_name(name)

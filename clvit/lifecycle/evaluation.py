@@ -83,17 +83,6 @@ class Observed:
         )
 
 
-def evaluate(
-    predictor: Predictor,
-    source: Source,
-    model: Trained | None,
-    rate: float | None = None,
-    coverage: float | None = None,
-) -> Evaluation:
-    """Scores the source's test images, or all if it sets none apart. An export has no `model`."""
-    return summary(observe(predictor, source, model, rate, coverage), model)
-
-
 def observe(
     predictor: Predictor,
     source: Source,
@@ -101,7 +90,10 @@ def observe(
     rate: float | None = None,
     coverage: float | None = None,
 ) -> Observed:
-    """Answers for those images. With unknown classes among them, `rate` has its default."""
+    """Answers for the source's test images, or all if it sets none apart. An export has no `model`.
+
+    With unknown classes among them, `rate` has its default.
+    """
     reading.announce(source)
     split, known = source.test or source.train, known_names(predictor, model)
     has_unknown = any(name not in known for name in split.classes)

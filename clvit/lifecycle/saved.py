@@ -8,13 +8,14 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from clvit import store, workdir
 from clvit.config import default_config, stored
 from clvit.config.loading import as_json, flatten
 from clvit.errors import UserError
-from clvit.lifecycle import recovery
+from clvit.lifecycle import borrowing, recovery
 
 if TYPE_CHECKING:
     from clvit.heads.base import Head
@@ -127,31 +128,60 @@ def about_run(
 
 def load(folder: Path, only: Collection[str] | None = None) -> Trained:
     """Reads the model in `folder`, with all its state or `only` some entries."""
-    require(folder)
-    kept = store.Store(folder)
+    found = record(folder)
     with recovery.advising(folder):
-        record = kept.record() or {}
-        if "model" not in record:
-            raise UserError(
-                f"{folder} holds a run that has not finished. Repeat its command first."
-            )
-        return Trained(**record["model"], state=kept.arrays(record, only))
+        state = store.Store(folder).arrays(found, only)
+    if "borrowed" in found and "params" in state:
+        state["params"] = borrowing.joined(state["params"], found["borrowed"])
+    return Trained(**found["model"], state=state)
 
 
-def save(model: Trained, folder: Path, purge: bool = False) -> None:
+def record(folder: Path) -> dict[str, Any]:
+    """Returns the record of the model in `folder`."""
+    require(folder)
+    with recovery.advising(folder):
+        found = store.Store(folder).record() or {}
+    if "model" not in found:
+        raise UserError(f"{folder} holds a run that has not finished. Repeat its command first.")
+    return found
+
+
+def image_counts(folder: Path) -> list[int]:
+    """Returns how many images each column has learned. Only a run and format 1 note none."""
+    return record(folder).get("images") or _counted(load(folder, ["learned"]))
+
+
+def save(model: Trained, folder: Path, purge: bool = False, slim: bool | None = None) -> None:
     """Makes `model` the newest version in `folder`, which the caller has claimed.
 
     With `purge` it is the only one, and no file there holds what an earlier one kept of any image.
+    A `slim` one leaves out what its public backbone has. By default it is as the last version was.
     """
     kept = store.Store(folder)
     with recovery.advising(folder):
         before = kept.record() or {}
     if before and "model" not in before:
         raise UserError(f"{folder} holds a run that has not finished. Choose a new folder.")
-    run = {"run": before["run"]} if "run" in before else {}  # A workdir's report needs it.
-    kept.commit(run | {"model": model.about()}, model.state, afresh=purge)
+    notes = {"run": before["run"]} if "run" in before else {}  # A workdir's report needs it.
+    notes |= {"model": model.about(), "images": _counted(model)}
+    was_slim, state = "borrowed" in before, dict(model.state)
+    if slim or (slim is None and was_slim and "weights" in model.network):
+        weights, size = borrowing.lender(model.config, model.network), model.network["image_size"]
+        state["params"], notes["borrowed"] = borrowing.split(state["params"], weights, size)
+        notes["model"]["network"] = model.network | {"weights": weights}
+    turns_slim = slim and not was_slim  # The checkpoint with the whole backbone must be able to go.
+    kept.commit(notes, state, reused=[] if turns_slim else ["params"] if purge else None)
     if purge:
         kept.drop_previous()
+
+
+def revise(model: Trained, folder: Path) -> None:
+    """Saves `model` with the arrays that `folder` has, which the caller has claimed."""
+    kept, before = store.Store(folder), record(folder)
+    notes = {key: value for key, value in before.items() if key not in ("format", "arrays")}
+    with recovery.advising(folder):
+        state = kept.arrays(before)
+    kept.commit(notes | {"model": model.about()}, state)
 
 
 def advice_to_purge(folder: Path) -> str:
@@ -185,3 +215,7 @@ def require(folder: Path) -> None:
         raise UserError(
             f"{folder} {problem}. Make one with `clvit learn`, or give a finished workdir."
         )
+
+
+def _counted(model: Trained) -> list[int]:
+    return np.bincount(model.state["learned"]["labels"], minlength=len(model.names)).tolist()

@@ -7,7 +7,7 @@ from collections.abc import Collection
 import numpy as np
 from jaxtyping import Float, Int
 
-_BINS = 10
+BINS = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,10 +28,14 @@ class Scores:
         return 100 * float(np.mean(self.answers == self.truth))
 
     @property
+    def bins(self) -> Int[np.ndarray, " images"]:
+        """Each answer's bin of confidence."""
+        return np.minimum(self.confidence * BINS, BINS - 1).astype(int)
+
+    @property
     def calibration_error(self) -> float:
         """The mean gap, in points, between confidence and accuracy in ten bins of confidence."""
-        bins = np.minimum(self.confidence * _BINS, _BINS - 1).astype(int)
-        gaps = np.bincount(bins, self.confidence - (self.answers == self.truth))
+        gaps = np.bincount(self.bins, self.confidence - (self.answers == self.truth))
         return 100 * float(np.abs(gaps).sum()) / len(self)
 
     def of(self, names: Collection[str]) -> "Scores":

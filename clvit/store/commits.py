@@ -68,17 +68,18 @@ class Store:
             self._whole = record["arrays"]
         return migrations.entries(entries, record)
 
-    def commit(self, notes: Json, entries: Arrays, afresh: bool = False) -> None:
+    def commit(self, notes: Json, entries: Arrays, reused: Collection[str] | None = None) -> None:
         """Makes `notes` and `entries` the newest commit, and deletes what only older ones need.
 
-        A checkpoint stays whole while any array in it is needed. `afresh` reuses only parameters.
+        A checkpoint stays whole while any array in it is needed. `reused` limits that to some
+        entries' checkpoints, so that all other arrays are written afresh.
         """
         newest = self._readable(RECORD)
         if newest and not self._whole:  # Nothing is reused unread.
             with contextlib.suppress(Damaged):
                 self.arrays(newest)
         flats = {name: _flattened(name, tree) for name, tree in entries.items()}
-        places, new = self._placed(flats, afresh)
+        places, new = self._placed(flats, reused)
         # A damaged commit is just replaced, and the one before it stays.
         keeps_newest = newest is not None and newest["arrays"] == self._whole
         with self._changing(keeps_newest, new):
@@ -119,7 +120,9 @@ class Store:
                 checkpoints.remove(path)
         files.remove_if_empty(self._root)
 
-    def _placed(self, flats: dict[str, Arrays], afresh: bool) -> tuple[Json, dict[str, Arrays]]:
+    def _placed(
+        self, flats: dict[str, Arrays], reused: Collection[str] | None
+    ) -> tuple[Json, dict[str, Arrays]]:
         """Returns each array's checkpoint and digest, and the checkpoints that are to be made."""
         with files.reading(self._folder):
             taken = " ".join([*self._needed(), *(path.name for path in files.listing(self._root))])
@@ -128,7 +131,7 @@ class Store:
             (key, digest): folder
             for keys in self._whole.values()
             for key, (folder, digest) in keys.items()
-            if not afresh or folder.startswith("params-")
+            if reused is None or folder.rpartition("-")[0] in reused
         }
         places: Json = {name: {} for name in flats}
         new: dict[str, Arrays] = {}

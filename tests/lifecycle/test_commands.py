@@ -138,10 +138,22 @@ def test_mistakes_exit_with_2_and_leave_nothing(
 
 @pytest.mark.parametrize(
     "command",
-    ["", "learn", "predict", "evaluate", "classes", "explain", "export", "sweep", "report"],
+    [
+        "",
+        "learn",
+        "predict",
+        "evaluate",
+        "audit",
+        "discover",
+        "classes",
+        "explain",
+        "export",
+        "sweep",
+        "report",
+    ],
 )
 def test_help_is_short_and_needs_no_heavy_import(command):
     arguments = [sys.executable, "-X", "importtime", ROOT / "main.py", *command.split(), "--help"]
     done = subprocess.run(arguments, capture_output=True, text=True, check=True)
-    assert len(done.stdout.splitlines()) < 36 and "numpy" not in done.stderr
+    assert len(done.stdout.splitlines()) < 40 and "numpy" not in done.stderr
     assert ("--workdir" in done.stdout) == (not command)

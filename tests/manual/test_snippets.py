@@ -71,6 +71,14 @@ def test_own_images(desk):
 
 
 @pytest.mark.slow
+def test_review(desk):
+    names = follow("review")
+    assert names["why"].label == names["why"].nearest[0]["label"] == "1"
+    assert names["group"].name == "group-01" and (desk / "candidates/group-01/0.png").exists()
+    assert len([*desk.glob("sorted/_unknown/*")]) == 10 and len([*desk.glob("*/index.html")]) == 3
+
+
+@pytest.mark.slow
 def test_api(desk):
     names = follow("api")
     assert names["answer"].label == "1" and clvit.load("my_model").classes == [*"0146"]

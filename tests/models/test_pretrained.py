@@ -2,7 +2,7 @@ import json
 import shutil
 import sys
 
-import huggingface_hub
+import huggingface_hub.constants
 import jax
 import jax.numpy as jnp
 import numpy as np

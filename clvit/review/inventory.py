@@ -1,0 +1,130 @@
+"""Lays a source's images and a model's side by side, reading only those that it has not learned."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import sparse
+
+from clvit.data import copies, reading
+from clvit.data.examples import Indices, Pixels
+from clvit.data.labelled import ImageRef, Source
+from clvit.heads.statistics import Features
+from clvit.lifecycle import evaluation, ledger
+from clvit.lifecycle.predictor import Predictor
+from clvit.lifecycle.saved import Trained
+from clvit.review.neighbours import Learned
+from clvit.training import progress
+
+LEARNED, TRAIN, TEST = "learned", "train", "test"
+
+
+@dataclasses.dataclass
+class Item:
+    """An image, with its class as the model names it.
+
+    Attributes:
+        place: `TRAIN` or `TEST` in the source, or `LEARNED` if only the model has it.
+        inputs: What the head reads of it. Of a `LEARNED` image, only if the model kept that.
+        fingerprint: What `copies` compares. Of a `LEARNED` image, likewise.
+    """
+
+    image: ImageRef
+    label: str
+    place: str
+    inputs: np.ndarray | None = None
+    fingerprint: np.ndarray | None = None
+
+
+def take(predictor: Predictor, source: Source, model: Trained | None) -> list[Item]:
+    """Returns the model's other images, then the source's training images, then its test images."""
+    reading.announce(source)
+    known = evaluation.known_names(predictor, model)
+    items = [
+        Item(image, known.get(name, name), place)
+        for place, split in ((TRAIN, source.train), (TEST, source.test))
+        if split
+        for name, own in reading.list_images(split, for_scoring=True).classes.items()
+        for image in own
+    ]
+    others = _with_what_is_kept(items, model) if model else []
+    _complete(items, predictor)
+    return [*others, *items]
+
+
+def originals(items: Sequence[Item]) -> Indices:
+    """Returns, for each item, the place of the one that it is taken to be a copy of, or its own."""
+    blank = np.zeros(copies.WIDTH, np.float16)
+    prints = np.stack([blank if one.fingerprint is None else one.fingerprint for one in items])
+    firsts: dict[bytes, int] = {}  # A flat picture has no near-copies, but may have exact ones.
+    exact = [(firsts.setdefault(one.image.digest, k), k) for k, one in enumerate(items)]
+    ends = np.vstack([copies.pairs(prints), exact]).T
+    links = sparse.coo_array((np.ones(ends.shape[1]), tuple(ends)), (len(items), len(items)))
+    _, group = sparse.csgraph.connected_components(links, directed=False)
+    # Within a place the shortest name leads, since a copy's is mostly the original's and more.
+    ranks = [((LEARNED, TRAIN, TEST).index(one.place), len(one.image.name)) for one in items]
+    order = np.lexsort(np.transpose(ranks)[::-1])
+    return order[np.unique(group[order], return_index=True)[1]][group]
+
+
+def inputs_of(items: Sequence[Item]) -> Features:
+    """Returns the inputs of items that all have them."""
+    return np.stack([one.inputs for one in items if one.inputs is not None])
+
+
+def _with_what_is_kept(items: Sequence[Item], model: Trained) -> list[Item]:
+    """Gives `items` what the model knows of them, and returns the learned images beside them."""
+    learned, kept = Learned(model), model.state.get("features", {})
+    places = {digest.tobytes(): place for place, digest in enumerate(kept.get("digests", ()))}
+    prints = model.state["learned"].get("fingerprints", ())
+    prints = {
+        digest: own for digest, own in zip(learned.digests, prints, strict=False) if own.any()
+    }
+    others = [
+        Item(learned.image(row), learned.labels[row] or "", LEARNED)
+        for row in _apart_from(items, learned)
+    ]
+    for item in (*others, *items):
+        item.fingerprint, place = prints.get(item.image.digest), places.get(item.image.digest)
+        # Carried features are estimates, and the source's images can be embedded anew.
+        if place is not None and (item.place == LEARNED or not kept["is_carried"][place]):
+            item.inputs = kept["embeddings"][place]
+    return others
+
+
+def _apart_from(items: Sequence[Item], learned: Learned) -> list[int]:
+    """Returns the learned images that are not among `items`.
+
+    One with the same bytes is among them, unless it is still in its own place and the items are
+    mostly new. Then they are a test set into which it has leaked, and no copy of what was learned.
+    """
+    digests = {one.image.digest for one in items}
+    is_mostly_new = 2 * len(digests.intersection(learned.digests)) < len(digests)
+    origins = (one.image.origin for one in items if is_mostly_new)
+    paths = {_real(origin) for origin in origins if isinstance(origin, os.PathLike)}
+
+    def has_leaked(row: int) -> bool:
+        return bool(paths) and _real(learned.paths[row]) not in paths and learned.is_there(row)
+
+    rows = enumerate(learned.digests)
+    return [row for row, digest in rows if digest not in digests or has_leaked(row)]
+
+
+def _real(path: os.PathLike[str] | str) -> str:
+    return os.path.realpath(ledger.absolute(path))
+
+
+def _complete(items: Sequence[Item], predictor: Predictor) -> None:
+    backbone = predictor.backbone
+
+    def load(item: Item) -> Pixels | None:
+        pixels = item.image.read(backbone.decoding)
+        item.fingerprint = copies.fingerprint(pixels)
+        return backbone.transform.plain(pixels) if item.inputs is None else None
+
+    lacking = [one for one in items if one.inputs is None or one.fingerprint is None]
+    if lacking:
+        count = sum(one.inputs is None for one in lacking)
+        for item, embedding in progress.counted(backbone.stream(lacking, load), count):
+            item.inputs = predictor.head.inputs(embedding[None])[0]

@@ -1,0 +1,90 @@
+"""Which labels are likely wrong, and which images belong to no class, from features alone."""
+
+import dataclasses
+
+import numpy as np
+from jaxtyping import Float
+from scipy import special
+
+from clvit.heads.statistics import Features, Labels
+from clvit.lifecycle.calibration import temperature
+from clvit.review.left_out import Gaussians, Mask, pieces
+
+Values = Float[np.ndarray, " examples"]
+
+LEAST_ODDS = 1.0  # Ten to one against a label.
+LEAST_STRANGENESS = 3.0
+
+_DISTRUSTED_ODDS = 2.0
+_SAMPLE = 4096  # Images that set the temperature.
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdicts:
+    """What the other images say of each.
+
+    Attributes:
+        answers: The likeliest class.
+        confidence: Its probability.
+        odds: Against the image's label, as a power of ten. NaN if its class has no other image.
+        strangeness: How far it lies from the nearest class, in standard deviations of all images.
+    """
+
+    answers: Labels
+    confidence: Values
+    odds: Values
+    strangeness: Values
+
+    @property
+    def is_mislabelled(self) -> Mask:
+        """Whether the label is in doubt."""
+        return self.odds > LEAST_ODDS
+
+    @property
+    def is_outlier(self) -> Mask:
+        """Whether the image is unlike every class."""
+        return self.strangeness > LEAST_STRANGENESS
+
+
+def judge(features: Features, labels: Labels, is_witness: Mask | None = None) -> Verdicts:
+    """Judges each image by the other witnesses, by default all. Some class must have two.
+
+    Wrong labels blur the classes, so a second round does without those that the first exposed.
+    """
+    is_witness = np.ones(len(labels), bool) if is_witness is None else is_witness
+    trusted = is_witness & ~(_round(features, labels, is_witness).odds > _DISTRUSTED_ODDS)
+    is_depleted = np.bincount(labels, trusted) < 2
+    return _round(features, labels, trusted | (is_witness & is_depleted[labels]))
+
+
+def _round(features: Features, labels: Labels, is_witness: Mask) -> Verdicts:
+    classes = Gaussians.fit(features[is_witness], labels[is_witness], labels.max() + 1)
+    has_peers = classes.counts[labels] > is_witness
+
+    def distances(rows: slice | np.ndarray) -> Float[np.ndarray, "examples classes"]:
+        return classes.distances(features[rows], labels[rows], is_witness[rows])
+
+    sample = np.flatnonzero(is_witness & has_peers)
+    sample = sample[:: len(sample) // _SAMPLE + 1]
+    is_present, divisor = classes.counts > 0, 1.0
+    if is_present.sum() > 1:
+        truth = (np.cumsum(is_present) - 1)[labels[sample]]
+        divisor = temperature(-distances(sample)[:, is_present], truth)
+
+    found = []
+    for rows in pieces(len(labels)):
+        far = distances(rows)
+        logits, own = -far / divisor, (np.arange(len(far)), labels[rows])
+        answers, confidence = logits.argmax(axis=1), special.softmax(logits, axis=1).max(axis=1)
+        for_label = np.where(has_peers[rows], logits[own], np.nan)
+        logits[own] = -np.inf
+        odds = (special.logsumexp(logits, axis=1) - for_label) / np.log(10)
+        found.append((answers, confidence, odds, np.sqrt(far.min(axis=1))))
+    answers, confidence, odds, nearest = map(np.concatenate, zip(*found, strict=True))
+    return Verdicts(answers, confidence, odds, _standardised(nearest, is_witness & has_peers))
+
+
+def _standardised(values: Values, is_usual: Mask) -> Values:
+    """Uses the median and its deviation, which the outliers themselves do not move."""
+    gaps = values - np.median(values[is_usual])
+    return gaps / (np.median(np.abs(gaps[is_usual])) / special.ndtri(0.75) or np.inf)
