@@ -1,6 +1,7 @@
 """The commands' work, from Python."""
 
 import itertools
+import logging
 import os
 import tempfile
 from collections.abc import Collection, Iterable
@@ -24,13 +25,13 @@ from clvit.lifecycle import (
     combining,
     editing,
     evaluation,
-    exports,
     lessons,
     naming,
     rebuilding,
     recipes,
     saved,
     serving,
+    shipping,
     withdrawing,
 )
 from clvit.lifecycle.answers import Prediction
@@ -276,9 +277,18 @@ class Model:
         with workdir.claim(path):
             saved.save(trained, path, purge, slim)
 
-    def export(self, folder: _Path) -> None:
-        """Writes what `clvit export` does."""
-        exports.write(self._ready(), files.as_path(folder))
+    def export(
+        self,
+        folder: _Path,
+        *,
+        format: str = "safetensors",
+        int8: bool = False,
+        check_on: _Path | None = None,
+    ) -> None:
+        """Writes what `clvit export` does. How ONNX agrees with `predict` goes to the log."""
+        paths = [] if check_on is None else [files.as_path(check_on)]
+        account = shipping.export(self._ready(), files.as_path(folder), format, int8, paths)
+        logging.getLogger(__name__).info("%s", account)
 
     def _become(self, trained: saved.Trained) -> None:
         self._trained, self._predictor = trained, predictor_of(trained)

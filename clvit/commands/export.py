@@ -3,7 +3,7 @@
 import argparse
 
 from clvit.commands import options
-from clvit.errors import UserError
+from clvit.lifecycle import shipping
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", required=True, type=options.path, metavar="DIR")
     parser.add_argument(
         "--format",
-        choices=("safetensors", "onnx"),
+        choices=shipping.FORMATS,
         default="safetensors",
         help="onnx is one file that takes images of any size",
     )
@@ -31,16 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Exports, and prints what was written."""
-    if arguments.format != "onnx" and (arguments.int8 or arguments.check_on):
-        raise UserError("--int8 and --check-on are for ONNX. Add --format=onnx.")
-    from clvit.lifecycle import exports, onnx_exports, serving
+    from clvit.lifecycle import serving
 
+    shipping.check(arguments.format, arguments.int8, arguments.check_on)
     predictor, _ = serving.open_model(arguments.model, needs_thresholds=True)
-    if arguments.format != "onnx":
-        print(f"Wrote {', '.join(exports.write(predictor, arguments.out))} to {arguments.out}.")
-        return
-    written = onnx_exports.write(predictor, arguments.out, arguments.int8, arguments.check_on)
-    print(f"Wrote model.onnx ({written.megabytes:.1f} MB) and README.md to {arguments.out}.")
-    print("Compared with predict:", *written.agreements, sep="\n  ")
-    if arguments.int8 and not arguments.check_on:
-        print("To see what 8 bits change on your own images, add --check-on=FOLDER.")
+    print(
+        shipping.export(
+            predictor, arguments.out, arguments.format, arguments.int8, arguments.check_on
+        )
+    )

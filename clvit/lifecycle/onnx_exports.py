@@ -1,6 +1,5 @@
 """Writes a model as one ONNX file: images of any size in, probabilities and novelty out."""
 
-import dataclasses
 import importlib.resources
 import json
 import string
@@ -27,18 +26,13 @@ MODEL, README = "model.onnx", "README.md"
 _MOST_BYTES = 2_000_000_000  # Protocol buffers end at 2 GiB.
 
 
-@dataclasses.dataclass(frozen=True)
-class Written:
-    """The file's size, and how well it agrees with `predict` on each set of images."""
-
-    megabytes: float
-    agreements: list[agreement.Agreement]
-
-
 def write(
     predictor: Predictor, out: Path, int8: bool = False, check_on: Sequence[Path] = ()
-) -> Written:
-    """Writes `MODEL` and `README` into `out`, unless the graph fails its check against JAX."""
+) -> tuple[float, list[agreement.Agreement]]:
+    """Writes `MODEL` and `README` into `out`, unless the graph fails its check against JAX.
+
+    Returns the megabytes, and how well it agrees with `predict` on each set of images.
+    """
     if workdir.has_save(out):
         raise UserError(f"{out} holds a model or a run. Choose another --out.")
     serving.require_paths(check_on)
@@ -62,7 +56,7 @@ def write(
     onnx.helper.set_model_props(model, about | {"clvit_files": json.dumps(outputs.digests(others))})
     content = model.SerializeToString()
     outputs.replace(out, {MODEL: content} | others, _older_files(out))
-    return Written(len(content) / 1e6, agreements)
+    return len(content) / 1e6, agreements
 
 
 def graph(predictor: Predictor, int8: bool) -> dict[str, Node]:

@@ -12,6 +12,7 @@ from clvit.graphs import fusions, nodes, writing
 from clvit.graphs.translation import translate
 from clvit.inference import runtime
 from clvit.models import adapters, classifier, networks, pretrained
+from clvit.models.families import convit_bank
 from tests.helpers import ROOT, golden, tiny_config
 
 RNG = np.random.default_rng(0)
@@ -130,8 +131,9 @@ def convit(*overrides):
         with_every_adapter,
         lambda: convit("model.stem=convolutional"),
         lambda: classifier.with_task_tokens(convit("model.stem=linear"), (2, 1, 1)),
+        lambda: convit_bank.with_backbones(convit("model.stem=convolutional"), 2),
     ],
-    ids=["adapters", "convit", "dytox"],
+    ids=["adapters", "convit", "dytox", "der"],
 )
 def test_the_other_networks_match_jax(build):
     model, rng = build(), np.random.default_rng(0)

@@ -19,6 +19,7 @@ from clvit.inference import runtime
 from clvit.lifecycle import onnx_exports, serving
 from clvit.lifecycle.predictor import Predictor
 from tests.helpers import ROOT
+from tests.lifecycle.conftest import small_model, write_digits
 
 
 @pytest.fixture(scope="module")
@@ -66,8 +67,10 @@ def test_an_export_answers_as_jax_does(
     assert (label, float(probability)) == ("6", pytest.approx(answer.probability, abs=1e-3))
 
 
-def test_int8_is_close_and_ignores_the_rest_of_the_batch(predictor, pictures, embeddings, tmp_path):
-    onnx_exports.write(predictor, tmp_path, int8=True)
+def test_int8_is_close_and_ignores_the_rest_of_the_batch(
+    model_dir, predictor, pictures, embeddings, tmp_path
+):
+    clvit.load(model_dir).export(tmp_path, format="onnx", int8=True)
     onnx.checker.check_model(tmp_path / "model.onnx", full_check=True)
     session = sessions.start((tmp_path / "model.onnx").read_bytes())
     probabilities, novelty = session.run(None, {"image": pictures})
@@ -145,6 +148,22 @@ def test_jax_steps_in_for_what_has_no_translation(
     monkeypatch.delitem(primitives.RULES, "erf")
     backbone = dataclasses.replace(predictor.backbone)
     np.testing.assert_array_equal(embedded(backbone.stream, backbone, pictures[:2]), embeddings[:2])
+
+
+def test_learn_leaves_frozen_work_to_the_runtime(tmp_path, cache, monkeypatch):
+    monkeypatch.delattr("clvit.training.devices.map_batches")
+    lesson = small_model().learn(write_digits(tmp_path / "digits", dict.fromkeys("01", 6)))
+    assert lesson.accuracy == 100
+
+
+def test_an_ordinary_export_keeps_the_novelty(model_dir, predictor, embeddings, tmp_path):
+    clvit.load(model_dir).export(tmp_path)
+    again = serving.open_model(tmp_path)[0]
+    np.testing.assert_allclose(again.novelty(embeddings), predictor.novelty(embeddings))
+    assert again.threshold() == predictor.threshold()
+    (tmp_path / "novelty.safetensors").write_bytes(b"another model's")
+    with pytest.raises(clvit.UserError, match="held no images out"):
+        serving.open_model(tmp_path)[0].threshold()
 
 
 def test_a_damaged_or_unwritable_cache_changes_no_answer(predictor, pictures, cache):
