@@ -202,6 +202,8 @@ def _evaluate(
 ) -> State:
     seen = tasks[: index + 1]
     scores = scorer.score(state, seen)
+    if scorer.setup.config.measure.refit:
+        scores[results.REFITTED] = scorer.score_refitted(state, seen)
     own = scores[scorer.setup.config.head]
     kept = {
         name: {"correct": score.correct, "top5": score.top5, "within_task": score.within_task}

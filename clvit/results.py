@@ -21,6 +21,7 @@ from clvit.training import devices
 from clvit.training.checkpoints import Record
 from clvit.training.phase import State
 
+REFITTED = "refitted"  # The scores of `measure.refit` stand among the heads' under this name.
 _MEASURES = ("diagnosis", "drift", "flops", "gallery")  # Only a run's report reads these entries.
 
 
@@ -33,7 +34,7 @@ def collect(
         head: accuracies([scores[head]["correct"] for scores in record.scores], test_counts)
         | _top5([scores[head]["top5"] for scores in record.scores], test_counts)
         | {"task_incremental": _task_incremental([own[head] for own in record.scores], test_counts)}
-        for head in wanted(config)
+        for head in [*wanted(config), *[REFITTED] * config.measure.refit]
     }
     stored, flops = stored_bytes(state, config.head), state.get("flops", {}).get("total", 0)
     return {

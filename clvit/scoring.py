@@ -53,6 +53,15 @@ class Scorer:
             for name, own in guesses.items()
         }
 
+    def score_refitted(self, state: State, tasks: Sequence[Task]) -> Score:
+        """Scores the run's head on statistics that are not stale. No method may look back so."""
+        head, evaluator = self.setup.heads[0], self.setup.evaluator
+        train = Examples.joined([task.train for task in tasks])
+        embeddings = evaluator.collect(evaluator.embed, (state["params"],), train)
+        kept = head.add(None, head.inputs(embeddings), train.labels)
+        heads = state["heads"] | {head.name: head.fit(kept, {}, len(tasks) - 1)}
+        return self.score(state | {"heads": heads}, tasks)[head.name]
+
     def _embedded(self, params: PyTree, tasks: Sequence[Task]) -> Iterator[Rows]:
         evaluator = self.setup.evaluator
         if not (self.setup.is_frozen or self.setup.has_frozen(len(tasks))):

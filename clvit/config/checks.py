@@ -161,6 +161,8 @@ def check(config: ConfigDict) -> None:
         log.warning("train.warmup_epochs is not below train.epochs, so the rate never peaks.")
     if config.method.startswith("dytox") and config.train.head_start != "random":
         raise UserError("DyTox's heads each read their own token. Set train.head_start=random.")
+    if config.measure.refit and not HEADS[config.head].is_closed_form:
+        raise UserError("measure.refit needs a closed-form head, such as head=discriminant.")
     check_protocol(config)
     if not config.model.weights:
         _check_convit(config)

@@ -85,6 +85,7 @@ def default_config() -> ConfigDict:
                 "temperature": 1.0,
                 "repeats": 3,
                 "freeze_after": 0,
+                "on_trial": False,
             },
             "heads": {
                 "refine_epochs": 20,
@@ -120,7 +121,7 @@ def default_config() -> ConfigDict:
             "inflora": {"rank": 10, "energy": 0.95},
             "sd_lora": {"rank": 10},
             "e2_lora": {"distillation": 0.25},
-            "measure": {"drift": True, "pictures": True, "flops": False},
+            "measure": {"drift": True, "pictures": True, "flops": False, "refit": False},
             "average": {"floor": 1.0},
             "frozen": {"views": 0},
             "arcl": {

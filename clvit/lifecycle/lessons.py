@@ -12,7 +12,16 @@ from clvit.config.loading import as_json, method_name
 from clvit.data import names, reading
 from clvit.data.labelled import Source
 from clvit.errors import UserError
-from clvit.lifecycle import cautions, corrections, evaluation, intake, ledger, next_task, recipes
+from clvit.lifecycle import (
+    cautions,
+    corrections,
+    evaluation,
+    intake,
+    ledger,
+    next_task,
+    recipes,
+    trials,
+)
 from clvit.lifecycle.predictor import predictor_of
 from clvit.lifecycle.saved import Trained
 from clvit.lifecycle.scores import Scores
@@ -40,7 +49,8 @@ class Lesson:
         scored_on: Which they were, in words.
         relabelled: How many images were moved to the class that they are in now.
         gone: When relabelling, the paths of learned images that the source no longer has.
-        notes: In sentences, what else changed, and what remains of a relabelled image's old class.
+        notes: In sentences, what else changed, what remains of a relabelled image's old class,
+            and whether training was kept.
     """
 
     new_classes: dict[str, int]
@@ -141,6 +151,12 @@ def teach_listed(
         networks.resolve_precision(config.precision),
     )
     model, held_out = next_task.learn(before, config, triage.new, taken.looks, scratch)
+    if rival := recipes.to_beat(recipe, config):
+        frozen, its_scores = next_task.learn(before, rival, triage.new, taken.looks, scratch)
+        verdict = trials.judge(model, frozen, triage.new)
+        lesson = dataclasses.replace(lesson, notes=[*lesson.notes, str(verdict)])
+        if not verdict.has_helped:
+            model, held_out, config = frozen, its_scores, rival
     change = f"learning {total:,} images from {Path(source.name).resolve().name}"
     model = dataclasses.replace(model, config=as_json(recipe), change=change)
     lesson = dataclasses.replace(lesson, method=method_name(config))

@@ -76,6 +76,12 @@ def for_addition(recipe: ConfigDict, new_class_sizes: Sequence[int]) -> ConfigDi
     return _with_method(recipe, "frozen")
 
 
+def to_beat(recipe: ConfigDict, chosen: ConfigDict) -> ConfigDict | None:
+    """Returns the frozen config, if "auto" chose to train and must show that it pays."""
+    is_on_trial = recipe.method == _AUTO and chosen.method != "frozen" and recipe.train.on_trial
+    return _with_method(recipe, "frozen") if is_on_trial else None
+
+
 def _with_method(config: ConfigDict, method: str) -> ConfigDict:
     return loading.overridden(config, {"method": method})
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from clvit.data.examples import Pixels, rank_in_class
 from clvit.data.images import Unreadable
-from clvit.data.labelled import ImageRef
+from clvit.data.labelled import Classes, ImageRef
 from clvit.lifecycle import features, ledger, rows
 from clvit.lifecycle.copy_groups import CopyGroups
 from clvit.lifecycle.predictor import backbone_of
@@ -52,10 +52,11 @@ class Verdict:
         return f"The training was kept: it {counts} answers.{blind if self.absent else ''}"
 
 
-def judge(trained: Trained, frozen: Trained, new: Mapping[bytes, ImageRef]) -> Verdict:
+def judge(trained: Trained, frozen: Trained, new: Classes) -> Verdict:
     """Compares two closed-form models of the same images, the `new` ones among them."""
     digests = _held_out(trained, frozen)
-    at_hand = _still_there(trained, digests) | dict(new)
+    at_hand = _still_there(trained, digests)
+    at_hand |= {image.digest: image for own in new.values() for image in own}
     (after, absent), (before, _) = (_tried(model, digests, at_hand) for model in (trained, frozen))
     return Verdict(len(digests), int((after & ~before).sum()), int((before & ~after).sum()), absent)
 

@@ -41,7 +41,7 @@ def test_a_model_alternates_until_the_user_chooses(tmp_path, monkeypatch, held_o
         return saved.load(folder)
 
     # The tints are so easy to tell apart that the loss would otherwise be 0.
-    few = learn("01", 20, *FLAGS, "--config.train.temperature=1e4")
+    few = learn("01", 20, *FLAGS, "--config.train.temperature=1e4", "--config.train.on_trial=0")
     many = learn("46", 50)
     told = learn("23", 50, "--config.method=frozen")
     later = learn("57", 50)

@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict, unflatten_dict
+from scipy.spatial.distance import cdist
 from scipy.stats import multivariate_normal
 from sklearn.linear_model import Ridge
 
@@ -25,6 +26,7 @@ ALL = (
     "heads.fit_shrinkage=true",
     "average.floor=0.4",
     "train.head_start=discriminant",
+    "measure.refit=true",
 )
 
 
@@ -139,6 +141,22 @@ def test_a_run_carries_the_means_by_the_served_models_change(runner):
     )
 
 
+def test_the_refitted_head_has_the_true_means_and_changes_nothing(runner):
+    overrides = "method=seq_ft", *ALL, "head=class_mean"
+    results, workdir, _ = runner(TINY_VIT, *overrides)
+    final = Checkpoints(workdir).restore()[1]
+    plan = make_plan(tiny_config(*overrides, spec=TINY_VIT))
+    evaluator, train, test = plan.setup.evaluator, plan.dataset.train, plan.dataset.test
+    known, asked = (
+        evaluator.collect(evaluator.embed, (final["params"],), e) for e in (train, test)
+    )
+    truth = statistics_of(known, train.labels)["means"]
+    answers = cdist(asked, truth, "cosine").argmin(axis=1)
+    refitted = results["other_heads"]["refitted"]["last_accuracy"]
+    assert refitted == pytest.approx(100 * np.mean(answers == test.labels))
+    assert not np.allclose(final["statistics"]["class_mean"]["means"], truth, atol=1e-3)
+
+
 def test_the_slot_starts_as_the_discriminant_of_the_untrained_features(runner):
     overrides = "method=seq_ft", *ALL
     params = runner(TINY_VIT, *overrides)[2][0, "train"]["params"]
@@ -162,11 +180,15 @@ def test_resuming_inside_a_task_is_exact(runner, options, tmp_path):
 
 @pytest.mark.parametrize(
     ("override", "message"),
-    [("method=dytox", "Set train.head_start=random"), ("average.floor=1.5", "from 0 to 1")],
+    [
+        ("method=dytox", "Set train.head_start=random"),
+        ("average.floor=1.5", "from 0 to 1"),
+        ("measure.refit=true head=refined", "closed-form head"),
+    ],
 )
 def test_what_cannot_apply_is_refused(override, message):
     with pytest.raises(UserError, match=message):
-        checks.check(tiny_config(override, spec="recommended"))
+        checks.check(tiny_config(*override.split(), spec="recommended"))
 
 
 def test_the_head_start_needs_no_kept_covariance(runner):
