@@ -114,7 +114,7 @@ def _judged(items: Sequence[Item], originals: Indices) -> tuple[list[_Case], Sco
     is_judged = is_audited & ~is_alone
     cases = [
         _case(items[k], "label", classes[found.answers[k]], found.odds[k])
-        for k in np.flatnonzero(is_judged & found.is_mislabelled & (found.answers != labels))
+        for k in np.flatnonzero(is_judged & found.is_mislabelled)
     ] + [
         _case(items[k], "outlier", "", found.strangeness[k])
         for k in np.flatnonzero(is_judged & found.is_outlier)

@@ -15,7 +15,7 @@ from clvit.heads.statistics import Features
 from clvit.lifecycle import serving, thresholds
 from clvit.lifecycle.predictor import Predictor
 from clvit.review import pages, sorting
-from clvit.review.neighbours import unit
+from clvit.review.left_out import unit
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from clvit.heads.statistics import Features, Labels, Means, Square
 
 Mask = Bool[np.ndarray, " examples"]
 
-_LEAST_SHRINKAGE = 0.1
+_LEAST_SHRINKAGE = 0.5  # More than a head takes, since wrong labels distort the covariance.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +77,11 @@ class Gaussians:
 def pieces(count: int, size: int = 2048) -> list[slice]:
     """Cuts that many rows into runs, so that nothing grows with images times classes."""
     return [slice(start, start + size) for start in range(0, count, size)]
+
+
+def unit(vectors: Features) -> Features:
+    """Scales each row to length 1."""
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
 
 
 def _squared(vectors: Features) -> Float[np.ndarray, " examples"]:

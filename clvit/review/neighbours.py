@@ -16,6 +16,7 @@ from clvit.errors import UserError
 from clvit.heads.statistics import Features
 from clvit.lifecycle import features, ledger
 from clvit.lifecycle.saved import Trained
+from clvit.review.left_out import unit
 
 ENTRIES = ("learned", "features")  # What it reads of a model's state.
 
@@ -64,8 +65,3 @@ class Learned:
         if archive := archives.around(path):
             path = self._enter(archive) / str(Path(path).relative_to(archive))
         return path.read_bytes()
-
-
-def unit(vectors: Features) -> Features:
-    """Scales each row to length 1."""
-    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)

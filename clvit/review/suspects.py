@@ -6,9 +6,10 @@ import numpy as np
 from jaxtyping import Float
 from scipy import special
 
+from clvit.data.examples import positions_by_class
 from clvit.heads.statistics import Features, Labels
 from clvit.lifecycle.calibration import temperature
-from clvit.review.left_out import Gaussians, Mask, pieces
+from clvit.review.left_out import Gaussians, Mask, pieces, unit
 
 Values = Float[np.ndarray, " examples"]
 
@@ -17,6 +18,7 @@ LEAST_STRANGENESS = 3.0
 
 _DISTRUSTED_ODDS = 2.0
 _SAMPLE = 4096  # Images that set the temperature.
+_NEIGHBOURS, _MOST_PEERS = 3, 1000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,19 +28,21 @@ class Verdicts:
     Attributes:
         answers: The likeliest class.
         confidence: Its probability.
+        rivals: The likeliest class but for the image's own.
         odds: Against the image's label, as a power of ten. NaN if its class has no other image.
         strangeness: How far it lies from the nearest class, in standard deviations of all images.
     """
 
     answers: Labels
     confidence: Values
+    rivals: Labels
     odds: Values
     strangeness: Values
 
     @property
     def is_mislabelled(self) -> Mask:
         """Whether the label is in doubt."""
-        return self.odds > LEAST_ODDS
+        return (self.odds > LEAST_ODDS) & (self.answers == self.rivals)
 
     @property
     def is_outlier(self) -> Mask:
@@ -49,12 +53,35 @@ class Verdicts:
 def judge(features: Features, labels: Labels, is_witness: Mask | None = None) -> Verdicts:
     """Judges each image by the other witnesses, by default all. Some class must have two.
 
-    Wrong labels blur the classes, so a second round does without those that the first exposed.
+    Wrong labels blur the classes, so a second round does without those that the first exposed. A
+    Gaussian misjudges the odd corners of a class, so the nearest images have half the say.
     """
     is_witness = np.ones(len(labels), bool) if is_witness is None else is_witness
     trusted = is_witness & ~(_round(features, labels, is_witness).odds > _DISTRUSTED_ODDS)
     is_depleted = np.bincount(labels, trusted) < 2
-    return _round(features, labels, trusted | (is_witness & is_depleted[labels]))
+    found = _round(features, labels, trusted | (is_witness & is_depleted[labels]))
+    if not (is_judged := np.isfinite(found.odds)).any():
+        return found
+    directions = unit(features)
+    gaps = np.subtract(
+        *(_nearness(directions, labels, is_witness, own) for own in (found.rivals, labels))
+    )
+    scale = found.odds[is_judged].std() / (gaps[is_judged].std() or np.inf)
+    return dataclasses.replace(found, odds=(found.odds + scale * gaps) / 2)
+
+
+def _nearness(directions: Features, labels: Labels, is_witness: Mask, asked: Labels) -> Values:
+    """Returns each image's mean cosine with the nearest other witnesses of its `asked` class."""
+    found, count = np.zeros(len(labels)), labels.max() + 1
+    by_class = (positions_by_class(own, count) for own in (labels, asked))
+    for members, askers in zip(*by_class, strict=True):
+        peers = members[is_witness[members]]
+        peers = peers[:: len(peers) // _MOST_PEERS + 1]
+        for rows in map(askers.__getitem__, pieces(len(askers))):
+            cosines = np.ma.array(directions[rows] @ directions[peers].T, mask=rows[:, None] == peers)
+            best = np.ma.sort(cosines, endwith=False)[:, -_NEIGHBOURS:]
+            found[rows] = best.mean(axis=1).filled(0) if len(peers) else 0
+    return found
 
 
 def _round(features: Features, labels: Labels, is_witness: Mask) -> Verdicts:
@@ -79,9 +106,9 @@ def _round(features: Features, labels: Labels, is_witness: Mask) -> Verdicts:
         for_label = np.where(has_peers[rows], logits[own], np.nan)
         logits[own] = -np.inf
         odds = (special.logsumexp(logits, axis=1) - for_label) / np.log(10)
-        found.append((answers, confidence, odds, np.sqrt(far.min(axis=1))))
-    answers, confidence, odds, nearest = map(np.concatenate, zip(*found, strict=True))
-    return Verdicts(answers, confidence, odds, _standardised(nearest, is_witness & has_peers))
+        found.append((answers, confidence, logits.argmax(axis=1), odds, np.sqrt(far.min(axis=1))))
+    answers, confidence, rivals, odds, nearest = map(np.concatenate, zip(*found, strict=True))
+    return Verdicts(answers, confidence, rivals, odds, _standardised(nearest, is_witness & has_peers))
 
 
 def _standardised(values: Values, is_usual: Mask) -> Values:

@@ -9,7 +9,7 @@ from sklearn.datasets import load_digits
 from sklearn.metrics import confusion_matrix
 
 from clvit.lifecycle.scores import Scores
-from clvit.review import charts, suspects
+from clvit.review import charts, grouping, suspects
 from clvit.review.left_out import Gaussians
 
 
@@ -106,3 +106,22 @@ def test_reliability_agrees_with_scikit_learn():
     found = [[one[name] for one in bins] for name in ("accuracy", "confidence")]
     np.testing.assert_allclose(found, expected)
     assert all(one["low"] < one["accuracy"] < one["high"] for one in bins)
+
+
+@pytest.mark.parametrize("most_linked", [4000, 60])
+def test_a_new_class_is_found_whole_though_half_of_it_passes(most_linked, monkeypatch):
+    monkeypatch.setattr(grouping, "MOST_LINKED", most_linked)
+    features, labels = blobs(np.random.default_rng(0), [40, 40, 40, 12, 30])
+    is_unknown = np.arange(len(labels)) % np.where(labels < 3, 10, 2) == 0
+    expected = np.array([grouping.NONE] * 3 + [1, 0])[labels]
+    np.testing.assert_array_equal(grouping.candidates(features, is_unknown), expected)
+    np.testing.assert_array_equal(grouping.candidates(features, is_unknown, 1), expected.clip(max=0))
+
+
+@pytest.mark.parametrize("count", [None, 1, 5])
+@pytest.mark.parametrize("images", [1, 2, 4, 9])
+def test_few_or_equal_images_can_be_grouped(images, count):
+    features, everything = np.ones((images, 4)), np.ones(images, bool)
+    assert (grouping.candidates(features, ~everything, count) == grouping.NONE).all()
+    found = grouping.candidates(features, everything, count)
+    assert (found != grouping.NONE).all() == (images >= grouping.FEWEST or bool(count))
