@@ -54,6 +54,8 @@ def main(root: Path, images: int) -> None:
     measure("learn", "learn", model, folder, *_BACKBONE)
     measure("predict", "predict", model, folder, "--unknown", "--coverage=0.5")
     measure("evaluate", "evaluate", model, folder)
+    measure("audit --report", "audit", model, folder, f"--report={root / 'audit'}")
+    measure("discover", "discover", model, folder, f"--out={root / 'found'}", "--link")
     twin = shutil.copytree(model, root / "twin")
     for label in range(100):
         (folder / f"{label}/0.bmp").rename(folder / f"{label + 1}/moved.bmp")

@@ -78,7 +78,9 @@ def _nearness(directions: Features, labels: Labels, is_witness: Mask, asked: Lab
         peers = members[is_witness[members]]
         peers = peers[:: len(peers) // _MOST_PEERS + 1]
         for rows in map(askers.__getitem__, pieces(len(askers))):
-            cosines = np.ma.array(directions[rows] @ directions[peers].T, mask=rows[:, None] == peers)
+            cosines = np.ma.array(
+                directions[rows] @ directions[peers].T, mask=rows[:, None] == peers
+            )
             best = np.ma.sort(cosines, endwith=False)[:, -_NEIGHBOURS:]
             found[rows] = best.mean(axis=1).filled(0) if len(peers) else 0
     return found
@@ -108,7 +110,9 @@ def _round(features: Features, labels: Labels, is_witness: Mask) -> Verdicts:
         odds = (special.logsumexp(logits, axis=1) - for_label) / np.log(10)
         found.append((answers, confidence, logits.argmax(axis=1), odds, np.sqrt(far.min(axis=1))))
     answers, confidence, rivals, odds, nearest = map(np.concatenate, zip(*found, strict=True))
-    return Verdicts(answers, confidence, rivals, odds, _standardised(nearest, is_witness & has_peers))
+    return Verdicts(
+        answers, confidence, rivals, odds, _standardised(nearest, is_witness & has_peers)
+    )
 
 
 def _standardised(values: Values, is_usual: Mask) -> Values:

@@ -115,7 +115,9 @@ def test_a_new_class_is_found_whole_though_half_of_it_passes(most_linked, monkey
     is_unknown = np.arange(len(labels)) % np.where(labels < 3, 10, 2) == 0
     expected = np.array([grouping.NONE] * 3 + [1, 0])[labels]
     np.testing.assert_array_equal(grouping.candidates(features, is_unknown), expected)
-    np.testing.assert_array_equal(grouping.candidates(features, is_unknown, 1), expected.clip(max=0))
+    np.testing.assert_array_equal(
+        grouping.candidates(features, is_unknown, 1), expected.clip(max=0)
+    )
 
 
 @pytest.mark.parametrize("count", [None, 1, 5])
