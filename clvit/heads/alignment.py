@@ -58,8 +58,8 @@ def loss(
     if normalises:
         squares = jnp.dot(logits**2, members.T, precision="highest")
         norms = jnp.sqrt(jnp.maximum(squares, 1e-14))
-        logits /= norms.mean(axis=1, keepdims=True, where=members.any(axis=1)[None])
-    logits = jnp.where(members.any(axis=0)[None], logits / temperature, -jnp.inf)
+        logits /= norms.mean(axis=1, keepdims=True, where=jnp.any(members, axis=1)[None])
+    logits = jnp.where(jnp.any(members, axis=0)[None], logits / temperature, -jnp.inf)
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
 

@@ -109,8 +109,8 @@ class Classifier(nn.Module):
         """Returns the features under no adapter, by which an image chooses its prompts."""
         if self.is_initializing():
             return jnp.zeros((np.shape(pixels)[0], self.head.width))
-        bare = with_spec(self, adapters=())
-        return jax.lax.stop_gradient(bare.apply(self.variables, pixels, method="features"))
+        bare = with_spec(self, adapters=()).using(self.variables["params"])
+        return jax.lax.stop_gradient(bare.features(pixels))
 
     def features(self, pixels: PixelBatch) -> Features:
         """Returns the backbone's output."""

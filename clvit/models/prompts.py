@@ -130,7 +130,7 @@ class Components(Prompts):
 
 def _unit(rows: Float[ArrayLike, "*rows width"]) -> Float[Array, "*rows width"]:
     squares = jnp.square(rows).sum(axis=-1, keepdims=True)
-    return rows * jax.lax.rsqrt(jnp.maximum(squares, _LEAST_SQUARE))
+    return jnp.asarray(rows) * jax.lax.rsqrt(jnp.maximum(squares, _LEAST_SQUARE))
 
 
 def _weighted(weights: Array, choices: ArrayLike) -> Array:

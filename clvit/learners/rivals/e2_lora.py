@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import numpy as np
@@ -59,10 +58,6 @@ class E2LoRA(Woven):
         state = self._with_aligned_head(task, state)
         return state | {"params": added(state["params"], changes), "e2_lora": layers}, own
 
-    def context(self, task: Task) -> dict[str, Any]:
-        # A later domain adds no class, so all of them are old.
-        return super().context(task) | {"old": np.int32(task.classes.start or task.classes.stop)}
-
     def teachers(self, state: State) -> dict[str, PyTree]:
         # With zeros in the earlier tasks' rows, every task's factors have the same shapes.
         layers = state.get("e2_lora", {}).items()
@@ -86,12 +81,12 @@ class E2LoRA(Woven):
 
     def _distilling(self, params: PyTree, context: PyTree, batch: Batch) -> tuple[Scalar, Terms]:
         def old_logits(features: jax.Array) -> jax.Array:
-            return keep_first(teacher.head(features), context["old"]) / _TEMPERATURE
+            return keep_first(teacher.head(features), context["first"]) / _TEMPERATURE
 
         teacher = self.setup.model.using(params)  # It lacks the new pair.
         features = self.setup.model.using(self.woven(params, context)).features(batch["image"])
         targets = old_logits(teacher.features(batch["image"]))
-        divergence = logit_distillation(old_logits(features), targets) * context["old"]
+        divergence = logit_distillation(old_logits(features), targets) * context["first"]
         divergence = batch_mean(divergence, batch["weight"])
         weight = self.setup.config.e2_lora.distillation * _TEMPERATURE**2
         loss = self.mean_loss(self.outputs(params, context, features), context, batch)
@@ -107,8 +102,6 @@ class E2LoRA(Woven):
 
     def _place(self, task: Task) -> int:
         """Counts from 1, among the tasks that train."""
-        if not task.classes.start:  # The first task, or a domain.
-            return 1 + task.index
         return 1 + sum(size > 1 for size in self.setup.task_sizes[: task.index])
 
     def _with_aligned_head(self, task: Task, state: State) -> State:

@@ -27,7 +27,7 @@ class InfLoRA(Woven):
         rank, width = self.setup.config.inflora.rank, self.spec.width
         down = [leading(*pair, rank) / np.sqrt(3) for pair in self._inputs(task, state)]
         up = np.zeros((len(down), rank, 2 * width))
-        return state | {"down": {"blocks": np.float32(down)}}, {"up": up}
+        return state | {"down": {"blocks": np.array(down, np.float32)}}, {"up": up}
 
     def teachers(self, state: State) -> dict[str, PyTree]:
         return {"down": state["down"]["blocks"]}

@@ -2,11 +2,12 @@
 
 import abc
 import functools
+from collections.abc import Mapping
 
 import jax
 import numpy as np
 from flax import traverse_util
-from jaxtyping import PyTree
+from jaxtyping import ArrayLike, PyTree
 
 from clvit.data.streams import Batch, seed_for
 from clvit.data.tasks import Task
@@ -14,7 +15,7 @@ from clvit.errors import UserError
 from clvit.learners import slots
 from clvit.learners.base import Setup
 from clvit.learners.task_heads import SeqFT
-from clvit.training.phase import FlatParams, Scalar, State, Terms
+from clvit.training.phase import Scalar, State, Terms
 
 OWN = "own/*"
 
@@ -66,7 +67,7 @@ class Woven(SeqFT):
         return self.closed(task, slots.closed(state | {"params": params}, columns), own)
 
 
-def added(params: PyTree, changes: FlatParams) -> PyTree:
+def added(params: PyTree, changes: Mapping[str, ArrayLike]) -> PyTree:
     """Returns `params`, with each change added to the leaf at its path."""
     flat = traverse_util.flatten_dict(params, sep="/")
     changed = {path: flat[path] + change for path, change in changes.items()}
@@ -86,7 +87,7 @@ def with_rows(bank: PyTree, tasks: int) -> PyTree:
     )
 
 
-def with_row(bank: PyTree, row: PyTree, task: jax.Array) -> PyTree:
+def with_row(bank: PyTree, row: PyTree, task: ArrayLike) -> PyTree:
     """Replaces one task's row in each leaf."""
     return jax.tree.map(
         lambda leaf, own: jax.lax.dynamic_update_index_in_dim(leaf, own, task, 0), bank, row
