@@ -19,7 +19,7 @@ from PIL import Image
 from benchmarks.scaling import clvit
 
 _CLASSES, _SIDE = 1000, 16
-_BACKBONE = (
+BACKBONE = (
     f"--config.model.weights={Path(__file__).parents[1] / 'tests/golden/vit/dinov2'}",
     f"--config.model.image_size={_SIDE}",
 )
@@ -51,7 +51,7 @@ def main(root: Path, images: int) -> None:
     print(f"{images:,} images", flush=True)
     os.environ.update(CLVIT_CACHE=str(root / "cache"), JAX_ENABLE_COMPILATION_CACHE="false")
     folder, model = write_collection(root / "images", images), root / "model"
-    measure("learn", "learn", model, folder, *_BACKBONE)
+    measure("learn", "learn", model, folder, *BACKBONE)
     measure("predict", "predict", model, folder, "--unknown", "--coverage=0.5")
     measure("evaluate", "evaluate", model, folder)
     measure("audit --report", "audit", model, folder, f"--report={root / 'audit'}")
