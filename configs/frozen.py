@@ -1,4 +1,4 @@
-"""A frozen DINOv2 under the discriminant head, for your own images.
+"""A frozen DINOv2 under the cosine head, for your own images.
 
     python main.py learn MODEL_DIR FOLDER --config=frozen
 

@@ -14,6 +14,7 @@ def get_config() -> ConfigDict:
     config = load_config("recommended")
     # Replay keeps the trained head right, so it needs no class statistics.
     config.update(method="hc2d", head="concatenated")
+    config.model.embedding = "class"
     config.train.update(head_start="random", temperature=30, head_rate_factor=1000)
     config.train.update(schedule="step", weight_decay=5e-5)
     config.memory.size = 1000

@@ -17,10 +17,10 @@ VARIANTS = ("cpu", "quick")
 
 def get_config(variant: str = "") -> ConfigDict:
     config = default_config()
-    config.update(method="seq_ft", head="discriminant", batch_size=16, checkpoint_seconds=120)
+    config.update(method="seq_ft", head="cosine", batch_size=16, checkpoint_seconds=120)
     config.micro_batches = 4  # On a CPU a whole batch at once takes 6 GB.
     config.data.feature_cache_mb = 1024
-    config.model.update(weights="facebook/dinov2-small", image_size=224)
+    config.model.update(weights="facebook/dinov2-small", image_size=224, embedding="auto")
     config.model.update(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))  # If none is stated.
     config.augment.update(crop="resized", policy="none")
     config.pixels.update(colour_profiles=True, background="contrast")
@@ -44,7 +44,8 @@ def get_config(variant: str = "") -> ConfigDict:
         config.update(seed=2025, batch_size=50, micro_batches=1)
         config.data.update(train_per_class=100, test_per_class=30)
         config.pixels = default_config().pixels  # As in arcl_cifar, whose protocol this is.
-        config.model.image_size = 84
+        config.head = "discriminant"  # Its training was tuned and measured under this one.
+        config.model.update(image_size=84, embedding="class")
         config.augment.update(crop="padded", padding=8)
         config.train.learning_rate = 5e-5
         config.frozen.views = config.hc2d.views = config.balance.views = 1

@@ -7,6 +7,7 @@ from clvit.heads.anacp import AnaCP
 from clvit.heads.base import Head, Network
 from clvit.heads.class_mean import ClassMean
 from clvit.heads.concatenated import Concatenated
+from clvit.heads.cosine import Cosine
 from clvit.heads.discriminant import Discriminant
 from clvit.heads.fecam import FeCAM
 from clvit.heads.ranpac import RanPAC
@@ -18,6 +19,7 @@ _ALL: tuple[type[Head], ...] = (
     Aligned,
     ClassMean,
     Discriminant,
+    Cosine,
     RanPAC,
     FeCAM,
     AnaCP,

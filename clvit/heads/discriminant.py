@@ -1,7 +1,5 @@
 """Linear discriminant analysis: Gaussian classes with equal priors and one shrunk covariance."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from clvit.heads import statistics
@@ -45,12 +43,6 @@ class Discriminant(MomentsHead):
         fitted = self.fit(kept, {}, 0)
         fitted["bias"] += credit / kept["counts"].clip(1) * (kept["counts"] > 0)
         return fitted, logits + credit * inverse_counts
-
-    def detector(self, kept: Kept, columns: Sequence[int]) -> Fitted:
-        """Its novelty is the squared Mahalanobis distance to the nearest class."""
-        inverse = self._precision(kept)
-        layer = self.served(discriminant(kept, inverse), columns, 1)
-        return statistics.in_float32(layer | {"quadratic": inverse})
 
     def _precision(self, kept: Kept) -> Square:
         return precision(kept, self.config.heads.shrinkage, self.config.heads.fit_shrinkage)

@@ -1,9 +1,10 @@
 """What the linear heads on class statistics share."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
-from clvit.heads import carrying, statistics
-from clvit.heads.base import Kept, LinearHead
+from clvit.heads import carrying, novelty, statistics
+from clvit.heads.base import Fitted, Kept, LinearHead
 from clvit.heads.statistics import Features, Labels
 
 
@@ -31,3 +32,8 @@ class MomentsHead(LinearHead):
 
     def carry(self, kept: Kept, move: carrying.AffineMap) -> Kept:
         return carrying.carried(kept, move)
+
+    def detector(self, kept: Kept, columns: Sequence[int]) -> Fitted:
+        if not self.has_scatter:
+            return {}
+        return novelty.detector(kept, columns, self.config.heads.shrinkage)

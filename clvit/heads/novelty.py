@@ -1,29 +1,41 @@
 """How unlike all known classes an image is, from plain arrays that an export can hold."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from jaxtyping import Float
 
-from clvit.heads.statistics import Features
+from clvit.heads import statistics, whitening
+from clvit.heads.statistics import Features, Statistics
 
 Novelty = Float[np.ndarray, " examples"]
 
 
+def detector(kept: Statistics, columns: Sequence[int], shrinkage: float) -> dict[str, np.ndarray]:
+    """Returns the arrays under which novelty is 1 less the greatest whitened cosine with a mean.
+
+    The features are not centred, since the centre of a few classes says little of all else.
+    """
+    metric = whitening.metric(kept, shrinkage)
+    factor, means = np.linalg.cholesky(metric.precision), kept["means"][columns]
+    lengths = np.sqrt(metric.squared_lengths(means, kept["counts"][columns]))
+    directions = (means @ factor).T / np.where(lengths, lengths, 1)
+    return statistics.in_float32({"whitening": factor, "directions": directions})
+
+
 def score(
-    detector: Mapping[str, np.ndarray],
+    arrays: Mapping[str, np.ndarray],
     embeddings: Features,
     logits: Float[np.ndarray, "examples classes"],
 ) -> Novelty:
     """Higher is stranger. It takes JAX's arrays as it does NumPy's.
 
     Args:
-        detector: What `Head.detector` gave. Without any arrays, the logits alone decide.
+        arrays: What `Head.detector` gave. Without any, the logits alone decide.
         embeddings: The network's.
         logits: The classes', at the model's temperature.
     """
-    if not detector:
+    if not arrays:
         return -logits.max(axis=1)
-    inputs = embeddings[:, : len(detector["kernel"])]
-    nearness = (inputs @ detector["kernel"] + detector["bias"][None]).max(axis=1)
-    return ((inputs @ detector["quadratic"]) * inputs).sum(axis=1) - 2 * nearness
+    white = embeddings[:, : len(arrays["whitening"])] @ arrays["whitening"]
+    return 1 - (white @ arrays["directions"]).max(axis=1) / (white * white).sum(axis=1) ** 0.5

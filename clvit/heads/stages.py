@@ -11,6 +11,7 @@ from clvit.data.tasks import Task
 from clvit.heads import carrying, statistics
 from clvit.heads.base import Head
 from clvit.heads.carrying import AffineMap
+from clvit.heads.cosine import Cosine
 from clvit.heads.statistics import Features
 from clvit.inference.evaluator import Evaluator
 from clvit.inference.surveys import Survey
@@ -27,7 +28,8 @@ def head_start(head: Head, evaluator: Evaluator, task: Task) -> Stage:
     """
 
     def start(state: State, embeddings: Features) -> State:
-        known = state.get("statistics", {}).get(head.name)
+        by_head = state.get("statistics", {})
+        known = by_head.get(head.name, by_head.get(Cosine.name))  # It keeps the same.
         kept = head.add(known, head.inputs(embeddings), task.train.labels)
         params, columns = state["params"], slice(task.classes.start, task.classes.stop)
         linear = {name: leaf.copy() for name, leaf in params["head"]["linear"].items()}

@@ -108,12 +108,12 @@ def test_every_folder_renamed(queries, tmp_path):
 def test_purging_leaves_no_array_of_the_image_on_the_disk(tmp_path, capsys):
     folder, model = write_digits(tmp_path / "all", {"0": 5, "1": 5, "4": 1}), tmp_path / "model"
     learned(folder).save(model)
-    secret = saved.load(model).state["statistics"]["discriminant"]["means"][2]
+    secret = saved.load(model).state["statistics"]["cosine"]["means"][2]
 
     def is_on_disk():
         for path in (model / "checkpoints").glob("statistics-*"):
             try:
-                means = checkpoints.read(path, ["discriminant/means"])["discriminant/means"]
+                means = checkpoints.read(path, ["cosine/means"])["cosine/means"]
             except UserError:
                 continue
             if (means == secret).all(axis=1).any():

@@ -53,8 +53,8 @@ def test_a_model_alternates_until_the_user_chooses(tmp_path, monkeypatch, held_o
     assert not same(*encoders[:2]) and same(encoders[1], encoders[3])
     assert not same(*encoders[3:])
     assert not same(
-        few.state["statistics"]["discriminant"]["means"],
-        many.state["statistics"]["discriminant"]["means"][:2],
+        few.state["statistics"]["cosine"]["means"],
+        many.state["statistics"]["cosine"]["means"][:2],
     )
     assert min(recall(clvit.load(folder), held_out, name) for name in "0146") >= 0.9
 
@@ -89,7 +89,7 @@ def test_probes_are_carried_with_the_statistics_and_not_scored(tmp_path):
     assert probes["is_carried"].tolist() == [True] * 40 + [False] * 40
     assert probes["was_trained_on"].sum() == 32
     np.testing.assert_allclose(
-        probes["embeddings"][:20].mean(0), kept["discriminant"]["means"][0], atol=1e-5
+        probes["embeddings"][:20].mean(0), kept["cosine"]["means"][0], atol=1e-5
     )
 
 

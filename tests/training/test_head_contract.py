@@ -5,6 +5,7 @@ import typing
 import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict
+from scipy.linalg import sqrtm
 from scipy.spatial.distance import cdist
 
 import clvit
@@ -63,12 +64,15 @@ def test_an_operation_is_exact_or_refused(name, operation):
         np.testing.assert_allclose(found[key], right[key], atol=1e-4)
 
 
-def test_the_discriminants_novelty_is_the_mahalanobis_distance_to_the_nearest_class():
-    head, images = make("discriminant"), RNG.normal(0, 4, (9, 5))
+@pytest.mark.parametrize("name", ["discriminant", "cosine"])
+def test_novelty_is_the_whitened_cosine_distance_to_the_nearest_class(name):
+    head, images = make(name), RNG.normal(0, 4, (9, 5))
     kept = head.add(None, INPUTS, LABELS)
-    distances = cdist(images, kept["means"][1:], "mahalanobis", VI=precision(kept, 0.1))
+    kept["counts"] = kept["counts"] * 10**9  # The means then have no noise to take off.
+    white = sqrtm(precision(kept, 7.5 / (7.5 + 56)))
+    distances = cdist(images @ white, kept["means"][1:] @ white, "cosine")
     found = novelty.score(head.detector(kept, [1, 2, 3]), images, None)
-    np.testing.assert_allclose(found, distances.min(axis=1) ** 2, rtol=1e-4)
+    np.testing.assert_allclose(found, distances.min(axis=1), atol=1e-5)
 
 
 class Manhattan(MomentsHead):
