@@ -53,8 +53,6 @@ def theirs(way: str, backbone: Backbone, paths: Sequence[Path]) -> np.ndarray:
     dense = [
         step for step in model.graph.node if step.op_type == "MatMul" and step.input[1] in kernels
     ]
-    for step in dense:
-        step.name = step.output[0]
     settings: dict[str, Any] = {
         "per_channel": True,
         "nodes_to_quantize": [step.name for step in dense],

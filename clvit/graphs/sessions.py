@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from typing import TypeAlias
 
 import numpy as np
 
@@ -10,7 +11,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import onnxruntime
 
-Session = onnxruntime.InferenceSession
+Session: TypeAlias = onnxruntime.InferenceSession
 
 
 def start(

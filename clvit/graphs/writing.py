@@ -86,7 +86,9 @@ def _graph(
         elif node is not nodes.ABSENT:
             results = [name, *(f"{name}_{place}" for place in range(1, nodes.RESULTS.get(op, 1)))]
             operands = [names[one] for one in node.inputs]
-            steps.append(helper.make_node(op, operands, results, domain=domain, **node.attributes))
+            # ONNX Runtime 1.20 refuses some of its own fusions unless the steps have names.
+            step = helper.make_node(op, operands, results, name, domain=domain, **node.attributes)
+            steps.append(step)
     steps += [helper.make_node("Identity", [names[node]], [name]) for name, node in outputs.items()]
     ends = [declared(name, node) for name, node in outputs.items()]
     return helper.make_graph(steps, f"{prefix}clvit", inputs, ends, [*arrays.values()])
