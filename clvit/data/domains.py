@@ -43,7 +43,9 @@ def joined(parts: Mapping[str, Dataset]) -> Dataset:
         next(iter(parts.values())).class_names,
         Examples.joined([part.train for part in parts.values()]),
         Examples.joined([part.test for part in parts.values()]),
-        tuple(Domain(name, len(part.train), len(part.test)) for name, part in parts.items()),
+        domains=tuple(
+            Domain(name, len(part.train), len(part.test)) for name, part in parts.items()
+        ),
     )
 
 

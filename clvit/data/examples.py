@@ -102,7 +102,7 @@ class Dataset:
     class_names: tuple[str, ...]
     train: Examples
     test: Examples
-    domains: tuple[Domain, ...] = ()
+    domains: tuple[Domain, ...] = dataclasses.field(default=(), kw_only=True)
 
     def sha256(self) -> str:
         """Digests which images each class has in each split, whatever the order of the classes."""
