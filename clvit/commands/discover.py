@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
         predictor, arguments.paths, out, arguments.groups, arguments.unknown_rate, arguments.link
     )
     if not groups:
-        print("No group of unknown images was found. A higher --unknown-rate finds more.")
+        print("No group stands out as new. Try a higher --unknown-rate, or --groups=K.")
         return
     rows: list[dict[str, Cell]] = [
         {"Folder": one.name, "Images": Number(len(one.paths), style=",d"), "Nearest": one.nearest}

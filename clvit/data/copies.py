@@ -10,7 +10,7 @@ import functools
 import hashlib
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from PIL import Image
 from scipy import fft, sparse
 
@@ -39,12 +39,17 @@ def fingerprint(pixels: Pixels) -> Float[np.ndarray, " width"]:
     )
 
 
+def are_flat(prints: Fingerprints) -> Bool[np.ndarray, " images"]:
+    """Whether each picture has no detail."""
+    return _size(_products(prints)) <= _LEAST_DETAIL
+
+
 def pairs(prints: Fingerprints) -> Pairs:
     """Returns the places of images that are copies, the lower first, in O(n log n) time.
 
     Not every pair of a large group is there, but enough of them to join it.
     """
-    detailed = np.flatnonzero(_size(_products(prints)) > _LEAST_DETAIL)
+    detailed = np.flatnonzero(~are_flat(prints))
     found = detailed[_candidates(_keys(prints[detailed]))]
     pieces = np.split(found, range(_PAIRS_AT_ONCE, len(found), _PAIRS_AT_ONCE))
     return found[np.concatenate([_match(prints[own[:, 0]], prints[own[:, 1]]) for own in pieces])]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from clvit.data import names
+from clvit.data import copies, names
 from clvit.data.examples import Indices
 from clvit.data.images import Decoding
 from clvit.data.labelled import Source
@@ -111,13 +111,16 @@ def _judged(items: Sequence[Item], originals: Indices) -> tuple[list[_Case], Sco
     if is_alone.any():
         alone = dict.fromkeys(classes[label] for label in labels[is_alone])
         log.warning("Too few images to check their labels: %s.", names.listed(alone))
+    # A blank picture lies amid the classes as often as beyond them.
+    is_flat = copies.are_flat(inventory.fingerprints_of(items))
+    is_blank = is_flat & (2 * np.bincount(labels, is_flat) < np.bincount(labels))[labels]
     is_judged = is_audited & ~is_alone
     cases = [
         _case(items[k], "label", classes[found.answers[k]], found.odds[k])
         for k in np.flatnonzero(is_judged & found.is_mislabelled)
     ] + [
-        _case(items[k], "outlier", "", found.strangeness[k])
-        for k in np.flatnonzero(is_judged & found.is_outlier)
+        _case(items[k], "outlier", "", max(found.strangeness[k], suspects.LEAST_STRANGENESS))
+        for k in np.flatnonzero(is_judged & (found.is_outlier | is_blank))
     ]
     held_out = (values[is_judged] for values in (labels, found.answers, found.confidence))
     return cases, Scores(classes, *held_out)
@@ -159,9 +162,9 @@ def _page(
     scores: Scores | None,
     decoding: Decoding,
 ) -> Path:
-    labels, copies, outliers = by_problem.values()
+    labels, doubles, outliers = by_problem.values()
     figures = {"Images": count, "Doubtful labels": len(labels)}
-    figures |= {"Copies": len(copies), "Outliers": len(outliers)}
+    figures |= {"Copies": len(doubles), "Outliers": len(outliers)}
     sections = [
         Section(
             "Doubtful labels",
@@ -176,12 +179,12 @@ def _page(
                     _KINDS_OF_COPY[int(one.finding.score)],
                     [(own.image, own.label) for own in (one.original, one.item) if own],
                 )
-                for one in copies
+                for one in doubles
             ],
         ),
         Section(
             "Outliers",
-            "These are far from every class, the farthest first.",
+            "These are blank or far from every class, the farthest first.",
             [
                 Shelf(one.item.label, [(one.item.image, f"Score {one.finding.score:.1f}")])
                 for one in outliers

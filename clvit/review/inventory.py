@@ -55,17 +55,21 @@ def take(predictor: Predictor, source: Source, model: Trained | None) -> list[It
 
 def originals(items: Sequence[Item]) -> Indices:
     """Returns, for each item, the place of the one that it is taken to be a copy of, or its own."""
-    blank = np.zeros(copies.WIDTH, np.float16)
-    prints = np.stack([blank if one.fingerprint is None else one.fingerprint for one in items])
     firsts: dict[bytes, int] = {}  # A flat picture has no near-copies, but may have exact ones.
     exact = [(firsts.setdefault(one.image.digest, k), k) for k, one in enumerate(items)]
-    ends = np.vstack([copies.pairs(prints), exact]).T
+    ends = np.vstack([copies.pairs(fingerprints_of(items)), exact]).T
     links = sparse.coo_array((np.ones(ends.shape[1]), tuple(ends)), (len(items), len(items)))
     _, group = sparse.csgraph.connected_components(links, directed=False)
     # Within a place the shortest name leads, since a copy's is mostly the original's and more.
     ranks = [((LEARNED, TRAIN, TEST).index(one.place), len(one.image.name)) for one in items]
     order = np.lexsort(np.transpose(ranks)[::-1])
     return order[np.unique(group[order], return_index=True)[1]][group]
+
+
+def fingerprints_of(items: Sequence[Item]) -> copies.Fingerprints:
+    """Returns theirs, with zeros for a missing one, which match nothing."""
+    zeros = np.zeros(copies.WIDTH, np.float16)
+    return np.stack([zeros if one.fingerprint is None else one.fingerprint for one in items])
 
 
 def inputs_of(items: Sequence[Item]) -> Features:

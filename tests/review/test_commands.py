@@ -11,6 +11,8 @@ from PIL import Image, ImageOps
 
 import clvit
 from clvit.commands import main
+from clvit.review import suspects
+from tests.helpers import ROOT
 from tests.lifecycle.conftest import small_model, write_digits
 from tests.survival.moments import content
 
@@ -80,6 +82,14 @@ def test_a_few_new_images_are_judged_by_the_learned_ones(flawed, tmp_path):
         (str(folder / "0/a six.png"), "6"),
         (str(folder / "1/same.png"), str(flawed / "data/train/1/7.png")),
     ]
+
+
+def test_a_blank_image_is_an_outlier_however_near_it_lies(flawed, tmp_path, monkeypatch):
+    monkeypatch.setattr(suspects.Verdicts, "is_outlier", False)
+    folder = write_digits(tmp_path, {"1": 3}, start=90)
+    Image.new("RGB", (8, 8), (20, 210, 20)).save(folder / "1/blank.png")
+    found = clvit.load(flawed / "model").audit(folder)
+    assert [one.path for one in found if one.problem == "outlier"] == [str(folder / "1/blank.png")]
 
 
 def test_a_copy_of_the_learned_folder_is_that_folder(flawed, tmp_path):
@@ -163,3 +173,19 @@ def test_a_page_replaces_only_another_such_page(command, model_dir, held_out, tm
     assert run(command, model_dir, held_out, f"--report={tmp_path}") == 2
     assert capsys.readouterr().err.startswith(f"error: {tmp_path} holds another index.html")
     assert (tmp_path / "index.html").read_text() == "mine"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["dytox", "arcl", "learned", "export"])
+def test_older_models_and_exports_can_be_reviewed(kind, model_dir, held_out, tmp_path, capsys):
+    if kind == "export":
+        clvit.load(model_dir).export(tmp_path / "finished")
+    else:
+        shutil.unpack_archive(ROOT / f"tests/formats/1/{kind}.tar.xz", tmp_path)
+    folder = shutil.copytree(held_out, tmp_path / "images")
+    image = (folder / "0/100.png").rename(folder / "1/wrong.png")
+    rows = rows_of(capsys, "audit", tmp_path / "finished", folder)
+    assert of_kind(rows, "label")[0] == (str(image), "0")
+    model = clvit.load(tmp_path / "finished")
+    (why,), (answer,) = model.explain(image), model.predict(image)
+    assert why.label == answer.label and why.nearest == [] and 0 < np.ptp(why.evidence) < np.inf
