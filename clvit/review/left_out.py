@@ -41,7 +41,7 @@ class Gaussians:
         means = np.zeros((classes, features.shape[1]))
         np.add.at(means, labels, features)
         means /= counts.clip(1)[:, None]
-        degrees = max(len(labels) - np.count_nonzero(counts), 1)
+        degrees = max(len(labels) - int(np.count_nonzero(counts)), 1)
         covariance = np.zeros((features.shape[1],) * 2)
         for rows in pieces(len(labels)):
             deviations = features[rows] - means[labels[rows]]

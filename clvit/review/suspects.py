@@ -8,7 +8,6 @@ from scipy import special
 
 from clvit.data.examples import positions_by_class
 from clvit.heads.statistics import Features, Labels
-from clvit.lifecycle.calibration import temperature
 from clvit.review.left_out import Gaussians, Mask, pieces, unit
 
 Values = Float[np.ndarray, " examples"]
@@ -17,7 +16,9 @@ LEAST_ODDS = 1.0  # Ten to one against a label.
 LEAST_STRANGENESS = 3.0
 
 _DISTRUSTED_ODDS = 2.0
-_SAMPLE = 4096  # Images that set the temperature.
+_SAMPLE = 2048  # Images that set the temperature.
+_TEMPERATURES = np.geomspace(2, 2000, 28)  # True Gaussians would have 2.
+_RANDOM_LABELS = 0.05
 _NEIGHBOURS, _MOST_PEERS = 3, 1000
 
 
@@ -95,10 +96,7 @@ def _round(features: Features, labels: Labels, is_witness: Mask) -> Verdicts:
 
     sample = np.flatnonzero(is_witness & has_peers)
     sample = sample[:: len(sample) // _SAMPLE + 1]
-    is_present, divisor = classes.counts > 0, 1.0
-    if is_present.sum() > 1:
-        truth = (np.cumsum(is_present) - 1)[labels[sample]]
-        divisor = temperature(-distances(sample)[:, is_present], truth)
+    divisor = _temperature(distances(sample), labels[sample])
 
     found = []
     for rows in pieces(len(labels)):
@@ -113,6 +111,18 @@ def _round(features: Features, labels: Labels, is_witness: Mask) -> Verdicts:
     return Verdicts(
         answers, confidence, rivals, odds, _standardised(nearest, is_witness & has_peers)
     )
+
+
+def _temperature(distances: Float[np.ndarray, "examples classes"], labels: Labels) -> float:
+    """Returns the highest divisor of the distances under which the labels are nearly likeliest.
+
+    A share of the labels is taken to be random. Else one far wrong label would hide in the doubt
+    that it casts on every answer.
+    """
+    beyond_own = (distances - distances[np.arange(len(labels)), labels][:, None]).astype(np.float32)
+    shares = np.exp([-special.logsumexp(-beyond_own / float(one), axis=1) for one in _TEMPERATURES])
+    fits = np.log((1 - _RANDOM_LABELS) * shares + _RANDOM_LABELS / distances.shape[1]).sum(axis=1)
+    return float(_TEMPERATURES[fits > fits.max() - 1].max())
 
 
 def _standardised(values: Values, is_usual: Mask) -> Values:

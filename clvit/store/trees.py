@@ -10,7 +10,7 @@ def flattened(tree: Mapping[str, Any]) -> dict[str, Any]:
     >>> flattened({"head": {"bias": 0, "norm": {}}, "step": 1})
     {'head/bias': 0, 'step': 1}
     """
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, part in tree.items():
         if isinstance(part, Mapping):
             flat |= {f"{name}/{path}": leaf for path, leaf in flattened(part).items()}

@@ -127,3 +127,11 @@ def test_few_or_equal_images_can_be_grouped(images, count):
     assert (grouping.candidates(features, ~everything, count) == grouping.NONE).all()
     found = grouping.candidates(features, everything, count)
     assert (found != grouping.NONE).all() == (images >= grouping.FEWEST or bool(count))
+
+
+def test_one_far_wrong_label_does_not_hide_itself():
+    labels = np.repeat(np.arange(4), 20)
+    features = np.random.default_rng(0).standard_normal((80, 6))
+    features[:, 0] += np.array([0, 12, 300, 600])[labels]
+    labels[[0, 79]] = 1
+    assert np.flatnonzero(suspects.judge(features, labels).is_mislabelled).tolist() == [0, 79]
