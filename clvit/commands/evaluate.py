@@ -61,8 +61,12 @@ def run(arguments: argparse.Namespace) -> None:
             f"which had {result.candidates:.2f} candidates on average."
         )
     unknowns: list[dict[str, Cell]] = [
-        {"Unknown class": name, "Images": _count(one["images"]), "Caught": Number(one["caught"])}
-        | {"Else mostly taken for": one["taken_for"]}
+        {
+            "Unknown class": name,
+            "Images": _count(one["images"]),
+            "Caught": Number(one["caught"]),
+            "Else mostly taken for": one["taken_for"],
+        }
         for name, one in (unknown.by_class if unknown else {}).items()
     ]
     confusions: list[dict[str, Cell]] = [
