@@ -7,10 +7,12 @@ from scipy import linalg, special
 from scipy.spatial.distance import cdist
 from sklearn.linear_model import Ridge
 
+import clvit
 from clvit.config import load_config
 from clvit.config.loading import overridden
 from clvit.errors import UserError
 from clvit.heads import HEADS, anacp, fecam, random_features, ranpac, ridge
+from tests.lifecycle.conftest import recall, small_model, write_digits
 
 RNG = np.random.default_rng(0)
 WIDTH, LABELS = 8, np.tile(range(5), 20)
@@ -158,3 +160,14 @@ def test_anacps_layers_are_ridge_fits_of_all_images_onto_their_targets():
         )
         np.testing.assert_allclose(fitted[f"contrast{layer}"], right.coef_.T, atol=1e-6)
     assert linalg.norm(fitted["projection0"] - fitted["projection1"]) > 1
+
+
+@pytest.mark.parametrize("name", ["ranpac", "fecam", "anacp"])
+def test_a_users_model_learns_merges_and_reopens_under_it(name, tmp_path):
+    model = small_model(f"head={name}", "ranpac.units=64", "anacp.units=64")
+    for names in ("01", "46"):
+        model.learn(write_digits(tmp_path / names, dict.fromkeys(names, 10)))
+    model.merge("0", "6", into="round")
+    model.save(tmp_path / "model")
+    test = write_digits(tmp_path / "test", {"4": 10}, start=50)
+    assert recall(clvit.load(tmp_path / "model"), test, "4") == recall(model, test, "4") >= 0.5
