@@ -25,6 +25,11 @@ def _row(name: str, entrant: Entrant, variant: str, shared: Mapping[str, str]) -
     return Row(name, entrant.config + variant, {**entrant.overrides, **own, **shared, **_MEASURES})
 
 
+def _on(entrant: Entrant, embedding: str, note: str) -> Entrant:
+    overrides = {**entrant.overrides, "model.embedding": embedding}
+    return entrant._replace(title=f"{entrant.title}, {note}", overrides=overrides, published=None)
+
+
 def _trials(row: Row, search: Search, variant: str) -> list[Row]:
     """Returns the row on the validation split at each of the three values, the middle first."""
     middle = search.small if variant else search.paper
@@ -58,7 +63,16 @@ def _with_search(
 
 
 ENTRANTS = CLOSED_FORM | PRETRAINED | FROM_SCRATCH
-ON_FEATURES = CLOSED_FORM | {"probe": PROBE}
+# clvit's recipe joins the mean patch token to the class token, so the rivals get it too.
+ON_FEATURES = {
+    **CLOSED_FORM,
+    **{
+        f"{name}_joined": _on(CLOSED_FORM[name], "joined", "with patch tokens")
+        for name in ("fecam", "ranpac_frozen", "anacp")
+    },
+    "frozen_class": _on(CLOSED_FORM["frozen"], "class", "class token alone"),
+    "probe": PROBE,
+}
 SWEEPS = {
     name: sweep
     for variant in ("", ":cpu", ":quick")

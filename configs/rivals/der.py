@@ -3,7 +3,7 @@
     python main.py --config=configs/rivals/der.py        # as hc2d_cifar
     python main.py --config=configs/rivals/der.py:cpu    # as hc2d_cifar:cpu
 
-docs/rivals-scratch.md describes it, and docs/league.md has the scores.
+docs/rivals-scratch.md describes it, and docs/league.md has its published score.
 """
 
 from ml_collections import ConfigDict

@@ -18,6 +18,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config = pretrained_cifar(variant, epochs=5, batch_size=128, schedule="constant")
     config.method = "l2p"
     config.train.learning_rate = 0.03 * config.batch_size / 256
-    if variant:  # Its few steps could not undo a start as large as ±1.
-        config.l2p.spread = 0.01
+    if variant:
+        config.train.learning_rate = 0.001875  # That of a batch of 16, for both variants.
+        config.l2p.spread = 0.01  # Its few steps could not undo a start as large as ±1.
     return config

@@ -4,7 +4,7 @@
     python main.py --config=configs/rivals/ranpac.py:cpu                      # as arcl_cifar:cpu
     python main.py --config=configs/rivals/ranpac.py --config.method=frozen   # with no adaptation
 
-docs/league.md has the scores.
+docs/league.md has its published score.
 """
 
 from ml_collections import ConfigDict

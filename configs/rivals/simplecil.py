@@ -3,7 +3,7 @@
     python main.py --config=configs/rivals/simplecil.py        # as arcl_cifar
     python main.py --config=configs/rivals/simplecil.py:cpu    # as arcl_cifar:cpu
 
-docs/league.md has the scores.
+docs/league.md has its published score.
 """
 
 from ml_collections import ConfigDict
