@@ -41,7 +41,7 @@ class AnaCP(RandomFeaturesHead):
             return x * scipy.special.ndtr(x)
         import jax
 
-        return jax.nn.gelu(x, approximate=False)
+        return jax.nn.gelu(x, approximate=False)  # type: ignore[return-value]
 
     def fit(self, kept: Kept, trained: Linear, task: int) -> Fitted:
         seed, settings = self.config.seed, self.config.anacp

@@ -97,5 +97,5 @@ def _added(kept: Kept, inputs: Features, labels: Labels, sign: int) -> Kept:
 
 def _with_classes(kept: Kept, changed: Mapping[int, Statistics]) -> Kept:
     """Puts in the `changed` classes' statistics, and leaves out those of classes with no image."""
-    present = np.flatnonzero(kept["counts"])
+    present = np.flatnonzero(kept["counts"]).tolist()
     return kept | {"classes": {str(k): changed.get(k) or _own(kept, k) for k in present}}

@@ -15,7 +15,6 @@ from clvit.reports.style import Drawing
 
 _COSTS = {"stored_bytes": ("Stored (MB)", 1e6), "training_flops": ("Gradient steps (TFLOP)", 1e12)}
 _INCHES_A_NAME = 0.16
-_GUIDE = {"color": "0.85", "linewidth": 0.5, "zorder": 0}
 _CAPTION = (
     "Last accuracy against cost. Bars are 95% intervals over seeds. A hollow point is beaten by a "
     "method that costs no more, and a triangle marks a cost of 0."
@@ -43,7 +42,7 @@ def _scatter(axes: Axes, entries: Sequence[Entry], key: str, unit: float) -> Non
     paid = [cost for _, cost in costs if cost] or [1]
     edge, cheapest = min(paid) / 2, np.inf
     for entry, cost in costs:  # The best come first.
-        axes.axhline(entry.last, **_GUIDE)
+        axes.axhline(entry.last, color="0.85", linewidth=0.5, zorder=0)
         axes.errorbar(
             cost or edge,
             entry.last,
@@ -67,7 +66,7 @@ def _name(axes: Axes, entries: Sequence[Entry]) -> None:
     rising = entries[::-1]
     heights = _apart(np.array([one.last for one in rising]), low, high)
     for entry, height in zip(rising, heights, strict=True):
-        axes.plot([0, 0.2], [entry.last, height], **_GUIDE | {"color": "0.6"})
+        axes.plot([0, 0.2], [entry.last, height], color="0.6", linewidth=0.5)
         axes.text(0.22, height, style.wrapped(entry.title, 40), va="center", fontsize=7)
     axes.set(xlim=(0, 1), ylim=(low, high))
     axes.set_axis_off()

@@ -38,8 +38,8 @@ class Entry:
 
     def mean(self, key: str) -> float | None:
         """Returns the mean of a result over the seeds, unless a run lacks it."""
-        values = [run.results.get(key) for run in self.variant.runs]
-        return None if None in values else statistics.fmean(map(float, values))
+        values: list[Any] = [run.results.get(key) for run in self.variant.runs]
+        return None if None in values else statistics.fmean(values)
 
     @property
     def last(self) -> float:
@@ -62,10 +62,10 @@ class Division:
 
 
 def is_wanted(protocols: Sequence[Protocol]) -> bool:
-    """Whether a rival meets another method."""
+    """Whether there is a rival, and something to compare it with."""
     variants = [variant for protocol in protocols for variant in protocol.variants]
     recipes = {variant.runs[0].config["recipe"].partition(":")[0] for variant in variants}
-    return len(recipes) > 1 and any(map(loading.is_rival, recipes))
+    return len(variants) > 1 and any(map(loading.is_rival, recipes))
 
 
 def divisions(protocols: Sequence[Protocol]) -> list[Division]:
