@@ -20,6 +20,7 @@ class Case:
         cpu_batch: The batch size on a CPU. An accelerator takes the config's, which is the paper's.
         baseline: A class under `benchmarks.baselines`.
         batches: If not 0, our side runs the whole phase, with this many in an epoch.
+        compiles: Whether the baseline is timed under `torch.compile` too.
     """
 
     config: str
@@ -28,16 +29,24 @@ class Case:
     cpu_batch: int
     baseline: str
     batches: int = 0
+    compiles: bool = False
 
 
 # The baseline computes the paper's loss with plain weights.
 _PHASES = {"method": "hc2d", "hc2d.placement": "only", "hc2d.base_loss": "classification"}
 _PHASES |= {"hc2d.lambda_unit": "absolute", "hc2d.lambda_pos": "3", "hc2d.lambda_neg": "4"}
 CASES = {
-    "arcl_step": Case("arcl_cifar", {}, "train", 8, "arcl.Step"),
-    "dytox_step_10": Case("hc2d_cifar", {"method": "dytox"}, "train", 32, "dytox.Step"),
+    "arcl_step": Case("arcl_cifar", {}, "train", 8, "arcl.Step", compiles=True),
+    "dytox_step_10": Case(
+        "hc2d_cifar", {"method": "dytox"}, "train", 32, "dytox.Step", compiles=True
+    ),
     "dytox_step_50": Case(
-        "hc2d_cifar", {"method": "dytox", "data.num_tasks": "50"}, "train", 32, "dytox.Step"
+        "hc2d_cifar",
+        {"method": "dytox", "data.num_tasks": "50"},
+        "train",
+        32,
+        "dytox.Step",
+        compiles=True,
     ),
     "dytox_step_joint": Case("hc2d_cifar", {"method": "dytox"}, "train", 32, "dytox.JointStep"),
     "hc2d_phase_streamed": Case("hc2d_cifar", _PHASES, "consolidate", 32, "hc2d.Step"),
@@ -59,6 +68,7 @@ class Inputs(NamedTuple):
     batch: Flat  # Normalised images, labels, and the noise that decides drop-path.
     rate: float
     is_gpu: bool
+    is_compiled: bool = False
 
 
 class FirstStep(NamedTuple):

@@ -39,7 +39,6 @@ class Ours:
         batch = {"batch_size": str(case.cpu_batch)} if is_cpu else {}
         config = loading.load(case.config, {**case.overrides, **batch, **overrides}).config
         config.augment.on_device = False  # Both sides are given the same full-size pixels.
-        config.augment.on_device = False  # Both sides are given the same full-size pixels.
         self._case, self._config = case, config
         self._precision = networks.resolve_precision(config.precision)
         sizes = (_CLASSES // config.data.num_tasks,) * config.data.num_tasks

@@ -49,13 +49,19 @@ def compare(
         ours = stack.enter_context(Worker("ours.Ours", CASES[name], overrides))
         inputs = ours.call("inputs")
         sides = {"ours": ours}
-        sides["baseline"] = stack.enter_context(Worker(f"baselines.{CASES[name].baseline}", inputs))
+        theirs = {"baseline": inputs}
+        if CASES[name].compiles:
+            theirs["compiled"] = inputs._replace(is_compiled=True)
+        for kind, given in theirs.items():
+            sides[kind] = stack.enter_context(Worker(f"baselines.{CASES[name].baseline}", given))
         if name == "arcl_step":
             sides["seq_ft"] = stack.enter_context(Worker("ours.Ours", SEQ_FT, overrides))
-        first_steps = [side.start("first_step") for side in sides.values()]
-        errors = disagreement(*[future.result() for future in first_steps][:2])
-        if not all(error < _TOLERANCES[inputs.is_gpu] for error in errors.values()):
-            raise SystemExit(f"{name}: the two sides differ, by {errors}.")
+        started = {kind: side.start("first_step") for kind, side in sides.items()}
+        first = {kind: future.result() for kind, future in started.items()}
+        errors = {kind: disagreement(first["ours"], first[kind]) for kind in theirs}
+        for kind, own in errors.items():
+            if not all(error < _TOLERANCES[inputs.is_gpu] for error in own.values()):
+                raise SystemExit(f"{name}: the {kind} side differs from ours, by {own}.")
         for side in sides.values():
             side.reset_peak()
             side.rate()
@@ -72,8 +78,15 @@ def compare(
             "batch_size": inputs.config["batch_size"],
             "flops_per_image": flops,
             "limit_flops_per_second": {library: rates[library] for library in limits},
-            "relative_errors": errors,
+            "relative_errors": errors["baseline"],
         }
+        if "compiled" in sides:
+            entry["compiled"] = {
+                "ratio": rates["ours"] / rates["compiled"],
+                "images_per_second": rates["compiled"],
+                "peak_bytes": sides["compiled"].peak_bytes(),
+                "relative_errors": errors["compiled"],
+            }
     return entry | (
         {"cost_over_seq_ft": rates["seq_ft"] / rates["ours"]} if "seq_ft" in rates else {}
     )
@@ -107,6 +120,8 @@ def main() -> None:
                     f"{entry['peak_bytes'] / entry['baseline_peak_bytes']:.2f} of its memory.",
                     flush=True,
                 )
+                if compiled := entry.get("compiled"):
+                    print(f"{name}: {compiled['ratio']:.2f} times torch.compile's.", flush=True)
 
 
 if __name__ == "__main__":

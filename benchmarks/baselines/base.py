@@ -1,6 +1,7 @@
 """What the baselines share: the weights, the usual layers and the step around a loss."""
 
 import abc
+from collections.abc import Callable
 from typing import Any
 
 import einops
@@ -51,10 +52,15 @@ def join_heads(x: Tensor) -> Tensor:
 
 
 class Baseline(abc.ABC):
-    """Steps on one batch with fused Adam. On a GPU the loss runs under bfloat16 autocast."""
+    """Steps on one batch with fused Adam. On a GPU the loss runs under bfloat16 autocast.
+
+    Attributes:
+        compiled: Wraps the parts of the loss that repeat: `torch.compile`, if that is asked for.
+    """
 
     def __init__(self, inputs: Inputs):
         self.config, self.spec = inputs.config, inputs.spec
+        self.compiled: Callable[..., Any] = torch.compile if inputs.is_compiled else lambda f: f
         self.device = "cuda" if inputs.is_gpu else "cpu"
         self.trained = {path: w.requires_grad_() for path, w in self._put(inputs.trained).items()}
         self.weights = self.trained | self._put(inputs.frozen)

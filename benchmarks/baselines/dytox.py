@@ -15,6 +15,7 @@ class Step(base.Baseline):
     def __init__(self, inputs: Inputs):
         super().__init__(inputs)
         self._old_tasks, self._first = int(inputs.context["task"]), int(inputs.context["first"])
+        self._encode, self._read = map(self.compiled, (convit.encode, convit.read))
         self._teacher = under("teacher", self.context)
         self._heads = [*self._old_heads(self.weights), under("slot/head", self.weights)]
         self._teachers_heads = self._old_heads(self._teacher)
@@ -22,10 +23,10 @@ class Step(base.Baseline):
     def loss(self) -> Tensor:
         w, batch, old, first = self.weights, self.batch, self._old_tasks, self._first
         with torch.no_grad():
-            patches = convit.encode(self._teacher, self.spec, batch["image"])
+            patches = self._encode(self._teacher, self.spec, batch["image"])
             taught = self.read(self._teacher, self._teacher["readout/tokens"][:old], patches, None)
             taught = _logits(self._teachers_heads, taught)
-        patches = convit.encode(w, self.spec, batch["image"], batch["encoder_noise"])
+        patches = self._encode(w, self.spec, batch["image"], batch["encoder_noise"])
         tokens = torch.cat([w["readout/tokens"][:old], w["slot/token"]])
         embeddings = self.read(w, tokens, patches, batch["readout_noise"])
         logits = _logits(self._heads, embeddings)
@@ -46,7 +47,7 @@ class Step(base.Baseline):
         """Returns each token's embedding."""
         noises = [None] * len(tokens) if noise is None else noise.split(1, 1)
         passes = zip(tokens.split(1), noises, strict=True)
-        return torch.cat([convit.read(w, self.spec, t, patches, own)[0] for t, own in passes], 1)
+        return torch.cat([self._read(w, self.spec, t, patches, own)[0] for t, own in passes], 1)
 
     def _old_heads(self, weights: Weights) -> list[Weights]:
         parts = {
@@ -62,7 +63,7 @@ class JointStep(Step):
     """Runs all task tokens in one masked pass, which DyTox offers as an option."""
 
     def read(self, w: Weights, tokens: Tensor, patches: Tensor, noise: Tensor | None) -> Tensor:
-        return convit.read(w, self.spec, tokens, patches, noise)[0]
+        return self._read(w, self.spec, tokens, patches, noise)[0]
 
 
 def _logits(heads: list[Weights], embeddings: Tensor) -> Tensor:
