@@ -4,7 +4,7 @@ import itertools
 import logging
 import os
 import tempfile
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -371,6 +371,8 @@ def _each(images: _Image | Iterable[_Image]) -> Iterable[Any]:
     if hasattr(images, "shape") and len(images.shape) > 1:  # A column of paths has a shape too.
         is_one = len(images.shape) == 2 or (len(images.shape) == 3 and images.shape[-1] <= 4)
         return [np.asarray(images)] if is_one else np.asarray(images)
+    if isinstance(images, Iterator):  # It is read ahead, and a camera fills one frame again.
+        return (one.copy() if isinstance(one, np.ndarray) else one for one in images)
     return images
 
 

@@ -34,7 +34,7 @@ def code_sha256(packages: tuple[str, ...] = _PACKAGES) -> str:
     return digest.hexdigest()
 
 
-def versions() -> dict[str, str]:
-    """Returns the versions of clvit, Python and the libraries that shape results."""
+def versions(more: tuple[str, ...] = ()) -> dict[str, str]:
+    """Returns the versions of clvit, Python, the libraries that shape results, and `more`."""
     own = {"clvit": __version__, "python": platform.python_version()}
-    return own | {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    return own | {name: importlib.metadata.version(name) for name in (*_LIBRARIES, *more)}

@@ -137,10 +137,10 @@ def _from_pillow(
 ) -> Pixels:
     profile = image.info.get("icc_profile")
     if deep := depths.of_pillow(image, stream):
-        deep = dataclasses.replace(deep, orientation=_orientation(image), profile=profile)
+        deep = dataclasses.replace(deep, orientation=orientation_of(image), profile=profile)
         return _from_deep(deep, decoding, name)
     image.load()  # This turns a TIFF upright, and takes its orientation away.
-    return _as_shown(image, _orientation(image), profile, decoding)
+    return _as_shown(image, orientation_of(image), profile, decoding)
 
 
 def _from_deep(deep: depths.Deep, decoding: Decoding, name: str) -> Pixels:
@@ -152,7 +152,8 @@ def _as_image(levels: depths.Values) -> Image.Image:
     return Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels)
 
 
-def _orientation(image: Image.Image) -> int:
+def orientation_of(image: Image.Image) -> int:
+    """Returns its EXIF orientation, of which 1 is upright."""
     try:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # A viewer shows a picture with damaged metadata as it is stored.

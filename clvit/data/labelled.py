@@ -49,10 +49,18 @@ class ImageRef:
             return digest(self.origin.read_bytes())
         if isinstance(picture, bytes):
             return digest(picture)
+        meaning = _meaning(picture) if isinstance(picture, Image.Image) else ""
         if isinstance(picture, Image.Image) and picture.palette:  # Its array holds only indices.
             picture = picture.convert("RGBA")
         pixels = np.asarray(picture)
-        return digest(f"{pixels.shape} {pixels.dtype}".encode() + pixels.tobytes())
+        return digest(f"{pixels.shape} {pixels.dtype}{meaning}".encode() + pixels.tobytes())
+
+
+def _meaning(image: Image.Image) -> str:
+    """Returns what makes it decode otherwise than its array would, which is mostly nothing."""
+    shown = images.orientation_of(image), image.info.get("icc_profile")
+    is_as_array = shown == (1, None) and image.mode not in ("CMYK", "HSV", "LAB", "YCbCr")
+    return "" if is_as_array else repr((image.mode, *shown))
 
 
 # Each class's images, by the class's name.

@@ -52,6 +52,12 @@ class Transform:
         return pixels
 
     @property
+    def is_plain(self) -> bool:
+        """Whether `augmented` gives what `plain` does."""
+        is_whole = self.crop == "padded" and not self.padding and self.eval_crop == 1
+        return is_whole and not (self.eval_stretch or self.flip) and self.policy == "none"
+
+    @property
     def sends_crops(self) -> bool:
         """Whether the devices resize small images. RandAugment would have to follow them."""
         return self.on_device and self.crop == "resized" and self.policy != "randaugment"

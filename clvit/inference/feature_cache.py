@@ -30,7 +30,9 @@ _Rows = Float[np.ndarray, "examples width"]
 _Found = dict[bytes, Float[np.ndarray, " width"]]
 
 _ROWS_A_SHARD = 1024  # A pass that is stopped loses no more.
-_CODE = ("clvit/data", "clvit/models", "clvit/inference")  # All that lies between a file and a row.
+# All that lies between a file and a row, beside the libraries that `provenance` names.
+_CODE = ("clvit/data", "clvit/models", "clvit/graphs", "clvit/inference")
+_LIBRARIES = ("imagecodecs", "onnxruntime", "pi-heif", "tifffile")
 _OURS = re.compile(r"\.?[0-9a-f]{32}-[0-9a-f]{32}\.npz.*")  # Also what a kill left half written.
 _UNREADABLE = (OSError, EOFError, KeyError, ValueError, NotImplementedError, zipfile.BadZipFile)
 
@@ -60,7 +62,7 @@ class FeatureCache:
             examples: The images.
             compute: Yields the embeddings of those that are not in the cache, a batch at a time.
         """
-        versions = provenance.code_sha256(_CODE), provenance.versions()
+        versions = provenance.code_sha256(_CODE), provenance.versions(_LIBRARIES)
         described = repr((setting, self.decoding, versions, self._digested(params)))
         key, digests = hashlib.sha256(described.encode()).hexdigest()[:32], examples.digests()
         found = _found(key, {*digests})

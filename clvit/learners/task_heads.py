@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PyTree
 
+from clvit.data.examples import Examples
 from clvit.data.streams import Batch, Pool, seed_for
 from clvit.data.tasks import Task
 from clvit.learners import averaging, slots
@@ -101,7 +102,12 @@ class Frozen(SeqFT):
         return is_used and super().trains_on(task)
 
     def train_phase(self, task: Task) -> Phase:
-        features = FrozenPass("features", self._features, self.setup.config.frozen.views)
+        config = self.setup.config
+        is_cached = (
+            config.data.feature_cache_mb and config.model.weights and config.frozen.views == 1
+        )
+        table = self._cached if is_cached and self.setup.evaluator.transform.is_plain else None
+        features = FrozenPass("features", self._features, config.frozen.views, table)
         return dataclasses.replace(super().train_phase(task), frozen_pass=features)
 
     def loss(self, params: PyTree, context: PyTree, batch: Batch) -> tuple[Scalar, Terms]:
@@ -115,6 +121,11 @@ class Frozen(SeqFT):
 
     def _features(self, params: PyTree, context: PyTree, batch: Batch) -> Batch:
         return {"features": self.setup.model.using(params).features(batch["image"])}
+
+    def _cached(self, params: PyTree, examples: Examples) -> Batch:
+        evaluator = self.setup.evaluator
+        embeddings = evaluator.collect(evaluator.embed, (params,), examples)
+        return {"features": embeddings[None, :, : self.setup.model.head.width]}
 
 
 def _close_slot(task: Task, state: State) -> State:

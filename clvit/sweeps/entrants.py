@@ -103,7 +103,7 @@ PRETRAINED = {
 _RATE = Search(2.5e-4, 2e-3)
 FROM_SCRATCH = {
     "finetune": Entrant("Fine-tuning", "hc2d_cifar", {"method": "finetune"}, _RATE),
-    "ewc": Entrant("EWC", "ewc", {}, Search(1e4, 1e4, "ewc.weight", 10), _plotted(12, 30)),
+    "ewc": Entrant("EWC", "ewc", {}, Search(1e3, 1e3, "ewc.weight", 10), _plotted(12, 30)),
     "lwf": Entrant("LwF", "lwf", {}, Search(3, 3, "lwf.weight"), _plotted(23, 44)),
     "replay": Entrant("Replay", "hc2d_cifar", {"method": "replay"}, _RATE),
     "icarl": Entrant("iCaRL", "icarl", {}, Search(1, 1, "icarl.weight"), _resnet18(50.74, 65.27)),

@@ -71,6 +71,8 @@ class Engine:
         feed = dataclasses.replace(feed, view_seeds=seeds.reshape(shared.views, -1))
         if phase.sampling.mixup:  # A blend's tokens are not a blend of tokens.
             return feed
+        if shared.table:
+            return dataclasses.replace(feed, table=shared.table(state["params"], pool.examples))
         if (key := (task, shared.name)) not in self._tables:
             self._tables.clear()
             piece = devices.share_of(math.ceil(batch_size / self.micro_batches))
@@ -120,9 +122,12 @@ class Training:
         batch = resizing.at_full_size(devices.shard(batch), self.feed.transform.size)
         return self.carry, *self._constants, devices.replicate(rate), batch
 
-    def flops(self) -> float:
-        """Returns the floating-point operations of the products in all the phase's steps."""
-        a_step = flops.count(self.take_step, *self.arguments(self.feed(0)))
+    def flops(self, earlier_tasks: int) -> float:
+        """Returns the floating-point operations of the products in all the phase's steps.
+
+        A loop of open length is taken to go over the earlier tasks.
+        """
+        a_step = flops.count(self.take_step, *self.arguments(self.feed(0)), turns=earlier_tasks)
         return float(a_step * self.phase.sampling.steps)
 
     def read_metrics(self) -> dict[str, float]:

@@ -9,18 +9,23 @@ from typing import Any
 
 import jax
 from jax.extend import core
+from jax.interpreters import partial_eval
 
 
-def count(function: Callable[..., Any], *arguments: Any) -> int:
-    """Returns those of one call, on all devices. A multiplication and its addition are two."""
-    return _in_program(jax.make_jaxpr(function)(*arguments).jaxpr)
+def count(function: Callable[..., Any], *arguments: Any, turns: int = 1) -> int:
+    """Returns those of one call, on all devices. A multiplication and its addition are two.
+
+    What no result depends on is left out. A loop whose length is an argument takes `turns` turns.
+    """
+    traced = jax.make_jaxpr(function)(*arguments).jaxpr
+    return _in_program(partial_eval.dce_jaxpr(traced, [True] * len(traced.outvars))[0], turns)
 
 
-def _in_program(program: core.Jaxpr) -> int:
-    return sum(map(_in_equation, program.eqns))
+def _in_program(program: core.Jaxpr, turns: int) -> int:
+    return sum(_in_equation(equation, turns) for equation in program.eqns)
 
 
-def _in_equation(equation: Any) -> int:
+def _in_equation(equation: Any, turns: int) -> int:
     name, params = equation.primitive.name, equation.params
     if name == "dot_general":
         (axes, _), _ = params["dimension_numbers"]
@@ -31,9 +36,11 @@ def _in_equation(equation: Any) -> int:
         terms = kernel.size // kernel.shape[params["dimension_numbers"].rhs_spec[0]]
         # A strided convolution's gradient spreads its input out, and the zeros cost nothing.
         return 2 * terms * equation.outvars[0].aval.size // math.prod(params["lhs_dilation"])
-    inner = [*map(_in_program, core.jaxprs_in_params(params))]
+    inner = [_in_program(program, turns) for program in core.jaxprs_in_params(params)]
     if name == "cond":
         return max(inner)
+    if name == "while":
+        return turns * sum(inner)
     if name == "shard_map":
         return params["mesh"].size * sum(inner)
     return (params["length"] if name == "scan" else 1) * sum(inner)

@@ -88,7 +88,8 @@ class Loop:
             place = f"Task {record.task + 1}/{self._num_tasks()}, {phase.name} {step}/{length}"
             progress.step(phase.name, place, terms)
         if self.engine.counts_flops:
-            rest["flops"] = {"total": rest.get("flops", {"total": 0})["total"] + training.flops()}
+            before = rest.get("flops", {"total": 0})["total"]
+            rest["flops"] = {"total": before + training.flops(record.task)}
         return rest | {phase.result: training.params()}
 
     def _log(self, training: Training, run_step: int) -> dict[str, float]:

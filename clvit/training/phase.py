@@ -9,6 +9,7 @@ import jax
 import optax
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
+from clvit.data.examples import Examples
 from clvit.data.streams import Batch, Pool, Sampling
 
 # Everything that a run carries along, on the host: "params", and whatever the learner keeps.
@@ -50,11 +51,13 @@ class FrozenPass:
         apply: Maps (params, context, batch) to fields that replace or join the batch's.
         views: If not 0, each image has just this many augmented views. The pass then runs once for
             each, memory allowing, and every epoch reuses the results.
+        table: Maps (params, examples) to those results, if they can be had more cheaply.
     """
 
     name: str
     apply: Callable[[PyTree, PyTree, Batch], Batch]
     views: int = 0
+    table: Callable[[PyTree, Examples], Batch] | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -203,3 +203,15 @@ def test_twins_are_named_first_with_a_fix_that_works(tmp_path, capsys):
 def test_mistakes_with_images_in_memory(arguments, message):
     with pytest.raises(clvit.UserError, match=message):
         small_model().learn(*arguments)
+
+
+def test_a_stream_that_fills_one_frame_again_gets_each_frames_answer(model_dir, held_out):
+    pictures = [np.array(Image.open(held_out / name / "100.png")) for name in "0146"]
+
+    def camera():
+        frame = np.empty_like(pictures[0])
+        for picture in pictures:
+            frame[:] = picture
+            yield frame
+
+    assert [one.label for one in clvit.load(model_dir).predict(camera())] == [*"0146"]

@@ -3,9 +3,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from PIL import ExifTags, Image
 
 from clvit import experiment
 from clvit.data.images import Decoding
+from clvit.data.labelled import ImageRef
 from clvit.inference import feature_cache
 from clvit.inference.evaluator import Evaluator
 from clvit.inference.feature_cache import FeatureCache
@@ -112,6 +114,29 @@ def test_other_seeds_tasks_and_heads_cost_no_pass_and_score_the_same(embedded, t
     )
     assert (count, whole) == (0, images) and warm["accuracy_matrix"] == cold["accuracy_matrix"]
     assert run("cropped", "augment.eval_crop=0.5")[1] == images
+
+
+def test_a_probe_on_plain_images_trains_on_the_cached_features(embedded, tmp_path):
+    plain = "augment.crop=padded", "augment.padding=0", "augment.policy=none", "augment.flip=false"
+    plain += "augment.eval_crop=1", "augment.eval_stretch=false"
+    probe = "method=frozen", "head=concatenated", "frozen.views=1", "measure.drift=false", *plain
+
+    def run(name, *more):
+        embedded.clear()
+        results = experiment.run(tiny_config(*probe, *more, spec=TINY_VIT), tmp_path / name)
+        return results["first_step"]["loss"], sum(embedded)
+
+    (first, count), again = run("first"), run("again")
+    assert count == 6 * (12 + 7) and again == (first, 0)
+    assert first == pytest.approx(run("uncached", "data.feature_cache_mb=0")[0], rel=1e-5)
+
+
+def test_an_image_that_is_shown_turned_is_not_its_array():
+    upright, turned = Image.new("RGB", (4, 2)), Image.new("RGB", (4, 2))
+    turned.getexif()[ExifTags.Base.Orientation] = 6
+    given = np.asarray(upright), upright, turned
+    array, *others = (ImageRef("", lambda one=one: one).identify() for one in given)
+    assert [other == array for other in others] == [True, False]
 
 
 def test_a_second_model_learns_a_folder_without_embedding_it(embedded, tmp_path):

@@ -14,6 +14,14 @@ def test_products_count_in_every_turn_of_a_loop_and_on_every_device():
     assert flops.count(devices.parallel(thrice), copies) == jax.device_count() * 3 * 2 * 2 * 5 * 5
 
 
+def test_unused_products_do_not_count_and_an_open_loop_takes_the_turns_given():
+    def looped(x, count):
+        x.T @ x
+        return jax.lax.fori_loop(0, count, lambda _, x: x @ np.ones((5, 5)), x)
+
+    assert flops.count(looped, jnp.ones((2, 5)), 7, turns=7) == 7 * 2 * 2 * 5 * 5
+
+
 def test_a_strided_convolutions_two_gradients_each_cost_as_much_as_itself():
     def total(images, kernel):
         return jax.lax.conv(images, kernel, (2, 2), "SAME").sum()

@@ -91,6 +91,7 @@ class BiC(Distilling, Replay):
         rows = evaluator.collect(evaluator.embed, (state["params"],), held)
         linear = state["params"]["head"]["linear"]
         kernel, bias = linear["kernel"].copy(), linear["bias"].copy()
-        scale, shift = fit_correction((rows @ kernel + bias)[:, : new.stop], held.labels, new.start)
+        logits = rows[:, : len(kernel)] @ kernel + bias  # The layer reads no mean patch token.
+        scale, shift = fit_correction(logits[:, : new.stop], held.labels, new.start)
         kernel[:, new], bias[new] = scale * kernel[:, new], scale * bias[new] + shift
         return with_linear(state, kernel=kernel, bias=bias)

@@ -52,7 +52,9 @@ class ICaRL(Distilling, Replay):
         rows = evaluator.collect(evaluator.embed, (state["params"],), exemplars)
         trained = state["params"]["head"]["linear"]
         # Of means of one length, the nearest has the greatest product with the embedding.
-        means = unit_means(rows, exemplars.labels, len(trained["bias"]))
+        means = unit_means(
+            rows[:, : len(trained["kernel"])], exemplars.labels, len(trained["bias"])
+        )
         served = with_linear(state, kernel=means.T, bias=np.zeros(len(means)))
         return served | {"trained_layer": trained}
 
