@@ -1,5 +1,6 @@
 """Writes the fixtures of the current format. Run it from the repository's root."""
 
+import functools
 import shutil
 import tempfile
 from pathlib import Path
@@ -10,15 +11,16 @@ import numpy as np
 import clvit
 from clvit import experiment, files, store
 from clvit.learners.methods import METHODS
+from clvit.lifecycle import ledger
 from clvit.training.checkpoints import Checkpoints
 from tests.helpers import TINY, TINY_VIT, tiny_config
 from tests.lifecycle.conftest import DIGITS, small_model, write_digits
+from tests.rivals.test_contract import RIVALS, tiny_rival
 
 IMAGES = np.uint8(DIGITS.images[-8:] * 15)
 WEIGHTS = "model.weights=tests/golden/vit/dinov2"
 
-
-RUNS = (*METHODS, "recommended", "during")
+RUNS = (*(method for method in METHODS if method not in RIVALS), "recommended", "during")
 
 
 def config_of(method):
@@ -63,16 +65,22 @@ def write_run(method, folder):
 
     with mock.patch.object(Checkpoints, "save", save_and_copy):
         experiment.run(config, folder / "finished")
-    for events in folder.glob("*/events"):  # Their names hold the machine's.
-        shutil.rmtree(events)
+
+
+def write_rival(name, folder):
+    config = tiny_rival(name)
+    config.model.weights = config.model.weights and WEIGHTS.partition("=")[2]
+    experiment.run(config, folder / "finished")
 
 
 def write_learned(folder):
     model = small_model(WEIGHTS, "method=seq_ft")
     with tempfile.TemporaryDirectory() as scratch:
-        for names in ("01", "47"):
-            model.learn(write_digits(Path(scratch, "digits"), dict.fromkeys(names, 6)))
-            model.save(folder / "finished")
+        # It keeps the images' paths, which are not to be this machine's.
+        with mock.patch.object(ledger, "absolute", lambda path: str(path).removeprefix(scratch)):
+            for names in ("01", "47"):
+                model.learn(write_digits(Path(scratch, "digits"), dict.fromkeys(names, 6)))
+                model.save(folder / "finished")
     model.export(folder / "export")
     (folder / "export" / "model.jaxexport").unlink()  # It is JAX's format, and names source files.
 
@@ -80,9 +88,12 @@ def write_learned(folder):
 if __name__ == "__main__":
     target = Path(__file__).parent / str(store.FORMAT)
     target.mkdir()
-    for name in (*RUNS, "learned"):
+    writers = {name: functools.partial(write_run, name) for name in RUNS}
+    writers |= {f"rivals/{name}": functools.partial(write_rival, name) for name in RIVALS}
+    for name, write in (writers | {"learned": write_learned}).items():
         with tempfile.TemporaryDirectory() as scratch:
-            folder = Path(scratch)
-            write_learned(folder) if name == "learned" else write_run(name, folder)
+            write(folder := Path(scratch))
+            for events in folder.glob("*/events"):  # Their names hold the machine's.
+                shutil.rmtree(events)
             files.write_json(folder / "answers.json", answers(folder / "finished"))
             shutil.make_archive(target / name, "xztar", folder)
