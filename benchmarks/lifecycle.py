@@ -52,10 +52,6 @@ def main(root: Path, images: int) -> None:
     os.environ.update(CLVIT_CACHE=str(root / "cache"), JAX_ENABLE_COMPILATION_CACHE="false")
     folder, model = write_collection(root / "images", images), root / "model"
     measure("learn", "learn", model, folder, *BACKBONE)
-    measure("predict", "predict", model, folder, "--unknown", "--coverage=0.5")
-    measure("evaluate", "evaluate", model, folder)
-    measure("audit --report", "audit", model, folder, f"--report={root / 'audit'}")
-    measure("discover", "discover", model, folder, f"--out={root / 'found'}", "--link")
     twin = shutil.copytree(model, root / "twin")
     for label in range(100):
         (folder / f"{label}/0.bmp").rename(folder / f"{label + 1}/moved.bmp")
@@ -64,6 +60,10 @@ def main(root: Path, images: int) -> None:
     measure("forget --purge, 100 images", "forget", model, *withdrawn, "--purge")
     measure("classes remove", "classes", model, "remove", "500")
     measure("combine, nearly all shared", "combine", root / "both", model, twin)
+    measure("predict", "predict", model, folder, "--unknown", "--coverage=0.5")
+    measure("evaluate", "evaluate", model, folder)
+    measure("audit --report", "audit", model, folder, f"--report={root / 'audit'}")
+    measure("discover", "discover", model, folder, f"--out={root / 'found'}", "--link")
     measure("rebuild", "rebuild", model, folder, "--config.head=class_mean")
 
 

@@ -10,17 +10,16 @@ import numpy as np
 
 import clvit
 from clvit import experiment, files, store
-from clvit.learners.methods import METHODS
 from clvit.lifecycle import ledger
 from clvit.training.checkpoints import Checkpoints
 from tests.helpers import TINY, TINY_VIT, tiny_config
 from tests.lifecycle.conftest import DIGITS, small_model, write_digits
-from tests.rivals.test_contract import RIVALS, tiny_rival
 
 IMAGES = np.uint8(DIGITS.images[-8:] * 15)
 WEIGHTS = "model.weights=tests/golden/vit/dinov2"
 
-RUNS = (*(method for method in METHODS if method not in RIVALS), "recommended", "during")
+METHODS = ("finetune", "joint", "replay", "hc2d", "dytox", "dytox_hc2d", "arcl", "seq_ft", "frozen")
+RUNS = (*METHODS, "recommended", "during")
 
 
 def config_of(method):
@@ -67,20 +66,16 @@ def write_run(method, folder):
         experiment.run(config, folder / "finished")
 
 
-def write_rival(name, folder):
-    config = tiny_rival(name)
-    config.model.weights = config.model.weights and WEIGHTS.partition("=")[2]
-    experiment.run(config, folder / "finished")
-
-
 def write_learned(folder):
     model = small_model(WEIGHTS, "method=seq_ft")
-    with tempfile.TemporaryDirectory() as scratch:
-        # It keeps the images' paths, which are not to be this machine's.
-        with mock.patch.object(ledger, "absolute", lambda path: str(path).removeprefix(scratch)):
-            for names in ("01", "47"):
-                model.learn(write_digits(Path(scratch, "digits"), dict.fromkeys(names, 6)))
-                model.save(folder / "finished")
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        # It keeps the images' paths, which are not to name the machine's folders.
+        mock.patch.object(ledger, "absolute", lambda path: str(path).removeprefix(scratch)),
+    ):
+        for names in ("01", "47"):
+            model.learn(write_digits(Path(scratch, "digits"), dict.fromkeys(names, 6)))
+            model.save(folder / "finished")
     model.export(folder / "export")
     (folder / "export" / "model.jaxexport").unlink()  # It is JAX's format, and names source files.
 
@@ -89,7 +84,6 @@ if __name__ == "__main__":
     target = Path(__file__).parent / str(store.FORMAT)
     target.mkdir()
     writers = {name: functools.partial(write_run, name) for name in RUNS}
-    writers |= {f"rivals/{name}": functools.partial(write_rival, name) for name in RIVALS}
     for name, write in (writers | {"learned": write_learned}).items():
         with tempfile.TemporaryDirectory() as scratch:
             write(folder := Path(scratch))

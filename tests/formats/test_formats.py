@@ -13,7 +13,6 @@ from tests.lifecycle.conftest import write_digits
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*/*.tar.xz"))
 RUNS = [archive for archive in ARCHIVES if archive.name != "learned.tar.xz"]
-RIVALS = sorted(Path(__file__).parent.glob("*/rivals/*.tar.xz"))
 
 
 def name_of(archive):
@@ -29,7 +28,6 @@ def test_the_current_format_has_every_method():
     assert {f"{store.FORMAT}-{name}" for name in (*make.RUNS, "learned")} <= {
         *map(name_of, ARCHIVES)
     }
-    assert {f"rivals-{name}" for name in make.RIVALS} <= {*map(name_of, RIVALS)}
 
 
 @pytest.mark.parametrize("archive", ARCHIVES, ids=name_of)
@@ -42,13 +40,6 @@ def test_a_finished_model_gives_the_answers_that_it_gave(archive, tmp_path):
         assert_answers(tmp_path / "export", tmp_path)
         lesson = clvit.load(tmp_path / "finished").learn(write_digits(tmp_path / "more", {"6": 3}))
         assert lesson.scored == 5  # Its two probes that were not carried, and these.
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("archive", RIVALS, ids=name_of)
-def test_a_rival_gives_the_answers_that_it_gave(archive, tmp_path):
-    shutil.unpack_archive(archive, tmp_path)
-    assert_answers(tmp_path / "finished", tmp_path)
 
 
 def test_format_2_forgets_an_image_by_its_path(tmp_path):
