@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import re
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -19,7 +20,8 @@ from clvit.review.neighbours import Learned
 log = logging.getLogger(__name__)
 
 ENDING = ".attention.png"
-_SIGNATURE = b"tEXtSoftware\0clvit"  # The PNG chunk that `drawing.draw` asks for.
+# The PNG chunk that `drawing.draw` asks for, or else the one that the first release's pictures have.
+_SIGNATURE = re.compile(rb"tEXtSoftware\0(clvit|Matplotlib)")
 _NEAREST = 3
 
 
@@ -99,4 +101,4 @@ def write(picture: bytes, image: Path, out: Path, taken: set[str]) -> Path:
 
 
 def _is_free(path: Path) -> bool:
-    return not path.exists() or _SIGNATURE in (files.read_if_there(path) or b"")
+    return not path.exists() or bool(_SIGNATURE.search(files.read_if_there(path) or b""))

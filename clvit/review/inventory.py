@@ -14,7 +14,7 @@ from clvit.heads.statistics import Features
 from clvit.lifecycle import evaluation, ledger
 from clvit.lifecycle.predictor import Predictor
 from clvit.lifecycle.saved import Trained
-from clvit.review.neighbours import Learned
+from clvit.review.neighbours import Learned, is_there
 from clvit.training import progress
 
 LEARNED, TRAIN, TEST = "learned", "train", "test"
@@ -60,8 +60,17 @@ def originals(items: Sequence[Item]) -> Indices:
     ends = np.vstack([copies.pairs(fingerprints_of(items)), exact]).T
     links = sparse.coo_array((np.ones(ends.shape[1]), tuple(ends)), (len(items), len(items)))
     _, group = sparse.csgraph.connected_components(links, directed=False)
-    # Within a place the shortest name leads, since a copy's is mostly the original's and more.
-    ranks = [((LEARNED, TRAIN, TEST).index(one.place), len(one.image.name)) for one in items]
+    in_source = np.isin(group, group[[one.place != LEARNED for one in items]])
+    # A learned image whose file has gone is no original, or the last copy would seem spare. Within
+    # a place the shortest name leads, since a copy's is mostly the original's and more.
+    ranks = [
+        (
+            one.place == LEARNED and is_shared and not is_there(one.image),
+            (LEARNED, TRAIN, TEST).index(one.place),
+            len(one.image.name),
+        )
+        for one, is_shared in zip(items, in_source, strict=True)
+    ]
     order = np.lexsort(np.transpose(ranks)[::-1])
     return order[np.unique(group[order], return_index=True)[1]][group]
 
@@ -109,7 +118,8 @@ def _apart_from(items: Sequence[Item], learned: Learned) -> list[int]:
     paths = {_real(origin) for origin in origins if isinstance(origin, os.PathLike)}
 
     def has_leaked(row: int) -> bool:
-        return bool(paths) and _real(learned.paths[row]) not in paths and learned.is_there(row)
+        is_elsewhere = bool(paths) and _real(learned.paths[row]) not in paths
+        return is_elsewhere and is_there(learned.image(row))
 
     rows = enumerate(learned.digests)
     return [row for row, digest in rows if digest not in digests or has_leaked(row)]

@@ -48,12 +48,6 @@ class Learned:
 
         return ImageRef(self.paths[row] or "a learned image", content, self.digests[row])
 
-    def is_there(self, row: int) -> bool:
-        """Whether the image is still where it was learned."""
-        with contextlib.suppress(OSError, UserError):
-            return bool(self.image(row).picture())
-        return False
-
     @functools.cached_property
     def _directions(self) -> tuple[np.ndarray, Features]:
         has_features, kept = features.of_learned(self._model)
@@ -65,3 +59,10 @@ class Learned:
         if archive := archives.around(path):
             path = self._enter(archive) / str(Path(path).relative_to(archive))
         return path.read_bytes()
+
+
+def is_there(image: ImageRef) -> bool:
+    """Whether an image that `Learned` gave is still where it was learned, and unchanged."""
+    with contextlib.suppress(OSError, UserError):
+        return bool(image.picture())
+    return False

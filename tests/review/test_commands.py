@@ -98,6 +98,17 @@ def test_a_copy_of_the_learned_folder_is_that_folder(flawed, tmp_path):
     assert problems[0] == problems[1]
 
 
+def test_the_last_copy_is_no_duplicate(flawed, tmp_path):
+    folder = shutil.copytree(flawed / "data/train", tmp_path / "train")
+    ImageOps.mirror(Image.open(folder / "4/5.png")).save(folder / "4/mirrored.png")
+    (model := small_model()).learn(folder)
+    for name in ("4/5", "6/5 copy", "1/other label"):
+        (folder / f"{name}.png").unlink()
+    with (folder / "0/5.png").open("ab") as file:  # As a new tag changes a file.
+        file.write(b"tag")
+    assert [one for one in model.audit(folder) if one.problem == "duplicate"] == []
+
+
 def test_images_in_memory_and_too_few_images(model_dir, tmp_path, caplog):
     model, folder = small_model(), write_digits(tmp_path, {"0": 1, "1": 1})
     model.learn(folder)

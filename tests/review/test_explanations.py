@@ -5,9 +5,10 @@ import io
 import jax
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from PIL import Image
 
-from clvit.review import evidence
+from clvit.review import evidence, explanations
 from tests.lifecycle.conftest import small_model
 
 SIDE = 32
@@ -90,3 +91,8 @@ def test_the_nearest_image_is_shown_only_while_it_is_the_same(squares):
 
     assert coloured(after, 0) / coloured(before, 0) == pytest.approx(2 / 3, abs=0.05)
     assert not coloured(after, 2)
+
+
+def test_the_first_release_s_picture_is_replaced(tmp_path):
+    Figure((1, 1)).savefig(old := tmp_path / "a.attention.png")
+    assert explanations.write(b"new", tmp_path / "a.jpg", tmp_path, set()) == old
