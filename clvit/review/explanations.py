@@ -20,7 +20,7 @@ from clvit.review.neighbours import Learned
 log = logging.getLogger(__name__)
 
 ENDING = ".attention.png"
-# The PNG chunk that `drawing.draw` asks for, or else the one that the first release's pictures have.
+# The PNG chunk that `drawing.draw` asks for, or the one in the first release's pictures.
 _SIGNATURE = re.compile(rb"tEXtSoftware\0(clvit|Matplotlib)")
 _NEAREST = 3
 
