@@ -13,6 +13,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from clvit import files, outputs, workdir
+from clvit.data import ranges
 from clvit.errors import UserError
 from clvit.graphs import nodes, quantising, resizing, sessions, writing
 from clvit.graphs.nodes import Node
@@ -107,10 +108,10 @@ def _readme(predictor: Predictor, int8: bool, agreements: Sequence[agreement.Agr
     if predictor.held_out:
         notes.append(
             f"About {thresholds.UNKNOWN_RATE:.0%} of known images exceed the metadata's "
-            "`novelty_threshold`" + (" in float32, and more in 8 bits." if int8 else ".")
+            "`novelty_threshold`."
         )
-    if decoding.pixel_range:
-        notes.append(f"It learned deep images in the range `{decoding.pixel_range}`.")
+    if ranges.parse(decoding.pixel_range):
+        notes.append(f"Scale deep images from `{decoding.pixel_range}` to 0:255 first.")
     template = importlib.resources.files(__package__).joinpath("onnx_readme.md").read_text("utf-8")
     return string.Template(template).substitute(
         classes=len(predictor.classes),
