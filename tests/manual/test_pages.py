@@ -51,5 +51,6 @@ def test_its_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", pages.PAGES[0].read_text(), re.MULTILINE)
+    manual = pages.PAGES[0].read_text().partition("## Manual")[2]
+    listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", manual, re.MULTILINE)
     assert sorted(listed) == [page.name for page in pages.PAGES[1:]]

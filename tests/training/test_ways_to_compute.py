@@ -114,7 +114,7 @@ def test_only_neighbours_on_the_same_images_share_a_pass():
 
 def test_a_frozen_backbone_reads_each_test_image_once(runner):
     options = "method=frozen", "head=discriminant"
-    plan = make_plan(tiny_config(*options, spec=TINY_VIT))
+    plan = make_plan(tiny_config(*options, "data.feature_cache_mb=0", spec=TINY_VIT))
     state = Checkpoints(runner(TINY_VIT, *options)[1]).restore()[1]
     test, read, frozen = plan.dataset.test, [], Scorer(plan.setup)
     counted = dataclasses.replace(test, read=lambda i: read.append(i) or test.read(i))
