@@ -59,7 +59,7 @@ def drawn(by_class: ByClass, size: str, seed: int) -> tuple[Images, Images]:
     """Returns `size` images a class, and the others. "2-40" draws each size log-uniformly."""
     rng, bounds = np.random.default_rng(seed), [*map(int, size.split("-"))]
     shuffled = np.stack([rng.permutation(own) for own in by_class])
-    sizes = np.exp(rng.uniform(*np.log([bounds[0], bounds[-1]]), len(by_class))).round()
+    sizes = np.exp(rng.uniform(np.log(bounds[0]), np.log(bounds[-1]), len(by_class))).round()
     pool = flattened(shuffled[:, : bounds[-1]])
     is_taken = rank_in_class(pool.labels) < sizes[pool.labels]
     taken = Images(pool.embeddings[is_taken], pool.labels[is_taken])

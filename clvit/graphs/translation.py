@@ -65,7 +65,7 @@ def _evaluate(jaxpr: core.Jaxpr, consts: Sequence[Any], inputs: Sequence[Node]) 
 def _step(step: core.JaxprEqn, operands: list[Node]) -> Sequence[Node]:
     name, params = step.primitive.name, step.params
     # Under `vmap` a norm may have a stack of scales, which the operator cannot take.
-    if name == "jit" and params["name"] == _layer_norm.__name__ and len(operands[1].shape) == 1:
+    if name == "jit" and params["name"] == "_layer_norm" and len(operands[1].shape) == 1:
         x, scale, bias, epsilon = operands
         number = float(epsilon.attributes["value"])
         return [nodes.apply("LayerNormalization", x, scale, bias, shape=x.shape, epsilon=number)]
