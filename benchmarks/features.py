@@ -1,6 +1,7 @@
 """DINOv2-S's features of CIFAR-100 at 224 pixels, and the model that `learn` makes of such."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,8 @@ from clvit.models import networks, pretrained
 ByClass = Float[np.ndarray, "classes images width"]  # The class token, then the mean patch token.
 
 _PER_CLASS = {"train": 62, "test": 25}
+_TREES = ("maple_tree", "oak_tree", "palm_tree", "pine_tree", "willow_tree")
+_LOOKALIKES = ("baby", "boy", "girl", "man", "woman", *_TREES)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,13 +33,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def cifar(arguments: argparse.Namespace, split: str) -> ByClass:
     """Returns those of each class's first images, with the classes in alphabetical order."""
-    if not (path := arguments.features / f"cifar_{split}.npy").exists():
+    return _kept(arguments, f"cifar_{split}", split, _PER_CLASS[split])
+
+
+def lookalikes(arguments: argparse.Namespace) -> ByClass:
+    """Returns those of all 500 training images of the five kinds of people and of trees."""
+    return _kept(arguments, "cifar_lookalikes", "train", 500, _LOOKALIKES)
+
+
+def _kept(
+    arguments: argparse.Namespace, file: str, split: str, count: int, names: Sequence[str] = ()
+) -> ByClass:
+    if not (path := arguments.features / f"{file}.npy").exists():
         dataset = sources.load(arguments.source, images.Decoding(448))
-        examples = getattr(dataset, split)
-        by_class = positions_by_class(examples.labels, len(dataset.class_names))
-        places = np.array(
-            [by_class[k][: _PER_CLASS[split]] for k in np.argsort(dataset.class_names)]
-        )
+        examples, known = getattr(dataset, split), dataset.class_names
+        by_class = positions_by_class(examples.labels, len(known))
+        places = np.array([by_class[known.index(name)][:count] for name in sorted(names or known)])
         path.parent.mkdir(parents=True, exist_ok=True)
         np.save(path, embedded(examples.take(places.ravel())).reshape(*places.shape, -1))
     return np.load(path).astype(np.float32)

@@ -169,6 +169,7 @@ def figures(arguments: argparse.Namespace, seed: int) -> Figures:
         yield from test(train, features.cifar(arguments, "test"), seed)
         return
     yield from validation("CIFAR-100", train, ("2", "5", "2-40", "40"), seed)
+    yield from validation("lookalikes", features.lookalikes(arguments), ("2-475", "475"), seed)
     yield from rates(train, None, seed)
     for folder in arguments.folders:
         yield from validation(folder.name, of_folder(folder, arguments.features), ("5", "25"), seed)
