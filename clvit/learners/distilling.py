@@ -21,7 +21,19 @@ def soft_cross_entropy(
     return -(jax.nn.softmax(teacher / temperature) * jnp.where(is_old, ours, 0)).sum(-1)
 
 
-class Distilling(Finetune):
+class Taught(Finetune):
+    """Gives each batch the "teacher_logits" of the state's "teacher", while there is one."""
+
+    def teachers(self, state: State) -> dict[str, PyTree]:
+        return {"teacher": state["teacher"]} if "teacher" in state else {}
+
+    def teacher_pass(self, context: PyTree, batch: Batch) -> Batch:
+        if "teacher" not in context:
+            return {}
+        return {"teacher_logits": self.logits(context["teacher"], batch["image"], context["first"])}
+
+
+class Distilling(Taught):
     """Holds the old classes' logits to those of the model before the task, the state's "teacher".
 
     The batch has its logits as "teacher_logits", from the second task on. For a memory too,
@@ -40,14 +52,6 @@ class Distilling(Finetune):
 
     def retain(self, task: Task) -> list[Stage]:
         return [Update("drop teacher", _drop_teacher), *super().retain(task)]
-
-    def teachers(self, state: State) -> dict[str, PyTree]:
-        return {"teacher": state["teacher"]} if "teacher" in state else {}
-
-    def teacher_pass(self, context: PyTree, batch: Batch) -> Batch:
-        if "teacher" not in context:
-            return {}
-        return {"teacher_logits": self.logits(context["teacher"], batch["image"], context["first"])}
 
     def objective(self, outputs: Logits, context: PyTree, batch: Batch) -> tuple[Scalar, Terms]:
         loss, terms = super().objective(outputs, context, batch)

@@ -14,6 +14,7 @@ from clvit.data.tasks import Task
 from clvit.errors import UserError
 from clvit.learners import losses, slots
 from clvit.learners.base import Setup
+from clvit.learners.distilling import Taught
 from clvit.learners.replay import Replay
 from clvit.learners.slots import Place
 from clvit.models import classifier
@@ -29,7 +30,7 @@ class ByHead(NamedTuple):
     divergence: Float[Array, "batch columns"] | None
 
 
-class DyTox(Replay):
+class DyTox(Taught, Replay):
     """Learns each task with the model before it as a teacher, kept as the state's "teacher"."""
 
     def __init__(self, setup: Setup):
@@ -55,14 +56,6 @@ class DyTox(Replay):
 
     def herding_features(self, task: Task, features: np.ndarray) -> np.ndarray:
         return features[:, : (task.index + 1) * self._width]
-
-    def teachers(self, state: State) -> dict[str, PyTree]:
-        return {"teacher": state["teacher"]} if "teacher" in state else {}
-
-    def teacher_pass(self, context: PyTree, batch: Batch) -> Batch:
-        if "teacher" not in context:
-            return {}
-        return {"teacher_logits": self.logits(context["teacher"], batch["image"], context["first"])}
 
     def objective(self, outputs: ByHead, context: PyTree, batch: Batch) -> tuple[Scalar, Terms]:
         terms = _bce_terms(outputs, self.targets(context, batch))
