@@ -6,10 +6,11 @@ The residual stream, the norms and every softmax are float32; `dtype` is that of
 import dataclasses
 import functools
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import einops
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
@@ -19,6 +20,10 @@ from clvit.models import layers
 from clvit.models.layers import ClassAttention, Features, Images, Seeds, Tokens, small_normal
 
 LayerNorm = functools.partial(nn.LayerNorm, epsilon=1e-5)
+
+_ClassTokens = Float[Array, "count width"]
+_ToAll = Float[Array, "batch count heads keys"]  # To the token itself, then to the patches.
+_ByHead = Float[Array, "width heads head_width"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,23 +108,41 @@ class GatedPositionalAttention(nn.Module):
         return dense(name="out")(einops.rearrange(mixed, "b h n d -> (b n) (h d)"))
 
 
+def _pool_first(
+    attention: _ToAll, class_tokens: _ClassTokens, patches: Tokens, w_value: _ByHead
+) -> Float[Array, "rows width"]:
+    pooled = jnp.einsum("bthn,bnw->bthw", attention[..., 1:], patches)
+    pooled += attention[..., :1] * class_tokens[None, :, None]
+    # As one einsum this transposes the last axis, which on a CPU costs more than the product.
+    by_head = einops.rearrange(pooled, "b t h w -> h (b t) w") @ w_value.swapaxes(0, 1)
+    return einops.rearrange(by_head, "h rows d -> rows (h d)")
+
+
+def _project_first(
+    attention: _ToAll, class_tokens: _ClassTokens, patches: Tokens, w_value: _ByHead
+) -> Float[Array, "rows width"]:
+    values, own = (jnp.tensordot(x, w_value, 1) for x in (patches, class_tokens))
+    mixed = jnp.einsum("bthn,bnhd->bthd", attention[..., 1:], values)
+    return einops.rearrange(mixed + attention[..., :1] * own[None], "b t h d -> (b t) (h d)")
+
+
 class FoldedAttention(nn.Module):
     """Each class token attends to itself and to the patches, but to no other class token.
 
-    The queries do not depend on the image, so they are folded into the key matrix, and the value
-    matrix is applied after pooling. Patches are never projected.
+    The queries do not depend on the image, so they are folded into the key matrix. The value
+    matrix is applied after pooling, unless there are more class tokens than patches.
     """
 
     spec: Spec
 
     @nn.compact
     def __call__(
-        self, class_tokens: Float[Array, "count width"], patches: Tokens
+        self, class_tokens: _ClassTokens, patches: Tokens
     ) -> tuple[Float[Array, "rows width"], ClassAttention]:
         spec = self.spec
         w_query, w_key, w_value = (
             einops.rearrange(
-                self.param(name, small_normal, (spec.width, spec.width)).astype(spec.dtype),
+                jnp.asarray(self.param(name, small_normal, (spec.width, spec.width)), spec.dtype),
                 "w (h d) -> w h d",
                 h=spec.heads,
             )
@@ -135,12 +158,8 @@ class FoldedAttention(nn.Module):
         attention = nn.softmax(jnp.concatenate([to_self, to_patches], axis=-1))
         self.sow("intermediates", "attention", attention)
 
-        attention = attention.astype(spec.dtype)
-        pooled = jnp.einsum("bthn,bnw->bthw", attention[..., 1:], patches)
-        pooled += attention[..., :1] * class_tokens[None, :, None]
-        # As one einsum this transposes the last axis, which on a CPU costs more than the product.
-        by_head = einops.rearrange(pooled, "b t h w -> h (b t) w") @ w_value.swapaxes(0, 1)
-        mixed = einops.rearrange(by_head, "h rows d -> rows (h d)")
+        mix = _pool_first if len(class_tokens) <= patches.shape[1] else _project_first
+        mixed = mix(attention.astype(spec.dtype), class_tokens, patches, w_value)
         out = nn.Dense(spec.width, kernel_init=small_normal, dtype=spec.dtype, name="out")
         # Equal to dropping the token's own column and renormalising, without the 0/0 when that
         # column takes all the attention.
@@ -171,7 +190,7 @@ class ClassAttentionBlock(nn.Module):
 
     @nn.compact
     def __call__(
-        self, class_tokens: Float[Array, "count width"], patches: Tokens, seeds: Seeds = None
+        self, class_tokens: _ClassTokens, patches: Tokens, seeds: Seeds = None
     ) -> tuple[Float[Array, "batch count width"], ClassAttention]:
         spec = self.spec
         noise = layers.uniform_noise(seeds if spec.drop_path else None, 1, (len(class_tokens), 2))
@@ -183,6 +202,18 @@ class ClassAttentionBlock(nn.Module):
         mlp = layers.Mlp(spec.mlp_ratio * spec.width, spec.dtype, name="mlp")
         x += layers.drop_path(mlp(LayerNorm(name="norm2")(x)), second, spec.drop_path)
         return x.reshape(len(patches), -1, spec.width), attention
+
+
+def _in_fours(
+    x: Float[Array, "batch side side channels"],
+    kernel: Float[Array, "3 3 channels width"],
+    *arguments: Any,
+    **options: Any,
+) -> Float[Array, "batch half half width"]:
+    """Convolves, with empty channels up to a multiple of four. XLA's CPU is slow on three."""
+    kept, extra = (0, 0), (0, -x.shape[-1] % 4)
+    x, kernel = jnp.pad(x, (kept, kept, kept, extra)), jnp.pad(kernel, (kept, kept, extra, kept))
+    return jax.lax.conv_general_dilated(x, kernel, *arguments, **options)
 
 
 class ConvolutionalStem(nn.Module):
@@ -199,7 +230,10 @@ class ConvolutionalStem(nn.Module):
         for halvings_left in reversed(range(spec.patch_size.bit_length() - 1)):
             width = math.ceil(spec.width / 2**halvings_left)
             init = nn.initializers.he_normal()
-            x = nn.relu(nn.Conv(width, (3, 3), 2, kernel_init=init, dtype=spec.dtype)(x))
+            convolve = nn.Conv(
+                width, (3, 3), 2, kernel_init=init, dtype=spec.dtype, conv_general_dilated=_in_fours
+            )
+            x = nn.relu(convolve(x))
         return LayerNorm(name="norm")(x.reshape(-1, spec.width))
 
 

@@ -131,9 +131,10 @@ def convit(*overrides):
         with_every_adapter,
         lambda: convit("model.stem=convolutional"),
         lambda: classifier.with_task_tokens(convit("model.stem=linear"), (2, 1, 1)),
+        lambda: classifier.with_task_tokens(convit("model.patch_size=8"), (2, 1, 1)),
         lambda: convit_bank.with_backbones(convit("model.stem=convolutional"), 2),
     ],
-    ids=["adapters", "convit", "dytox", "der"],
+    ids=["adapters", "convit", "dytox", "dytox_on_one_patch", "der"],
 )
 def test_the_other_networks_match_jax(build):
     model, rng = build(), np.random.default_rng(0)

@@ -73,6 +73,27 @@ def test_class_attention_and_heads_match_dytox():
     np.testing.assert_allclose(np.hstack(logits), GOLDEN["logits"], atol=1e-5)
 
 
+def test_more_class_tokens_than_patches_match_dytox_too():
+    copies = GOLDEN["encoder_out"].shape[1]
+    embeddings, _ = jax.jit(convit.ClassAttentionBlock(SPEC).apply)(
+        {"params": block("dec")}, np.tile(GOLDEN["task_tokens"], (copies, 1)), GOLDEN["encoder_out"]
+    )
+    np.testing.assert_allclose(embeddings, np.tile(GOLDEN["embeddings"], (1, copies, 1)), atol=1e-5)
+
+
+def test_the_convolutional_stem_matches_sums_over_windows():
+    stem = convit.ConvolutionalStem(dataclasses.replace(SPEC, width=10))  # 3, 5 and 10 channels.
+    x = np.random.default_rng(0).normal(size=(2, 8, 8, 3)).astype(np.float32)
+    tokens, variables = jax.jit(stem.init_with_output)(jax.random.key(0), x)
+    for name in ("Conv_0", "Conv_1"):
+        padded = np.pad(x, ((0, 0), (0, 1), (0, 1), (0, 0)))
+        windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))[:, ::2, ::2]
+        x = np.einsum("byxcij,ijco->byxo", windows, variables["params"][name]["kernel"]).clip(0)
+    x = x.reshape(-1, 10)
+    normed = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5)
+    np.testing.assert_allclose(tokens, normed, atol=1e-4)
+
+
 @pytest.mark.parametrize(("classes", "count"), [(100, 10_723_984), (10, 10_689_334)])
 def test_parameter_count_of_base(classes, count):
     model = networks.build(networks.initial(default_config().model, classes), "float32")
