@@ -25,12 +25,15 @@ def _summed_wide(left: Array, right: Array) -> Array:
     return jnp.dot(left, right, preferred_element_type=jnp.float32).astype(left.dtype)
 
 
+def _transposed(matrix: Array) -> Array:
+    """XLA widens a product into which it folds a transpose, and it sees through a mere barrier."""
+    return jax.lax.optimization_barrier(matrix.T.ravel()).reshape(matrix.T.shape)
+
+
 def _backward(inputs: tuple[_Rows, _Kernel], cotangent: _Result) -> tuple[_Rows, _Kernel]:
-    # JAX's own rule would multiply by a float32 cotangent. A transpose that XLA folds into a
-    # product makes it slow too, hence the barrier.
-    rows, kernel = inputs
-    columns = jax.lax.optimization_barrier(rows.T)
-    return _summed_wide(cotangent, kernel.T), _summed_wide(columns, cotangent)
+    # JAX's own rule would multiply by a float32 cotangent.
+    rows, kernel = map(_transposed, inputs)
+    return _summed_wide(cotangent, kernel), _summed_wide(rows, cotangent)
 
 
 _narrow_product = jax.custom_vjp(_summed_wide)
