@@ -67,7 +67,8 @@ def learn_task(
     stages = learner.stages(task)
     if trains(learner, task):
         if config.heads.carry and task.index and not setup.is_frozen:
-            stages = head_stages.with_carrying(stages, heads, evaluator, task, carry_along)
+            ridge = config.heads.carry_ridge
+            stages = head_stages.with_carrying(stages, heads, evaluator, task, ridge, carry_along)
         if config.train.head_start != "random":
             start = HEADS[config.train.head_start](config, networks.describe(setup.model))
             stages.insert(0, head_stages.head_start(start, evaluator, task))

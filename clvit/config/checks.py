@@ -63,6 +63,7 @@ _RULES = {
     "head": _one_of(HEADS),
     "other_heads": _each((str,), _one_of(HEADS), f"a list of {', '.join(HEADS)}"),
     "heads.shrinkage": _SHARE,
+    "heads.carry_ridge": _POSITIVE,
     "*.units": _Rule(lambda value: 0 < value <= MOST_UNITS, f"from 1 to {MOST_UNITS}"),
     "fecam.shrinkage": _POSITIVE,
     "anacp.ridge": _POSITIVE,

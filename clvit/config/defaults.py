@@ -95,6 +95,7 @@ def default_config() -> ConfigDict:
                 "shrinkage": 0.1,
                 "fit_shrinkage": False,
                 "carry": False,
+                "carry_ridge": 0.3,
                 "keep_features": False,
             },
             "ranpac": {"units": 10_000, "ridge": 0.0},
@@ -122,7 +123,7 @@ def default_config() -> ConfigDict:
             "sd_lora": {"rank": 10},
             "e2_lora": {"distillation": 0.25},
             "measure": {"drift": True, "pictures": True, "flops": False, "refit": False},
-            "average": {"floor": 1.0},
+            "average": {"floor": 1.0, "by_images": False},
             "frozen": {"views": 0},
             "arcl": {
                 "reading": "released",

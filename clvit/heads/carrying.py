@@ -10,9 +10,6 @@ from jaxtyping import Float
 
 from clvit.heads.statistics import Features, Square, Statistics
 
-# In units of the features' mean variance.
-_RIDGE = 0.3
-
 
 class AffineMap(NamedTuple):
     """Takes a row of features f to f @ matrix + shift."""
@@ -21,8 +18,11 @@ class AffineMap(NamedTuple):
     shift: Float[np.ndarray, " width"]
 
 
-def fit_map(before: Features, after: Features, ridge: float = _RIDGE) -> AffineMap:
-    """Regresses `after` on `before`. Directions that the images do not span stay as they are."""
+def fit_map(before: Features, after: Features, ridge: float = 0.3) -> AffineMap:
+    """Regresses `after` on `before`. Directions that the images do not span stay as they are.
+
+    `ridge` is in units of the features' mean variance.
+    """
     before, moves = before.astype(float), after.astype(float) - before
     centre, identity = before.mean(axis=0), np.eye(before.shape[1])
     centred = before - centre

@@ -46,6 +46,7 @@ def with_carrying(
     heads: Sequence[Head],
     evaluator: Evaluator,
     task: Task,
+    ridge: float,
     carry_along: CarryAlong | None,
 ) -> list[Stage]:
     """Embeds the task's images before and after `training`, and carries the heads across it."""
@@ -58,7 +59,8 @@ def with_carrying(
 
     def carry(state: State, embeddings: Features) -> State:
         state = dict(state)
-        move = carrying.fit_map(state.pop("features_before")["rows"], heads[0].inputs(embeddings))
+        before = state.pop("features_before")["rows"]
+        move = carrying.fit_map(before, heads[0].inputs(embeddings), ridge)
         kept = state["statistics"]
         state["statistics"] = kept | {
             head.name: head.carry(kept[head.name], move) for head in heads

@@ -13,8 +13,8 @@ from clvit.training.phase import State
 from clvit.training.step import join_params, split_params
 
 
-def moved_average(average: PyTree, newest: PyTree, count: int, floor: float) -> PyTree:
-    """Adds the `count`-th weights. It is their plain mean until 1/count falls below `floor`."""
+def moved_average(average: PyTree, newest: PyTree, count: float, floor: float) -> PyTree:
+    """Adds weights that count as one of `count`. It is a mean until 1/count falls below `floor`."""
     share = np.float32(max(floor, 1 / count))
     return jax.tree.map(lambda old, new: old + share * (new - old), average, newest)
 
@@ -28,7 +28,7 @@ def swap_in_unaveraged(trains: tuple[str, ...], state: State) -> State:
     return state | {"params": join_params(newest, rest), "averaged": join_params(average, {})}
 
 
-def update_average(trains: tuple[str, ...], count: int, floor: float, state: State) -> State:
+def update_average(trains: tuple[str, ...], count: float, floor: float, state: State) -> State:
     """Serves the average again, after moving it towards the weights that have just trained."""
     state = dict(state)
     newest, rest = split_params(state["params"], trains)

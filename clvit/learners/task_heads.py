@@ -75,10 +75,13 @@ class SeqFT(Finetune):
         return averaging.drop_unaveraged(state)
 
     def _end(self, task: Task, state: State) -> State:
-        state, floor = _close_slot(task, state), self.setup.config.average.floor
-        if floor < 1:  # A task that trained nothing counts too: it was served the average.
-            return averaging.update_average(self.backbone, task.index + 1, floor, state)
-        return state
+        state, average = _close_slot(task, state), self.setup.config.average
+        if average.floor == 1:
+            return state
+        # A task that trained nothing counts too: it was served the average.
+        by_images = sum(task.class_sizes) / self.epoch_size(task)
+        count = by_images if average.by_images else task.index + 1
+        return averaging.update_average(self.backbone, count, average.floor, state)
 
     def _open_slot(self, task: Task, state: State) -> State:
         columns = 1 << (len(task.classes) - 1).bit_length()  # Few sizes mean few compilations.

@@ -23,6 +23,7 @@ ALL = (
     "head=discriminant",
     "other_heads=refined",
     "heads.carry=true",
+    "heads.carry_ridge=2",
     "heads.fit_shrinkage=true",
     "average.floor=0.4",
     "train.head_start=discriminant",
@@ -110,6 +111,17 @@ def test_training_goes_on_from_its_own_weights_and_the_average_is_served(runner,
     assert results["stored_images"] == 0
 
 
+def test_the_average_weighs_uneven_tasks_by_their_images(runner):
+    uneven = "average.floor=0", "average.by_images=true", "data.task_sizes=4,2"
+    _, workdir, starts = runner(TINY_VIT, "method=seq_ft", *ALL, *uneven)
+    final = Checkpoints(workdir).restore()[1]
+    counts = final["statistics"]["discriminant"]["counts"]
+    weights = [kernel(starts[1, "train"]["params"]), kernel(final["unaveraged"])]
+    right = np.average(weights, axis=0, weights=[counts[:4].sum(), counts[4:].sum()])
+    np.testing.assert_allclose(kernel(final["params"]), right, atol=1e-6)
+    assert not np.allclose(right, np.mean(weights, axis=0), atol=1e-5)
+
+
 def test_carrying_brings_old_means_nearer_to_the_truth(runner):
     def error(*more):
         overrides = "method=seq_ft", *ALL, *more
@@ -134,7 +146,7 @@ def test_a_run_carries_the_means_by_the_served_models_change(runner):
         evaluator.collect(evaluator.embed, (params,), images)
         for params in (served, final["params"])
     )
-    ridge = Ridge(alpha=0.3 * len(before) * before.var(axis=0).mean()).fit(before, after - before)
+    ridge = Ridge(alpha=2 * len(before) * before.var(axis=0).mean()).fit(before, after - before)
     means = start["statistics"]["discriminant"]["means"]
     np.testing.assert_allclose(
         final["statistics"]["discriminant"]["means"][:4], means + ridge.predict(means), atol=1e-4
