@@ -71,7 +71,7 @@ def learn_task(
             stages = head_stages.with_carrying(stages, heads, evaluator, task, ridge, carry_along)
         if config.train.head_start != "random":
             start = HEADS[config.train.head_start](config, networks.describe(setup.model))
-            stages.insert(0, head_stages.head_start(start, evaluator, task))
+            stages.insert(0, head_stages.head_start(start, evaluator, learner.as_trained(task)))
     stages += head_stages.adding(heads, evaluator, task.train if counted is None else counted)
     fitting = head_stages.fitting(heads, task) if fits else []
     return sharing_passes([*stages, *before_fitting, *fitting])

@@ -164,6 +164,12 @@ def check(config: ConfigDict) -> None:
         raise UserError("DyTox's heads each read their own token. Set train.head_start=random.")
     if config.measure.refit and not HEADS[config.head].is_closed_form:
         raise UserError("measure.refit needs a closed-form head, such as head=discriminant.")
+    has_statistics = config.head in ("discriminant", "cosine")
+    if config.train.lone_class and (config.train.head_start == "random" or not has_statistics):
+        raise UserError(
+            "train.lone_class needs the earlier classes' statistics. Set "
+            "train.head_start=discriminant, and head=discriminant or cosine."
+        )
     check_protocol(config)
     if not config.model.weights:
         _check_convit(config)

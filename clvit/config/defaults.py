@@ -86,6 +86,7 @@ def default_config() -> ConfigDict:
                 "repeats": 3,
                 "freeze_after": 0,
                 "on_trial": False,
+                "lone_class": False,
             },
             "heads": {
                 "refine_epochs": 20,

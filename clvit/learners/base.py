@@ -77,6 +77,10 @@ class Learner(abc.ABC):
     def __init__(self, setup: Setup):
         self.setup = setup
 
+    def as_trained(self, task: Task) -> Task:
+        """Returns the task with those classes whose columns it starts anew."""
+        return task
+
     def prepare(self, task: Task) -> list[Stage]:
         """Returns the stages that make room for the task's classes."""
         return []

@@ -33,7 +33,13 @@ class SeqFT(Finetune):
     def stages(self, task: Task) -> list[Stage]:
         if task.domain:  # All domains have the same classes, and so one head.
             task = dataclasses.replace(task, classes=range(task.classes.stop))
-        return super().stages(task)
+        return super().stages(self.as_trained(task))
+
+    def as_trained(self, task: Task) -> Task:
+        if len(task.classes) == 1 and self.setup.config.train.lone_class:
+            # The head start gives it the earlier classes to compete with, from their statistics.
+            return dataclasses.replace(task, classes=range(task.classes.stop))
+        return task
 
     def prepare(self, task: Task) -> list[Stage]:
         begin = Update("open slot", functools.partial(self._begin, task))

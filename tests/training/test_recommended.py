@@ -180,6 +180,21 @@ def test_the_slot_starts_as_the_discriminant_of_the_untrained_features(runner):
         np.testing.assert_allclose(params["slot"][name], right, rtol=1e-4)
 
 
+def test_a_lone_class_trains_against_the_discriminant_of_all_classes(runner):
+    overrides = "method=seq_ft", *ALL, "train.lone_class=true", "data.task_sizes=1,4,1"
+    _, workdir, starts = runner(TINY_VIT, *overrides)
+    assert (0, "train") not in starts  # The first class has nothing to compete with.
+    start, final = starts[2, "train"], Checkpoints(workdir).restore()[1]
+    plan = make_plan(tiny_config(*overrides, spec=TINY_VIT))
+    evaluator, images = plan.setup.evaluator, plan.dataset.train.of_classes([5])
+    served = unflatten_dict(flatten_dict(start["params"]) | flatten_dict(start["averaged"]))
+    features = evaluator.collect(evaluator.embed, (served,), images)
+    kept = statistics.added(start["statistics"]["discriminant"], features, images.labels)
+    for name, right in discriminant(kept, precision(kept, 0.1, True)).items():
+        np.testing.assert_allclose(start["params"]["slot"][name][..., :6], right, rtol=1e-4)
+    assert not same(kernel(start["params"]), kernel(final["unaveraged"]))
+
+
 def test_resuming_inside_a_task_is_exact(runner, options, tmp_path):
     config = functools.partial(tiny_config, *options, spec=TINY_VIT)
 
@@ -194,6 +209,8 @@ def test_resuming_inside_a_task_is_exact(runner, options, tmp_path):
     ("override", "message"),
     [
         ("method=dytox", "Set train.head_start=random"),
+        ("train.lone_class=true head=class_mean", "earlier classes' statistics"),
+        ("train.lone_class=true train.head_start=random", "earlier classes' statistics"),
         ("average.floor=1.5", "from 0 to 1"),
         ("measure.refit=true head=refined", "closed-form head"),
     ],
