@@ -24,8 +24,8 @@ def get_config(variant: str = "") -> ConfigDict:
     config.model.update(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))  # If none is stated.
     config.augment.update(crop="resized", policy="none")
     config.pixels.update(colour_profiles=True, background="contrast")
-    config.heads.update(carry=True, fit_shrinkage=True, keep_features=True)
-    config.average.floor = 0.25
+    config.heads.update(carry=True, carry_ridge=3.0, fit_shrinkage=True, keep_features=True)
+    config.average.update(floor=0.0, by_images=True)
     config.train.update(
         parameters="qkv",
         epochs=3,
