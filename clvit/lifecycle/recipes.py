@@ -19,6 +19,8 @@ _FEWEST_TO_TRAIN_ON = 50  # Images of a new class. Training has not been measure
 # What the model's weights and statistics were made with.
 _FIXED = ("method", "learner", "head", "memory.shards")
 _FIXED_PREFIXES = ("model.", "augment.eval_", "pixels.")
+# A model that keeps an average goes on with its own values of these, unless others are typed.
+_AVERAGING = {"average.floor", "average.by_images", "heads.carry_ridge"}
 
 
 def choose(
@@ -112,4 +114,5 @@ def _fitted_to(model: Trained, config: ConfigDict, given: Collection[str]) -> Co
         ]
         lines += [changes[key] for key in fixed]
         raise UserError("\n".join([*lines, "Leave these as they are, or make a new model."]))
-    return stored.with_stored_values(config, model.config, fixed)
+    kept = _AVERAGING - {*given} if model.recipe().average.floor < 1 else set()
+    return stored.with_stored_values(config, model.config, {*fixed, *kept})

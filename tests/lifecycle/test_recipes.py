@@ -96,3 +96,14 @@ def test_probes_are_carried_with_the_statistics_and_not_scored(tmp_path):
 def test_arcl_cannot_take_over_a_model_that_has_no_masks(model_dir):
     with pytest.raises(clvit.UserError, match="method: frozen -> arcl"):
         recipes.choose(saved.load(model_dir), None, {"method": "arcl"})
+
+
+@pytest.mark.parametrize("name", [None, "auto", "frozen", "recommended"])
+def test_a_model_keeps_the_average_that_it_began_with(model_dir, name):
+    model = saved.load(model_dir)
+    model.config["average"] = {"floor": 0.25}  # All that the first release stored of these.
+    del model.config["heads"]["carry_ridge"]
+    config = recipes.choose(model, name, {})
+    assert config.average.to_dict() == {"floor": 0.25, "by_images": False}
+    assert config.heads.carry_ridge == 0.3
+    assert recipes.choose(model, name, {"average.floor": "0"}).average.floor == 0
