@@ -44,6 +44,7 @@ def default_config() -> ConfigDict:
                 "cache_mb": 2048.0,
                 "token_cache_mb": 2048.0,
                 "feature_cache_mb": 0.0,
+                "cache_joined": False,
                 "workers": 0,
             },
             "pixels": {"range": "", "colour_profiles": False, "background": "white"},

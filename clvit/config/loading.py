@@ -25,6 +25,7 @@ OPERATIONAL = (
     "data.cache_mb",
     "data.token_cache_mb",
     "data.feature_cache_mb",
+    "data.cache_joined",
     "data.workers",
 )
 

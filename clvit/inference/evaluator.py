@@ -46,6 +46,7 @@ class Evaluator:
     batch_size: int
     cache: FeatureCache | None = None  # For the embeddings, if the parameters never change.
     on_runtime: bool = False  # Whether a CPU leaves the embeddings to ONNX Runtime.
+    cache_joined: bool = False  # Whether a class token is cut from the cache's joined embedding.
 
     @property
     def embed(self) -> Callable[[PyTree, Batch], Features]:
@@ -83,10 +84,7 @@ class Evaluator:
         """Joins what `in_batches` yields."""
         # Hosts must agree on the batches, and each would find other images in its cache.
         if self.cache and function == self.embed and not (augment or devices.has_other_hosts()):
-            compute = functools.partial(self.in_batches, function, arguments)
-            return self.cache.embeddings(
-                self._setting(), runtime.without_linear(*arguments), examples, compute
-            )
+            return self._cached(self.cache, examples, *arguments)
         return devices.concatenate(self.in_batches(function, arguments, examples, seeds, augment))
 
     def augmented_features(self, params: PyTree, examples: Examples, seeds: Seeds) -> Rows:
@@ -108,6 +106,13 @@ class Evaluator:
             batch = {"image": np.stack([pairs[row][1] for row in rows]), "weight": weight}
             (embeddings,) = devices.map_replicated(self.embed, (replicated,), [batch])
             yield from zip((item for item, _ in pairs), embeddings, strict=True)
+
+    def _cached(self, cache: FeatureCache, examples: Examples, params: PyTree) -> Rows:
+        if self.cache_joined and self.model.can_join and not self.model.is_joined:
+            joined = dataclasses.replace(self, model=self.model.clone(is_joined=True))
+            return joined._cached(cache, examples, params)[:, : self.model.head.width].copy()
+        compute = functools.partial(self.in_batches, self.embed, (params,))
+        return cache.embeddings(self._setting(), runtime.without_linear(params), examples, compute)
 
     def _runtime(self, params: PyTree) -> runtime.Runtime | None:
         precision = np.dtype(self.model.encoder.spec.dtype).name

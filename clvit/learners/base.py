@@ -42,7 +42,8 @@ class Setup:
         piece = math.ceil(self.config.batch_size / self.config.micro_batches)
         megabytes = self.config.data.feature_cache_mb if self.is_frozen else 0
         cache = FeatureCache(megabytes, Decoding.of(self.config)) if megabytes else None
-        return Evaluator(self.model, transform, piece, cache, self.on_runtime)
+        joins = self.config.data.cache_joined
+        return Evaluator(self.model, transform, piece, cache, self.on_runtime, joins)
 
     @functools.cached_property
     def heads(self) -> list[Head]:

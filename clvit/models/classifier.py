@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree, UInt8
 
-from clvit.models import adapting, convit, families, layers, task_tokens
+from clvit.models import adapting, convit, families, layers, task_tokens, vit
 from clvit.models.adapting import Adapter, Prompts
 from clvit.models.layers import ClassAttention, Features, Seeds, Tokens
 from clvit.models.pretrained import Pretrained
@@ -59,6 +59,11 @@ class Classifier(nn.Module):
     def family(self) -> families.Family:
         """What its backbone can do."""
         return families.of(self.encoder.spec)
+
+    @property
+    def can_join(self) -> bool:
+        """Whether it has a class token that the mean patch token can follow in an embedding."""
+        return isinstance(self.readout, vit.Readout) and not self.family.head_norm
 
     @property
     def class_tokens(self) -> int:

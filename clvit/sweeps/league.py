@@ -14,6 +14,7 @@ _DINOV2_SMALL = {
     "model.weights": "facebook/dinov2-small",
     "batch_size": "250",
     "micro_batches": "1",
+    "data.cache_joined": "true",
     "data.workers": "0",
     "pixels.colour_profiles": "false",
     "pixels.background": "white",

@@ -11,6 +11,7 @@ from clvit.data.labelled import ImageRef
 from clvit.inference import feature_cache
 from clvit.inference.evaluator import Evaluator
 from clvit.inference.feature_cache import FeatureCache
+from clvit.plan import make_plan
 from tests.helpers import TINY_VIT, numbered_examples, numbers_of, tiny_config
 from tests.lifecycle.conftest import small_model, write_digits
 
@@ -114,6 +115,22 @@ def test_other_seeds_tasks_and_heads_cost_no_pass_and_score_the_same(embedded, t
     )
     assert (count, whole) == (0, images) and warm["accuracy_matrix"] == cold["accuracy_matrix"]
     assert run("cropped", "augment.eval_crop=0.5")[1] == images
+
+
+def test_the_class_token_and_the_joined_embedding_can_share_a_pass(embedded):
+    def embeddings(*overrides):
+        embedded.clear()
+        plan = make_plan(tiny_config("method=frozen", *overrides, spec=TINY_VIT))
+        evaluator = plan.setup.evaluator
+        rows = evaluator.collect(evaluator.embed, (plan.initial_params(),), plan.dataset.test)
+        return rows, sum(embedded)
+
+    cut, first = embeddings("data.cache_joined=true")
+    joined, second = embeddings("model.embedding=joined")
+    alone, third = embeddings()
+    assert (first, second, third) == (6 * 7, 0, 6 * 7)
+    np.testing.assert_array_equal(cut, joined[:, : joined.shape[1] // 2])
+    np.testing.assert_allclose(cut, alone, atol=1e-5)
 
 
 def test_a_probe_on_plain_images_trains_on_the_cached_features(embedded, tmp_path):
