@@ -37,7 +37,9 @@ def fan_in_uniform(fan_in: int) -> nn.initializers.Initializer:
 
 def exact_gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """GELU through erf. `jax.nn.gelu` goes through erfc, which is much slower on a CPU."""
-    return x * (1 + jax.lax.erf(x * math.sqrt(0.5))) / 2
+    # In bfloat16 a CPU would round after each operation, which takes longer than the operations.
+    wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    return (wide * (1 + jax.lax.erf(wide * math.sqrt(0.5))) / 2).astype(x.dtype)
 
 
 @jax.custom_jvp
