@@ -84,14 +84,14 @@ PRETRAINED = {
         "Seq-FT", "arcl_cifar", {"method": "seq_ft"}, Search(1e-4, 1e-4), _in21k(52.85)
     ),
     "ranpac": Entrant("RanPAC", "ranpac", {}, Search(0.01, 0.01), _in21k(92.2)),
-    "l2p": Entrant("L2P", "l2p", {}, Search(0.015, 0.001875), _in21k(82.76, 88.48, _VOTE)),
+    "l2p": Entrant("L2P", "l2p", {}, Search(0.015, 0.0056), _in21k(82.76, 88.48, _VOTE)),
     "dualprompt": Entrant(
         "DualPrompt", "dualprompt", {}, Search(0.0028125, 0.001875), _in21k(85.56, 90.33, _VOTE)
     ),
     "coda_prompt": Entrant("CODA-Prompt", "coda_prompt", {}, Search(1e-3, 1e-3), _in1k(87, 90.68)),
     "inflora": Entrant("InfLoRA", "inflora", {}, Search(5e-4, 5e-4), _in21k(86.51, 91.70)),
     "sd_lora": Entrant("SD-LoRA", "sd_lora", {}, Search(8e-3, 8e-3), _in1k(88.01, 92.54)),
-    "slca": Entrant("SLCA", "slca", {}, Search(1e-4, 1e-4), _in21k(91.53, 94.09)),
+    "slca": Entrant("SLCA", "slca", {}, Search(1e-4, 1e-6), _in21k(91.53, 94.09)),
     "e2_lora": Entrant("E²-LoRA", "e2_lora", {}, Search(5e-4, 5e-4), _in21k(92.13, 95.01)),
     "arcl": Entrant("ARCL", "arcl_cifar", {}, Search(1e-4, 1e-4), _in21k(90.87)),
     "recommended": Entrant("clvit, recommended", "recommended", {}, Search(1e-5, 5e-5)),

@@ -19,6 +19,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.method = "l2p"
     config.train.learning_rate = 0.03 * config.batch_size / 256
     if variant:
-        config.train.learning_rate = 0.001875  # That of a batch of 16, for both variants.
+        config.train.learning_rate = 0.0056
+        config.l2p.length = 2  # A prompt token to every five patches, as at 224 pixels.
         config.l2p.spread = 0.01  # Its few steps could not undo a start as large as ±1.
     return config
