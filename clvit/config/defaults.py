@@ -100,6 +100,7 @@ def default_config() -> ConfigDict:
                 "carry_ridge": 0.3,
                 "keep_features": False,
             },
+            "wide": {"units": 10_000},
             "ranpac": {"units": 10_000, "ridge": 0.0},
             "fecam": {"shrinkage": 1.0, "off_diagonal": 0.0},
             "anacp": {"units": 5_000, "ridge": 100.0},

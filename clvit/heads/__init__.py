@@ -12,6 +12,7 @@ from clvit.heads.discriminant import Discriminant
 from clvit.heads.fecam import FeCAM
 from clvit.heads.ranpac import RanPAC
 from clvit.heads.refined import Refined
+from clvit.heads.wide import Wide
 
 _ALL: tuple[type[Head], ...] = (
     Concatenated,
@@ -20,6 +21,7 @@ _ALL: tuple[type[Head], ...] = (
     ClassMean,
     Discriminant,
     Cosine,
+    Wide,
     RanPAC,
     FeCAM,
     AnaCP,

@@ -4,12 +4,16 @@ A Gram matrix is symmetric, so it is held in LAPACK's rectangular full packed fo
 half the memory and half the checkpoint, and its routines are as fast as the dense ones.
 """
 
+import math
+from collections.abc import Callable
+
 import numpy as np
 import scipy  # It loads its slow parts when they are first used.
 from jaxtyping import Float, Int
 
 Gram = Float[np.ndarray, " packed"]
 Hidden = Float[np.ndarray, "examples units"]
+Columns = Float[np.ndarray, "units outputs"]
 
 MOST_UNITS = 32_768  # LAPACK counts the entries in 32 bits.
 # Of the trace. With fewer rows than units, a smaller ridge would be lost in the sums' rounding.
@@ -27,21 +31,29 @@ def with_rows(gram: Gram, hidden: Hidden, sign: int = 1) -> Gram:
     return scipy.linalg.lapack.dsfrk(units, rows, sign, hidden.T, 1, gram)
 
 
-def solve(
-    gram: Gram, right: Float[np.ndarray, "units outputs"], ridge: float
-) -> Float[np.ndarray, "units outputs"]:
+def trace(gram: Gram) -> float:
+    """Returns the sum of its diagonal."""
+    return float(gram[_diagonal(gram)].sum())
+
+
+def solve(gram: Gram, right: Columns, ridge: float) -> Columns:
     """Returns (`gram` + `ridge`·I)⁻¹ · `right`."""
-    units, shifted = len(right), gram.copy()
-    diagonal = _diagonal(units)
-    shifted[diagonal] += max(ridge, _LEAST_RIDGE * gram[diagonal].sum())
-    factor, failure = scipy.linalg.lapack.dpftrf(units, shifted, overwrite_a=True)
+    return solver(gram, ridge)(right)
+
+
+def solver(gram: Gram, ridge: float) -> Callable[[Columns], Columns]:
+    """Returns `solve` for any number of right-hand sides, after one factorisation."""
+    diagonal, shifted = _diagonal(gram), gram.copy()
+    shifted[diagonal] += max(ridge, _LEAST_RIDGE * trace(gram))
+    factor, failure = scipy.linalg.lapack.dpftrf(len(diagonal), shifted, overwrite_a=True)
     if failure:
         raise np.linalg.LinAlgError("The Gram matrix is not positive definite.")
-    return scipy.linalg.lapack.dpftrs(units, factor, right)[0]
+    return lambda right: scipy.linalg.lapack.dpftrs(len(diagonal), factor, right)[0]
 
 
-def _diagonal(units: int) -> Int[np.ndarray, " units"]:
+def _diagonal(gram: Gram) -> Int[np.ndarray, " units"]:
     """The format folds one half's triangle under the other's, so their diagonals are adjacent."""
+    units = math.isqrt(2 * len(gram))
     half, column_length = units // 2, units + 1 - units % 2
     lower_right = half + (column_length + 1) * np.arange(units - half)
     return np.concatenate([lower_right[:half] + 1, lower_right])

@@ -10,6 +10,7 @@ from jaxtyping import Float, Int
 Features = Float[np.ndarray, "examples width"]
 Labels = Int[np.ndarray, " examples"]
 Means = Float[np.ndarray, "classes width"]
+Counts = Int[np.ndarray, " classes"]
 Square = Float[np.ndarray, "width width"]
 Linear = dict[str, np.ndarray]  # "kernel" [width, classes] and "bias" [classes].
 Statistics = dict[str, np.ndarray]
@@ -67,9 +68,7 @@ def in_float32(head: Linear) -> Linear:
     return {name: leaf.astype(np.float32) for name, leaf in head.items()}
 
 
-def _pooled(
-    before: Statistics, classes: Labels, means: Means, counts: Int[np.ndarray, " classes"]
-) -> Statistics:
+def _pooled(before: Statistics, classes: Labels, means: Means, counts: Counts) -> Statistics:
     """Joins groups of images to their classes, all but the scatter within each group."""
     new = max(classes.max() + 1 - len(before["counts"]), 0)
     all_means, all_counts = (

@@ -64,7 +64,7 @@ _VOTE = "Leak: a test batch votes for its prompts"
 CLOSED_FORM = {
     "simplecil": Entrant("SimpleCIL", "simplecil", published=_in21k(81.26, 87.13)),
     "fecam": Entrant(
-        "FeCAM", "fecam", {}, Search(1, 1, "fecam.shrinkage"), _in21k(85.7, note="Not verified")
+        "FeCAM", "fecam", {}, Search(3, 3, "fecam.shrinkage"), _in21k(85.7, note="Not verified")
     ),
     # It makes a search of its own, over 17 values.
     "ranpac_frozen": Entrant("RanPAC, not adapted", "ranpac", _FROZEN, published=_in21k(89.0)),
@@ -75,6 +75,7 @@ CLOSED_FORM = {
         published=Published(92.15, 95.43, "DINOv2 ViT-B/14", "Adapts on task 1; not verified"),
     ),
     "frozen": Entrant("clvit, frozen", "recommended", _FROZEN),
+    "wide": Entrant("clvit, frozen, wide head", "recommended", _FROZEN | {"head": "wide"}),
 }
 PRETRAINED = {
     "heads_only": Entrant(

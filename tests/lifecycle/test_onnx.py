@@ -83,7 +83,7 @@ def test_int8_is_close_and_ignores_the_rest_of_the_batch(
 @pytest.mark.parametrize("name", HEADS)
 def test_every_head_is_translated_with_its_merged_classes(name, predictor, pictures, embeddings):
     config, labels = default_config(), np.repeat(range(4), 20)
-    config.ranpac.units = config.anacp.units = 30
+    config.ranpac.units = config.anacp.units = config.wide.units = 30
     config.heads.refine_epochs = 0
     head, rng = HEADS[name](config, predictor.backbone.network), np.random.default_rng(0)
     inputs = head.inputs(embeddings)

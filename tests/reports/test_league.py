@@ -48,7 +48,7 @@ def test_other_images_get_no_published_figure(tmp_path):
 
 def test_a_report_has_the_league_with_its_probe_and_its_search(tmp_path, monkeypatch):
     monkeypatch.setattr(page, "_drawings", lambda *arguments: [])
-    for value, last in (("0.33", 10), ("1", 30), ("3", 20)):
+    for value, last in (("1", 10), ("3", 30), ("9", 20)):
         write_row(tmp_path, "league_frozen_search", f"fecam-{value}", last)
     write_row(tmp_path, "league_frozen", "simplecil", 10)
     write_row(tmp_path, "league_frozen", "probe", 15, tasks=[["a", "b", "c", "d"]])
@@ -58,7 +58,7 @@ def test_a_report_has_the_league_with_its_probe_and_its_search(tmp_path, monkeyp
         for name in ("league", "search")
     )
     assert [row["Method"] for row in ranks] == ["Joint linear probe", "SimpleCIL"]
-    assert (search["Last accuracy"], float(search["Best"])) == ("10.0, 30.0, 20.0", 1)
+    assert (search["Last accuracy"], float(search["Best"])) == ("10.0, 30.0, 20.0", 3)
     assert "SimpleCIL &" in (out / "tables/league.tex").read_text()
     assert (out / "figures/league.pdf").exists()
 

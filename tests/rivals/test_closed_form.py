@@ -162,9 +162,9 @@ def test_anacps_layers_are_ridge_fits_of_all_images_onto_their_targets():
     assert linalg.norm(fitted["projection0"] - fitted["projection1"]) > 1
 
 
-@pytest.mark.parametrize("name", ["ranpac", "fecam", "anacp"])
+@pytest.mark.parametrize("name", ["ranpac", "fecam", "anacp", "wide"])
 def test_a_users_model_learns_merges_and_reopens_under_it(name, tmp_path):
-    model = small_model(f"head={name}", "ranpac.units=64", "anacp.units=64")
+    model = small_model(f"head={name}", "ranpac.units=64", "anacp.units=64", "wide.units=64")
     for names in ("01", "46"):
         model.learn(write_digits(tmp_path / names, dict.fromkeys(names, 10)))
     model.merge("0", "6", into="round")

@@ -29,7 +29,7 @@ MOVE = AffineMap(RNG.normal(size=(5, 5)), RNG.normal(size=5))
 def make(name):
     config = default_config()
     config.ranpac.update(units=30, ridge=1)  # One that it chooses depends on the latest images.
-    config.anacp.units = 30
+    config.anacp.units = config.wide.units = 30
     return HEADS[name](config, {"spec": {"width": 5}, "task_tokens": []})
 
 
