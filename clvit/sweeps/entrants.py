@@ -31,7 +31,7 @@ class Entrant(NamedTuple):
         overrides: What makes that config this method.
         search: What is tuned, unless there is nothing to tune.
         published: Its paper's figures, or those of a later paper that ran it.
-        tuned: What the search chose for the variants, if the config's own value must stay.
+        tuned: What the search chose for the smaller models, if the config's own value must stay.
     """
 
     title: str
@@ -64,7 +64,11 @@ _VOTE = "Leak: a test batch votes for its prompts"
 CLOSED_FORM = {
     "simplecil": Entrant("SimpleCIL", "simplecil", published=_in21k(81.26, 87.13)),
     "fecam": Entrant(
-        "FeCAM", "fecam", {}, Search(3, 3, "fecam.shrinkage"), _in21k(85.7, note="Not verified")
+        "FeCAM",
+        "fecam",
+        search=Search(3, 3, "fecam.shrinkage"),
+        published=_in21k(85.7, note="Not verified"),
+        tuned={"fecam.shrinkage": "3"},
     ),
     # It makes a search of its own, over 17 values.
     "ranpac_frozen": Entrant("RanPAC, not adapted", "ranpac", _FROZEN, published=_in21k(89.0)),

@@ -22,7 +22,8 @@ _DINOV2_SMALL = {
 
 
 def _row(name: str, entrant: Entrant, variant: str, shared: Mapping[str, str]) -> Row:
-    own = entrant.tuned if variant else _VIT_B if entrant.config == "recommended" else {}
+    at_paper_scale = _VIT_B if entrant.config == "recommended" else {}
+    own = entrant.tuned if variant or shared else at_paper_scale
     return Row(name, entrant.config + variant, {**entrant.overrides, **own, **shared, **_MEASURES})
 
 
