@@ -44,6 +44,8 @@ from clvit.review.audits import Finding
 from clvit.review.discovery import Group
 from clvit.review.explanations import Explanation
 
+log = logging.getLogger(__name__)
+
 _Path = str | os.PathLike[str]
 _Range = str | tuple[float, float] | None
 _Image = _Path | InMemory
@@ -64,6 +66,7 @@ class Model:
         self._config = config
         self._trained: saved.Trained | None = None
         self._predictor: Predictor | None = None
+        self._folders: set[str] = set()  # Those that it came from or was saved to.
 
     @property
     def classes(self) -> list[str]:
@@ -274,8 +277,12 @@ class Model:
         A `slim` one names its public backbone in place of holding it. A folder stays slim.
         """
         trained, path = self._whole(), files.as_path(folder)
+        is_anothers = workdir.has_save(path) and os.path.realpath(path) not in self._folders
         with workdir.claim(path):
             saved.save(trained, path, purge, slim)
+        self._folders.add(os.path.realpath(path))
+        if is_anothers and not purge:
+            log.warning("%s", saved.advice_on_replacing(path))
 
     def export(
         self,
@@ -288,7 +295,7 @@ class Model:
         """Writes what `clvit export` does. How ONNX agrees with `predict` goes to the log."""
         paths = [] if check_on is None else [files.as_path(check_on)]
         account = shipping.export(self._ready(), files.as_path(folder), format, int8, paths)
-        logging.getLogger(__name__).info("%s", account)
+        log.info("%s", account)
 
     def _become(self, trained: saved.Trained) -> None:
         self._trained, self._predictor = trained, predictor_of(trained)
@@ -311,6 +318,7 @@ def load(path: _Path, config: str | ConfigDict | None = None) -> Model:
     model._predictor, model._trained = serving.open_model(
         files.as_path(path), only=None, needs_thresholds=True
     )
+    model._folders.add(os.path.realpath(files.as_path(path)))
     return model
 
 

@@ -8,6 +8,8 @@ then have that axis too.
 """
 
 import functools
+import math
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -151,6 +153,14 @@ def _pair(student: ArrayLike, teacher: ArrayLike) -> tuple[_Rows, _Rows]:
         raise ValueError(
             "Attention must be [batch, heads, patches] for student and teacher alike; "
             f"got {student.shape} and {teacher.shape}."
+        )
+    heads, patches = student.shape[-2:]
+    # Several class tokens have four axes too, but their patches are most often a square's.
+    if student.ndim == 4 and heads == patches and math.isqrt(patches) ** 2 != patches:
+        warnings.warn(
+            f"Attention of shape {student.shape} is read as [batch, class tokens, heads, patches]. "
+            "From whole maps, take the class token's row over the patches, and make it sum to 1.",
+            stacklevel=2,
         )
     return student, jax.lax.stop_gradient(teacher)
 

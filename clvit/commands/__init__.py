@@ -4,6 +4,7 @@ A command is a module with `add_arguments(parser)` and `run(arguments)`. Its doc
 """
 
 import argparse
+import multiprocessing
 import os
 import signal
 import sys
@@ -54,9 +55,11 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status: 2 for a user's mistake, 128 + N for signal N."""
+    saves = False
     try:
         command, arguments = _parse(list(sys.argv[1:] if argv is None else argv))
-        process.configure(trains=command in (train, learn, rebuild, sweep, check))
+        saves = command in (train, learn, rebuild, sweep)
+        process.configure(trains=saves or command is check)
         status = command.run(arguments) or 0
         sys.stdout.flush()  # At exit, a failure would be past our reach.
         return status
@@ -64,7 +67,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt as stop:
-        print("Stopped. The same command goes on from the last save.", file=sys.stderr)
+        if not multiprocessing.parent_process():  # A sweep speaks for its runs.
+            advice = " The same command goes on from the last save." if saves else ""
+            print(f"Stopped.{advice}", file=sys.stderr)
         return 128 + (stop.signal if isinstance(stop, Stopped) else signal.SIGINT)
     except BrokenPipeError:  # As after `| head`.
         return 128 + signal.SIGPIPE

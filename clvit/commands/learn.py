@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_config(
         parser,
         "auto, frozen, recommended, arcl, hc2d or a config file (default: the model's own, or "
-        "auto, which takes one of the next two by the device and the number of images)",
+        "auto, which takes frozen or recommended by the device and the number of images)",
     )
     parser.add_argument(
         "--relabel",

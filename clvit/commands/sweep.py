@@ -119,6 +119,11 @@ def _plan(arguments: argparse.Namespace) -> tuple[Path, list[Job]]:
     if not (kept := [row for row in rows if fnmatch.fnmatchcase(row.name, arguments.only)]):
         names = ", ".join(row.name for row in rows)
         raise UserError(f"--only={arguments.only} matches none of the rows: {names}.")
+    if twins := jobs.twins(kept):
+        log.warning(
+            "With these flags the rows %s are one and the same run. --only=PATTERN keeps fewer.",
+            ", ".join(twins),
+        )
     out = arguments.out or Path("runs", name)
     return out, jobs.expand(kept, arguments.seeds or seeds, out)
 

@@ -19,10 +19,11 @@ from clvit.errors import UserError
 from clvit.heads import HEADS
 from clvit.inference.backbone import Backbone
 from clvit.lifecycle.predictor import Predictor
+from clvit.lifecycle.shipping import WEIGHTS
 from clvit.models import networks, to_transformers
 from clvit.store import trees
 
-WEIGHTS, PROGRAM, NOVELTY = "model.safetensors", "model.jaxexport", "novelty.safetensors"
+PROGRAM, NOVELTY = "model.jaxexport", "novelty.safetensors"
 
 
 def write(predictor: Predictor, out: Path) -> list[str]:

@@ -22,15 +22,16 @@ from clvit.heads import novelty
 from clvit.inference import runtime
 from clvit.lifecycle import agreement, serving, thresholds
 from clvit.lifecycle.predictor import Predictor
+from clvit.lifecycle.shipping import GRAPH
 
-MODEL, README = "model.onnx", "README.md"
+README = "README.md"
 _MOST_BYTES = 2_000_000_000  # Protocol buffers end at 2 GiB.
 
 
 def write(
     predictor: Predictor, out: Path, int8: bool = False, check_on: Sequence[Path] = ()
 ) -> tuple[float, list[agreement.Agreement]]:
-    """Writes `MODEL` and `README` into `out`, unless the graph fails its check against JAX.
+    """Writes `GRAPH` and `README` into `out`, unless the graph fails its check against JAX.
 
     Returns the megabytes, and how well it agrees with `predict` on each set of images.
     """
@@ -56,7 +57,7 @@ def write(
     others = {README: _readme(predictor, int8, agreements).encode()}
     onnx.helper.set_model_props(model, about | {"clvit_files": json.dumps(outputs.digests(others))})
     content = model.SerializeToString()
-    outputs.replace(out, {MODEL: content} | others, _older_files(out))
+    outputs.replace(out, {GRAPH: content} | others, _older_files(out))
     return len(content) / 1e6, agreements
 
 
@@ -126,8 +127,8 @@ def _older_files(out: Path) -> list[str]:
     """Returns the files of the ONNX export that is in `out`, if there is one."""
     with files.reading(out):
         try:
-            older = onnx.load_model_from_string(files.read_if_there(out / MODEL) or b"")
+            older = onnx.load_model_from_string(files.read_if_there(out / GRAPH) or b"")
         except DecodeError:
             return []
         noted = {entry.key: entry.value for entry in older.metadata_props}.get("clvit_files")
-        return [MODEL, *outputs.unchanged(out, json.loads(noted))] if noted else []
+        return [GRAPH, *outputs.unchanged(out, json.loads(noted))] if noted else []

@@ -190,6 +190,15 @@ def advice_to_purge(folder: Path) -> str:
     return f"The version before stays on the disk, for undo. `{command}` deletes it."
 
 
+def advice_on_replacing(folder: Path) -> str:
+    """Says that a model took the place of another, which can still be brought back."""
+    command = shlex.join(["clvit", "classes", str(folder), "undo"])
+    return (
+        f"{folder} held another model, which this one replaces. `{command}` brings it back. "
+        "To add to a model, open it with clvit.load."
+    )
+
+
 def undo(folder: Path) -> Trained:
     """Swaps the newest version with the one before, and returns that. A second undo is a redo."""
     require(folder)

@@ -11,7 +11,7 @@ from clvit import workdir
 from clvit.data import archives, images, scans
 from clvit.data.examples import Pixels
 from clvit.errors import UserError
-from clvit.lifecycle import saved
+from clvit.lifecycle import saved, shipping
 from clvit.lifecycle.predictor import ENTRIES, Predictor, predictor_of
 from clvit.lifecycle.saved import Trained
 
@@ -28,8 +28,13 @@ def open_model(
     if not workdir.has_save(path):
         from clvit.lifecycle import exports  # It imports JAX, which a model's folder may not need.
 
-        if exports.is_export(path):
+        if exports.is_export(path) and path.suffix != ".onnx":
             return exports.read(path), None
+        if path.suffix == ".onnx" or (path / shipping.GRAPH).exists():
+            raise UserError(
+                f"{path} is an ONNX export, which runs without clvit, as its README.md shows. "
+                "Give the model that it was made from."
+            )
     model = saved.load(path, only)
     if needs_thresholds and "held_out" not in model.state:
         from clvit.lifecycle.calibration import with_thresholds  # Most models need not wait for it.

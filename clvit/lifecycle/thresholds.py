@@ -24,9 +24,9 @@ def of_novelty(held_out: Mapping[str, np.ndarray], rate: float) -> float:
     values = _values(held_out, "novelty")
     if not (beyond := _beyond(len(values), rate)):
         log.warning(
-            "A rate of %g takes %d held-out images, and the model has %d. About %.0f%% of known "
-            "images will be called unknown, until it learns more.",
-            *(rate, math.ceil(1 / rate - 1), len(values), 100 / (len(values) + 1)),
+            "A rate of %g takes %d held-out images, and the model has %d. Until it learns more, "
+            "about one known image in %d will be called unknown.",
+            *(rate, math.ceil(1 / rate - 1), len(values), len(values) + 1),
         )
     return float(values[-max(beyond, 1)])
 
@@ -61,6 +61,6 @@ def _values(held_out: Mapping[str, np.ndarray], name: str) -> np.ndarray:
             "This model has held no images out, so it cannot say how often it would be wrong.\n"
             "Have it learn two classes or more, of five images or more. Give a benchmark's workdir "
             "its images: clvit learn MODEL_DIR SOURCE --config.heads.keep_features=True. "
-            "Make an older export again."
+            "An export needs its novelty.safetensors beside it; if it has none, make it again."
         )
     return held_out[name]

@@ -76,6 +76,15 @@ def crossed(rows: Sequence[Row], grid: Sequence[str]) -> list[Row]:
     ]
 
 
+def twins(rows: Sequence[Row]) -> list[str]:
+    """Returns the names of the first rows that differ in nothing else, as an override may leave."""
+    for row in rows:
+        alike = [one for one in rows if (one.config, one.overrides) == (row.config, row.overrides)]
+        if len(alike) > 1:
+            return [one.name for one in alike]
+    return []
+
+
 def expand(rows: Sequence[Row], seeds: Sequence[int], out: Path) -> list[Job]:
     """Lists the runs seed by seed, so that a sweep that is cut short has whole comparisons."""
     return [

@@ -34,7 +34,8 @@ def test_a_grids_values_stay_inside_one_folder_name():
 
 def test_printed_commands(tmp_path):
     flags = "--only=dytox*-10", "--seeds=0,2", "--config.data.source=my data", "--print"
-    out, _ = run_clvit("sweep", "hc2d_table1:cpu", *flags, cwd=tmp_path)
+    out, err = run_clvit("sweep", "hc2d_table1:cpu", *flags, cwd=tmp_path)
+    assert "same run" not in err
     assert len(out.splitlines()) == 4 and not list(tmp_path.iterdir())
     assert shlex.split(out.splitlines()[-1])[2:] == [
         "--config=hc2d_cifar:cpu",
@@ -44,6 +45,12 @@ def test_printed_commands(tmp_path):
         "--config.data.source=my data",
         "--config.seed=2",
     ]
+
+
+def test_rows_that_a_flag_makes_the_same_are_named(tmp_path):
+    flags = "--only=dytox-*", "--config.data.num_tasks=2", "--print"
+    _, err = run_clvit("sweep", "hc2d_table1:cpu", *flags, cwd=tmp_path)
+    assert "dytox-10, dytox-20, dytox-50 are one and the same run" in err
 
 
 def test_a_mistake_in_the_last_run_stops_the_first(tmp_path):

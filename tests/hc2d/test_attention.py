@@ -101,6 +101,14 @@ def test_mismatched_shapes_are_named():
         hc2d_jax.positive_loss(np.ones((2, 3, 17)), np.ones((2, 3, 16)))
 
 
+def test_whole_attention_maps_are_not_taken_in_silence(recwarn):
+    of_class_tokens, whole = np.full((2, 3, 4, 4), 1 / 4), np.full((2, 3, 17, 17), 1 / 17)
+    hc2d_jax.positive_loss(of_class_tokens, of_class_tokens)
+    assert not recwarn
+    with pytest.warns(UserWarning, match="class token's row"):
+        hc2d_jax.positive_loss(whole, whole)
+
+
 def test_works_when_copied_alone(tmp_path):
     code = "import hc2d_jax, numpy; print(hc2d_jax.top_mass_mask(numpy.eye(3), 0.5).sum())"
     assert run_with_lone_copy("hc2d_jax", tmp_path, "-c", code).strip() == "3"

@@ -117,7 +117,7 @@ def test_a_name_that_is_not_utf8_and_a_reader_that_leaves(model_dir, held_out, t
         ("evaluate MODEL digits/0", "no class folders. Expected FOLDER/<class>/<image>"),
         ("classes digits remove 0", "digits holds no model"),
         ("export MODEL --out=MODEL", "Choose another --out"),
-        ("learn new nowhere", "nowhere is not a folder"),
+        ("learn new nowhere", "nowhere does not exist"),
         ("learn new digits/0", "no class folders"),
         ("learn digits/new digits", "would pass for a class"),
         ("learn new digits --config.metod=arcl", "Did you mean method"),

@@ -127,3 +127,12 @@ def test_lost_weights_give_one_message_and_no_traceback(copy):
     max(pieces, key=lambda piece: piece.stat().st_size).unlink()
     _, err = run_clvit("predict", copy, copy, cwd=copy, status=2)
     assert err.startswith("error:") and "is damaged" in err
+
+
+def test_saving_over_another_model_says_so(model_dir, copy, caplog):
+    clvit.load(copy).save(copy)
+    assert "another model" not in caplog.text
+    other = clvit.load(model_dir)
+    other.save(copy)
+    other.save(copy)
+    assert caplog.text.count("held another model") == 1

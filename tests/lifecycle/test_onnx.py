@@ -122,6 +122,17 @@ def test_only_its_own_files_are_replaced(predictor, model_dir, tmp_path):
         onnx_exports.write(predictor, model_dir)
 
 
+def test_the_two_formats_are_not_taken_for_each_other(model_dir, tmp_path, caplog):
+    model = clvit.load(model_dir)
+    model.export(tmp_path, format="onnx")
+    for path in (tmp_path, tmp_path / "model.onnx"):
+        with pytest.raises(clvit.UserError, match="is an ONNX export"):
+            clvit.load(path)
+    assert "stays as it was" not in caplog.text
+    model.export(tmp_path)
+    assert "model.onnx stays as it was" in caplog.text
+
+
 def test_what_cannot_work_is_refused_early(predictor, model_dir, tmp_path, capsys):
     assert main(["export", str(model_dir), f"--out={tmp_path}", "--int8"]) == 2
     assert "Add --format=onnx" in capsys.readouterr().err

@@ -45,6 +45,8 @@ def source_at(path: Path, hints: Hints, known: Collection[str] = ()) -> Source:
     path = archives.enter(path)
     if path.is_dir():
         return layouts.read(path, hints, known)
+    if not path.exists():
+        raise UserError(f"{path} does not exist. {layouts.EXPECTED}")
     if not path.is_file() or not (sheets.is_named_as_table(path) or hints.is_for_table):
         raise UserError(
             f"{path} is not a folder, a zip or tar file, or a table "
