@@ -1,4 +1,4 @@
-"""ARCL on an NNX model that knows nothing about it. It needs only a copy of `arcl_jax`.
+"""ARCL on an NNX model that knows nothing about it. Of clvit it needs `arcl_jax` alone.
 
 The model learns the digits 0-4, then 5-9: once freely, and once with the first task's masks.
 """
