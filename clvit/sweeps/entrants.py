@@ -31,7 +31,7 @@ class Entrant(NamedTuple):
         overrides: What makes that config this method.
         search: What is tuned, unless there is nothing to tune.
         published: Its paper's figures, or those of a later paper that ran it.
-        tuned: What the search chose for the smaller models, if the config's own value must stay.
+        tuned: What the search chose for the variants, if the config's own value must stay.
     """
 
     title: str
@@ -68,7 +68,7 @@ CLOSED_FORM = {
         "fecam",
         search=Search(3, 3, "fecam.shrinkage"),
         published=_in21k(85.7, note="Not verified"),
-        tuned={"fecam.shrinkage": "3"},
+        tuned={"fecam.shrinkage": "9"},
     ),
     # It makes a search of its own, over 17 values.
     "ranpac_frozen": Entrant("RanPAC, not adapted", "ranpac", _FROZEN, published=_in21k(89.0)),
@@ -77,6 +77,7 @@ CLOSED_FORM = {
         "anacp",
         search=Search(100, 100, "anacp.ridge"),
         published=Published(92.15, 95.43, "DINOv2 ViT-B/14", "Adapts on task 1; not verified"),
+        tuned={"anacp.ridge": "300"},
     ),
     "frozen": Entrant("clvit, frozen", "recommended", _FROZEN),
     "wide": Entrant("clvit, frozen, wide head", "recommended", _FROZEN | {"head": "wide"}),

@@ -22,8 +22,7 @@ _DINOV2_SMALL = {
 
 
 def _row(name: str, entrant: Entrant, variant: str, shared: Mapping[str, str]) -> Row:
-    at_paper_scale = _VIT_B if entrant.config == "recommended" else {}
-    own = entrant.tuned if variant or shared else at_paper_scale
+    own = entrant.tuned if variant else _VIT_B if entrant.config == "recommended" else {}
     return Row(name, entrant.config + variant, {**entrant.overrides, **own, **shared, **_MEASURES})
 
 
@@ -65,11 +64,13 @@ def _with_search(
 
 
 ENTRANTS = CLOSED_FORM | PRETRAINED | FROM_SCRATCH
+# FeCAM takes what its search chose on all of CIFAR-100.
+_HEADS = CLOSED_FORM | {"fecam": CLOSED_FORM["fecam"]._replace(overrides={"fecam.shrinkage": "3"})}
 # clvit's recipe joins the mean patch token to the class token, so the rivals get it too.
 ON_FEATURES = {
-    **CLOSED_FORM,
+    **_HEADS,
     **{
-        f"{name}_joined": _on(CLOSED_FORM[name], "joined", "with patch tokens")
+        f"{name}_joined": _on(_HEADS[name], "joined", "with patch tokens")
         for name in ("fecam", "ranpac_frozen", "anacp")
     },
     "frozen_class": _on(CLOSED_FORM["frozen"], "class", "class token alone"),
