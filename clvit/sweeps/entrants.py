@@ -59,6 +59,7 @@ def _plotted(last: float, average: float) -> Published:
 
 
 _FROZEN = {"method": "frozen"}
+_SLOWER = {"train.learning_rate": "3.3e-05"}
 _VOTE = "Leak: a test batch votes for its prompts"
 
 CLOSED_FORM = {
@@ -87,7 +88,7 @@ PRETRAINED = {
         "Task heads alone", "arcl_cifar", _FROZEN | {"head": "concatenated"}, Search(1e-4, 1e-4)
     ),
     "seq_ft": Entrant(
-        "Seq-FT", "arcl_cifar", {"method": "seq_ft"}, Search(1e-4, 1e-4), _in21k(52.85)
+        "Seq-FT", "arcl_cifar", {"method": "seq_ft"}, Search(1e-4, 1e-4), _in21k(52.85), _SLOWER
     ),
     "ranpac": Entrant("RanPAC", "ranpac", {}, Search(0.01, 0.01), _in21k(92.2)),
     "l2p": Entrant("L2P", "l2p", {}, Search(0.015, 0.0056), _in21k(82.76, 88.48, _VOTE)),
@@ -99,7 +100,7 @@ PRETRAINED = {
     "sd_lora": Entrant("SD-LoRA", "sd_lora", {}, Search(8e-3, 8e-3), _in1k(88.01, 92.54)),
     "slca": Entrant("SLCA", "slca", {}, Search(1e-4, 1e-6), _in21k(91.53, 94.09)),
     "e2_lora": Entrant("E²-LoRA", "e2_lora", {}, Search(5e-4, 5e-4), _in21k(92.13, 95.01)),
-    "arcl": Entrant("ARCL", "arcl_cifar", {}, Search(1e-4, 1e-4), _in21k(90.87)),
+    "arcl": Entrant("ARCL", "arcl_cifar", {}, Search(1e-4, 1e-4), _in21k(90.87), _SLOWER),
     "recommended": Entrant("clvit, recommended", "recommended", {}, Search(1e-5, 5e-5)),
     # The controls take the recommended recipe's rate.
     "first_task": Entrant("First task, then frozen", "recommended", {"train.freeze_after": "1"}),
