@@ -55,7 +55,8 @@ def _scatter(axes: Axes, entries: Sequence[Entry], key: str, unit: float) -> Non
         )
         cheapest = min(cheapest, cost)
     axes.set(xscale="log", xlim=(edge / 1.2, 2 * max(paid)))
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if max(paid) < 50 * edge else (1,)))
+    subs = (1, 2, 5) if max(paid) < 50 * edge else (1,)
+    axes.xaxis.set_major_locator(LogLocator(subs=subs, numticks=6))  # More would overlap.
     axes.xaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_minor_formatter(NullFormatter())
 
