@@ -1,6 +1,5 @@
 """What the heads share that regress from wide, fixed, random layers."""
 
-import abc
 from collections.abc import Callable, Mapping
 from typing import ClassVar
 
@@ -53,9 +52,9 @@ class RandomFeaturesHead(Head):
     layers: ClassVar[int] = 1
     has_scatter: ClassVar[bool] = False
 
-    @abc.abstractmethod
     def hidden(self, inputs: Features, projection: Projection) -> Hidden:
-        """Returns a layer's outputs."""
+        """Returns a layer's outputs, which are ReLUs unless a head has its own."""
+        return (inputs.astype(projection.dtype) @ projection).clip(0)
 
     def add(self, kept: Kept | None, inputs: Features, labels: Labels) -> Kept:
         return self._added(kept or self._empty(inputs.shape[1]), inputs, labels, 1)

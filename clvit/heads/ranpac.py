@@ -7,7 +7,7 @@ import scipy  # It loads its slow parts when they are first used.
 
 from clvit.heads import ridge
 from clvit.heads.base import Fitted, Kept, Logits
-from clvit.heads.random_features import Projection, RandomFeaturesHead
+from clvit.heads.random_features import RandomFeaturesHead
 from clvit.heads.ridge import Hidden
 from clvit.heads.statistics import Features, Labels, Linear
 
@@ -20,9 +20,6 @@ class RanPAC(RandomFeaturesHead):
 
     name = "ranpac"
     keys = ("ranpac.",)
-
-    def hidden(self, inputs: Features, projection: Projection) -> Hidden:
-        return (inputs.astype(projection.dtype) @ projection).clip(0)
 
     def add(self, kept: Kept | None, inputs: Features, labels: Labels) -> Kept:
         kept = super().add(kept, inputs, labels)

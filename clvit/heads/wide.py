@@ -10,8 +10,8 @@ import numpy as np
 
 from clvit.heads import cosine, novelty, ridge, whitening
 from clvit.heads.base import Fitted, Kept, Logits
-from clvit.heads.random_features import Projection, RandomFeaturesHead
-from clvit.heads.ridge import Gram, Hidden
+from clvit.heads.random_features import RandomFeaturesHead
+from clvit.heads.ridge import Gram
 from clvit.heads.statistics import Counts, Features, Linear, Means
 from clvit.heads.unit_length import unit_length
 
@@ -28,9 +28,6 @@ class Wide(RandomFeaturesHead):
 
     def inputs(self, embeddings: Features) -> Features:
         return unit_length(super().inputs(embeddings))
-
-    def hidden(self, inputs: Features, projection: Projection) -> Hidden:
-        return (inputs.astype(projection.dtype) @ projection).clip(0)
 
     def drop(self, kept: Kept, label: int) -> Kept:
         """The class's mean leaves the Gram matrix. Its scatter cannot be told apart, and stays."""
