@@ -4,21 +4,27 @@ import itertools
 import logging
 import os
 import tempfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 from ml_collections import ConfigDict
-from PIL import Image
 
 from clvit import files, workdir
+from clvit.arguments import (
+    AnyImage,
+    AnyPath,
+    AnySource,
+    as_folder,
+    as_hints,
+    as_paths,
+    as_picture,
+    as_source,
+    as_target,
+    each_image,
+)
 from clvit.config import load_config
-from clvit.data import reading
-from clvit.data.hints import Hints
-from clvit.data.images import InMemory, Picture
-from clvit.data.labelled import ImageRef, Source
 from clvit.errors import UserError
 from clvit.lifecycle import (
     answers,
@@ -46,10 +52,7 @@ from clvit.review.explanations import Explanation
 
 log = logging.getLogger(__name__)
 
-_Path = str | os.PathLike[str]
 _Range = str | tuple[float, float] | None
-_Image = _Path | InMemory
-_Source = _Path | Iterable[Any]
 
 
 class Model:
@@ -75,11 +78,11 @@ class Model:
 
     def learn(
         self,
-        folder: _Source,
+        folder: AnySource,
         labels: Iterable[Any] | None = None,
         *,
         layout: str = "auto",
-        images: _Path | None = None,
+        images: AnyPath | None = None,
         path_column: str | int | None = None,
         label_column: str | int | None = None,
         pixel_range: _Range = None,
@@ -102,8 +105,8 @@ class Model:
         """
         before = self._whole() if self._predictor else None
         recipe = recipes.choose(before, self._config, {}, pixel_range)
-        hints = _hints(layout, images, path_column, label_column)
-        source = _source(folder, labels, hints, before.columns if before else ())
+        hints = as_hints(layout, images, path_column, label_column)
+        source = as_source(folder, labels, hints, before.columns if before else ())
         with tempfile.TemporaryDirectory() as scratch:
             trained, lesson = lessons.teach(before, recipe, source, Path(scratch), relabel)
         self._become(trained)
@@ -111,7 +114,7 @@ class Model:
 
     def predict(
         self,
-        images: _Image | Iterable[_Image],
+        images: AnyImage | Iterable[AnyImage],
         top_k: int = 1,
         *,
         pixel_range: _Range = None,
@@ -119,7 +122,7 @@ class Model:
         unknown_rate: float | None = None,
         coverage: float | None = None,
         fast: bool = False,
-        sort_into: _Path | None = None,
+        sort_into: AnyPath | None = None,
         link: bool = False,
     ) -> list[Prediction]:
         """Returns a prediction for each image, in order.
@@ -140,10 +143,12 @@ class Model:
         predictor = self._ready().with_pixel_range(pixel_range).fast(fast)
         rate = answers.unknown_rate(unknown, unknown_rate)
         answer = answers.answerer(predictor, top_k, rate, coverage)
-        given = _paths(images) if sort_into else _each(images)
-        sorter = sorting.Sorter(_folder(sort_into), given, link)
+        given = as_paths(images) if sort_into else each_image(images)
+        sorter = sorting.Sorter(as_folder(sort_into), given, link)
         backbone, predictions = predictor.backbone, []
-        for image, embedding in backbone.stream(given, lambda one: backbone.pixels(_openable(one))):
+        for image, embedding in backbone.stream(
+            given, lambda one: backbone.pixels(as_picture(one))
+        ):
             predictions.append(answer(embedding))
             sorter.note(image, predictions[-1].label)
         sorter.finish(predictor.classes)
@@ -151,55 +156,55 @@ class Model:
 
     def evaluate(
         self,
-        folder: _Source,
+        folder: AnySource,
         labels: Iterable[Any] | None = None,
         *,
         layout: str = "auto",
-        images: _Path | None = None,
+        images: AnyPath | None = None,
         path_column: str | int | None = None,
         label_column: str | int | None = None,
         pixel_range: _Range = None,
         unknown_rate: float | None = None,
         coverage: float | None = None,
         fast: bool = False,
-        report: _Path | None = None,
+        report: AnyPath | None = None,
     ) -> Evaluation:
         """Scores it on whatever `learn` takes, or on the test split of that if it has one.
 
         The folder `report` takes a page that shows the mistakes.
         """
-        predictor, hints = self._ready(), _hints(layout, images, path_column, label_column)
-        source = _source(folder, labels, hints, evaluation.known_names(predictor, self._trained))
+        predictor, hints = self._ready(), as_hints(layout, images, path_column, label_column)
+        source = as_source(folder, labels, hints, evaluation.known_names(predictor, self._trained))
         predictor = predictor.with_pixel_range(pixel_range).fast(fast)
         return mistakes.evaluate(
-            predictor, source, self._trained, unknown_rate, coverage, _folder(report)
+            predictor, source, self._trained, unknown_rate, coverage, as_folder(report)
         )
 
     def audit(
         self,
-        folder: _Source,
+        folder: AnySource,
         labels: Iterable[Any] | None = None,
         *,
         layout: str = "auto",
-        images: _Path | None = None,
+        images: AnyPath | None = None,
         path_column: str | int | None = None,
         label_column: str | int | None = None,
         pixel_range: _Range = None,
-        report: _Path | None = None,
+        report: AnyPath | None = None,
     ) -> list[Finding]:
         """Finds likely wrong labels, copies and outliers in whatever `learn` takes.
 
         The folder `report` takes a page that shows them.
         """
-        predictor, hints = self._ready(), _hints(layout, images, path_column, label_column)
-        source = _source(folder, labels, hints, evaluation.known_names(predictor, self._trained))
+        predictor, hints = self._ready(), as_hints(layout, images, path_column, label_column)
+        source = as_source(folder, labels, hints, evaluation.known_names(predictor, self._trained))
         predictor = predictor.with_pixel_range(pixel_range)
-        return audits.audit(predictor, source, self._trained, _folder(report))
+        return audits.audit(predictor, source, self._trained, as_folder(report))
 
     def discover(
         self,
-        paths: _Path | Iterable[_Path],
-        out: _Path | None = None,
+        paths: AnyPath | Iterable[AnyPath],
+        out: AnyPath | None = None,
         *,
         groups: int | None = None,
         unknown_rate: float | None = None,
@@ -211,19 +216,19 @@ class Model:
         A new folder `out` takes a folder of copies, or of links, for each group. `groups` is how
         many to look for, if that is known.
         """
-        predictor, given = self._ready().with_pixel_range(pixel_range), _paths(paths)
+        predictor, given = self._ready().with_pixel_range(pixel_range), as_paths(paths)
         serving.require_paths(given)
-        return discovery.discover(predictor, given, _folder(out), groups, unknown_rate, link)
+        return discovery.discover(predictor, given, as_folder(out), groups, unknown_rate, link)
 
     def explain(
-        self, images: _Image | Iterable[_Image], *, pixel_range: _Range = None
+        self, images: AnyImage | Iterable[AnyImage], *, pixel_range: _Range = None
     ) -> list[Explanation]:
         """Says why each image that `predict` takes gets its answer."""
         predictor = self._ready().with_pixel_range(pixel_range)
         explainer, backbone = explanations.Explainer(predictor, self._trained), predictor.backbone
         named = (
             (one.name if isinstance(one, os.PathLike) else "", backbone.pixels(one))
-            for one in map(_openable, _each(images))
+            for one in map(as_picture, each_image(images))
         )
         stream = backbone.stream(named, lambda pair: pair[1])
         return [explainer.explain(*pair, embedding) for pair, embedding in stream]
@@ -240,20 +245,20 @@ class Model:
         """Drops classes. A backbone that trained on them has not unlearned them."""
         self._become(editing.remove(self._whole(), names))
 
-    def forget(self, images: _Image | Iterable[_Image]) -> Withdrawal:
+    def forget(self, images: AnyImage | Iterable[AnyImage]) -> Withdrawal:
         """Withdraws learned images: any that `predict` takes, folders, or paths that are gone."""
         model, withdrawal = withdrawing.forget(
-            self._whole(), [*map(_target, itertools.count(), _each(images))]
+            self._whole(), [*map(as_target, itertools.count(), each_image(images))]
         )
         self._become(model)
         return withdrawal
 
     def rebuild(
         self,
-        *folders: _Source,
+        *folders: AnySource,
         config: str | ConfigDict | None = None,
         layout: str = "auto",
-        images: _Path | None = None,
+        images: AnyPath | None = None,
         path_column: str | int | None = None,
         label_column: str | int | None = None,
         pixel_range: _Range = None,
@@ -262,16 +267,16 @@ class Model:
 
         Its renames, merges, corrections and withdrawals stay. The other arguments are `learn`'s.
         """
-        before, hints = self._whole(), _hints(layout, images, path_column, label_column)
+        before, hints = self._whole(), as_hints(layout, images, path_column, label_column)
         recipe = rebuilding.recipe_for(before, config or self._config, {}, pixel_range)
-        sources = [_source(folder, None, hints, before.columns) for folder in folders]
+        sources = [as_source(folder, None, hints, before.columns) for folder in folders]
         with tempfile.TemporaryDirectory() as scratch:
             trained, lesson = rebuilding.rebuild(before, recipe, sources, Path(scratch))
         self._config = None  # It has the new one as its own.
         self._become(trained)
         return lesson
 
-    def save(self, folder: _Path, *, purge: bool = False, slim: bool | None = None) -> None:
+    def save(self, folder: AnyPath, *, purge: bool = False, slim: bool | None = None) -> None:
         """Writes a MODEL_DIR. A model that is there stays for undo, unless `purge` deletes it.
 
         A `slim` one names its public backbone in place of holding it. A folder stays slim.
@@ -286,11 +291,11 @@ class Model:
 
     def export(
         self,
-        folder: _Path,
+        folder: AnyPath,
         *,
         format: str = "safetensors",
         int8: bool = False,
-        check_on: _Path | None = None,
+        check_on: AnyPath | None = None,
     ) -> None:
         """Writes what `clvit export` does. How ONNX agrees with `predict` goes to the log."""
         paths = [] if check_on is None else [files.as_path(check_on)]
@@ -312,7 +317,7 @@ class Model:
         return self._trained
 
 
-def load(path: _Path, config: str | ConfigDict | None = None) -> Model:
+def load(path: AnyPath, config: str | ConfigDict | None = None) -> Model:
     """Reads a MODEL_DIR, a finished workdir or an export. `config` replaces its recipe."""
     model = Model(config)
     model._predictor, model._trained = serving.open_model(
@@ -322,7 +327,7 @@ def load(path: _Path, config: str | ConfigDict | None = None) -> Model:
     return model
 
 
-def combine(*models: Model | _Path) -> Model:
+def combine(*models: Model | AnyPath) -> Model:
     """Returns a new model that knows all that these do. They must share a frozen backbone."""
     combined = Model()
     named = [
@@ -335,7 +340,7 @@ def combine(*models: Model | _Path) -> Model:
     return combined
 
 
-def run(config: str | ConfigDict, workdir: _Path) -> dict[str, Any]:
+def run(config: str | ConfigDict, workdir: AnyPath) -> dict[str, Any]:
     """Takes a config through its tasks, or resumes it, and returns what `results.json` holds.
 
     `config` is a shipped config's name, a file or a `ConfigDict`. On several hosts, call
@@ -355,56 +360,3 @@ def run(config: str | ConfigDict, workdir: _Path) -> dict[str, Any]:
     if jax.process_index() == 0:
         run_page(folder)
     return results
-
-
-def _hints(layout: str, *others: _Path | int | None) -> Hints:
-    return Hints(layout, *("" if value is None else str(value) for value in others))
-
-
-def _source(
-    given: _Source, labels: Iterable[Any] | None, hints: Hints, known: Collection[str]
-) -> Source:
-    if labels is not None:
-        return reading.source_in_memory(_each(given), labels, hints)
-    if isinstance(given, str | os.PathLike):
-        return reading.source_at(files.as_path(given), hints, known)
-    return reading.source_in_memory(given, None, hints)
-
-
-def _each(images: _Image | Iterable[_Image]) -> Iterable[Any]:
-    if isinstance(images, str | os.PathLike | bytes | bytearray | memoryview | Image.Image):
-        return [images]
-    if hasattr(images, "read"):  # A file object would iterate over its lines.
-        return [images]
-    if hasattr(images, "shape") and len(images.shape) > 1:  # A column of paths has a shape too.
-        is_one = len(images.shape) == 2 or (len(images.shape) == 3 and images.shape[-1] <= 4)
-        return [np.asarray(images)] if is_one else np.asarray(images)
-    if isinstance(images, Iterator):  # It is read ahead, and a camera fills one frame again.
-        return (one.copy() if isinstance(one, np.ndarray) else one for one in images)
-    return images
-
-
-def _paths(images: _Image | Iterable[_Image]) -> list[Path]:
-    given = [*_each(images)]
-    if not all(isinstance(one, str | os.PathLike) for one in given):
-        raise UserError("Only files can be put into folders. Give the images' paths.")
-    return [*map(files.as_path, given)]
-
-
-def _folder(path: _Path | None) -> Path | None:
-    return None if path is None else files.as_path(path)
-
-
-def _target(place: int, image: _Image) -> Path | ImageRef:
-    if isinstance(image, str | os.PathLike):
-        return files.as_path(image)
-    content = image.read() if hasattr(image, "read") else image
-    return ImageRef(f"images[{place}]", lambda: content)
-
-
-def _openable(image: _Image) -> Picture:
-    if not isinstance(image, str | os.PathLike):
-        return image
-    if (path := files.as_path(image)).is_dir():
-        raise UserError(f"{path} is a folder. Give its files, so that answers line up with them.")
-    return path
