@@ -31,7 +31,6 @@ class Entrant(NamedTuple):
         overrides: What makes that config this method.
         search: What is tuned, unless there is nothing to tune.
         published: Its paper's figures, or those of a later paper that ran it.
-        tuned: What the search chose for the variants, if the config's own value must stay.
     """
 
     title: str
@@ -39,7 +38,6 @@ class Entrant(NamedTuple):
     overrides: Mapping[str, str] = {}
     search: Search | None = None
     published: Published | None = None
-    tuned: Mapping[str, str] = {}
 
 
 def _in21k(last: float, average: float | None = None, note: str = "") -> Published:
@@ -59,7 +57,6 @@ def _plotted(last: float, average: float) -> Published:
 
 
 _FROZEN = {"method": "frozen"}
-_SLOWER = {"train.learning_rate": "3.3e-05"}
 _VOTE = "Leak: a test batch votes for its prompts"
 
 CLOSED_FORM = {
@@ -69,7 +66,6 @@ CLOSED_FORM = {
         "fecam",
         search=Search(3, 3, "fecam.shrinkage"),
         published=_in21k(85.7, note="Not verified"),
-        tuned={"fecam.shrinkage": "9"},
     ),
     # It makes a search of its own, over 17 values.
     "ranpac_frozen": Entrant("RanPAC, not adapted", "ranpac", _FROZEN, published=_in21k(89.0)),
@@ -78,7 +74,6 @@ CLOSED_FORM = {
         "anacp",
         search=Search(100, 100, "anacp.ridge"),
         published=Published(92.15, 95.43, "DINOv2 ViT-B/14", "Adapts on task 1; not verified"),
-        tuned={"anacp.ridge": "300"},
     ),
     "frozen": Entrant("clvit, frozen", "recommended", _FROZEN),
     "wide": Entrant("clvit, frozen, wide head", "recommended", _FROZEN | {"head": "wide"}),
@@ -88,7 +83,7 @@ PRETRAINED = {
         "Task heads alone", "arcl_cifar", _FROZEN | {"head": "concatenated"}, Search(1e-4, 1e-4)
     ),
     "seq_ft": Entrant(
-        "Seq-FT", "arcl_cifar", {"method": "seq_ft"}, Search(1e-4, 1e-4), _in21k(52.85), _SLOWER
+        "Seq-FT", "arcl_cifar", {"method": "seq_ft"}, Search(1e-4, 1e-4), _in21k(52.85)
     ),
     "ranpac": Entrant("RanPAC", "ranpac", {}, Search(0.01, 0.01), _in21k(92.2)),
     "l2p": Entrant("L2P", "l2p", {}, Search(0.015, 0.0056), _in21k(82.76, 88.48, _VOTE)),
@@ -100,7 +95,7 @@ PRETRAINED = {
     "sd_lora": Entrant("SD-LoRA", "sd_lora", {}, Search(8e-3, 8e-3), _in1k(88.01, 92.54)),
     "slca": Entrant("SLCA", "slca", {}, Search(1e-4, 1e-6), _in21k(91.53, 94.09)),
     "e2_lora": Entrant("E²-LoRA", "e2_lora", {}, Search(5e-4, 5e-4), _in21k(92.13, 95.01)),
-    "arcl": Entrant("ARCL", "arcl_cifar", {}, Search(1e-4, 1e-4), _in21k(90.87), _SLOWER),
+    "arcl": Entrant("ARCL", "arcl_cifar", {}, Search(1e-4, 1e-4), _in21k(90.87)),
     "recommended": Entrant("clvit, recommended", "recommended", {}, Search(1e-5, 5e-5)),
     # The controls take the recommended recipe's rate.
     "first_task": Entrant("First task, then frozen", "recommended", {"train.freeze_after": "1"}),

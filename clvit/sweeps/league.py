@@ -1,5 +1,6 @@
 """The league's named sweeps: every method on CIFAR-100, and the same small search for each."""
 
+import dataclasses
 from collections.abc import Mapping
 
 from clvit.sweeps.entrants import CLOSED_FORM, FROM_SCRATCH, PRETRAINED, PROBE, Entrant, Search
@@ -19,10 +20,17 @@ _DINOV2_SMALL = {
     "pixels.colour_profiles": "false",
     "pixels.background": "white",
 }
+# What each sweep's search chose. The configs keep their papers' values.
+_ON_QUICK = {"seq_ft": 3.3e-5, "arcl": 3.3e-5, "fecam": 9, "anacp": 300}
+_CHOSEN: Mapping[str, Mapping[str, float]] = {
+    "league:quick": _ON_QUICK,
+    "league:cpu": _ON_QUICK,
+    "league_frozen": {"fecam": 3, "fecam_joined": 3},
+}
 
 
 def _row(name: str, entrant: Entrant, variant: str, shared: Mapping[str, str]) -> Row:
-    own = entrant.tuned if variant else _VIT_B if entrant.config == "recommended" else {}
+    own = _VIT_B if entrant.config == "recommended" and not variant else {}
     return Row(name, entrant.config + variant, {**entrant.overrides, **own, **shared, **_MEASURES})
 
 
@@ -31,18 +39,18 @@ def _on(entrant: Entrant, embedding: str, note: str) -> Entrant:
     return entrant._replace(title=f"{entrant.title}, {note}", overrides=overrides, published=None)
 
 
+def _at(row: Row, search: Search, value: float) -> Row:
+    return dataclasses.replace(row, overrides={**row.overrides, search.key: f"{value:g}"})
+
+
 def _trials(row: Row, search: Search, variant: str) -> list[Row]:
     """Returns the row on the validation split at each of the three values, the middle first."""
     middle = search.small if variant else search.paper
     others = (float(f"{other:.2g}") for other in (middle / search.factor, middle * search.factor))
-    values = [f"{value:g}" for value in (middle, *others)]
+    row = dataclasses.replace(row, overrides={**row.overrides, "data.split": "validation"})
     return [
-        Row(
-            f"{row.name}-{value}",
-            row.config,
-            {**row.overrides, search.key: value, "data.split": "validation"},
-        )
-        for value in values
+        dataclasses.replace(_at(row, search, value), name=f"{row.name}-{value:g}")
+        for value in (middle, *others)
     ]
 
 
@@ -54,9 +62,11 @@ def _with_search(
     shared: Mapping[str, str],
     seeds: tuple[int, ...] = _TEST_SEEDS,
 ) -> dict[str, Sweep]:
-    rows = [_row(name, entrant, variant, shared) for name, entrant in entrants.items()]
-    searched = zip(rows, (entrant.search for entrant in entrants.values()), strict=True)
-    trials = [trial for row, own in searched if own for trial in _trials(row, own, variant)]
+    rows, trials, chosen = [], [], _CHOSEN.get(f"{name}{variant}", {})
+    for row_name, entrant in entrants.items():
+        row, search = _row(row_name, entrant, variant, shared), entrant.search
+        rows.append(_at(row, search, chosen[row_name]) if search and row_name in chosen else row)
+        trials += _trials(row, search, variant) if search else []
     return {
         f"{name}{variant}": Sweep(title, rows, seeds),
         f"{name}_search{variant}": Sweep("Its search, on validation images", trials, _SEARCH_SEEDS),
@@ -64,13 +74,11 @@ def _with_search(
 
 
 ENTRANTS = CLOSED_FORM | PRETRAINED | FROM_SCRATCH
-# FeCAM takes what its search chose on all of CIFAR-100.
-_HEADS = CLOSED_FORM | {"fecam": CLOSED_FORM["fecam"]._replace(overrides={"fecam.shrinkage": "3"})}
 # clvit's recipe joins the mean patch token to the class token, so the rivals get it too.
 ON_FEATURES = {
-    **_HEADS,
+    **CLOSED_FORM,
     **{
-        f"{name}_joined": _on(_HEADS[name], "joined", "with patch tokens")
+        f"{name}_joined": _on(CLOSED_FORM[name], "joined", "with patch tokens")
         for name in ("fecam", "ranpac_frozen", "anacp")
     },
     "frozen_class": _on(CLOSED_FORM["frozen"], "class", "class token alone"),
