@@ -18,6 +18,7 @@ from clvit.reports.tables import paired
 
 _Matrix = Float[np.ndarray, "tasks tasks"]
 _MOST_ANNOTATED = 10
+_TALLEST_BAR = 3.5  # Inches.
 
 
 def comparisons(variants: Sequence[Variant], baseline: Variant | None) -> Iterator[Drawing]:
@@ -76,7 +77,9 @@ def _task_ticks(most: int) -> MaxNLocator:
 
 
 def _curves(variants: Sequence[Variant], key: str, label: str) -> Figure:
-    figure, (axes,) = style.panels(1, 1, 4.5, 2.7 + 0.17 * len(variants))
+    labels = [style.wrapped(variant.label, 70) for variant in variants]
+    legend_lines = sum(len(label.splitlines()) for label in labels)
+    figure, (axes,) = style.panels(1, 1, 4.5, 2.7 + 0.17 * legend_lines)
     length, lines = max(map(_num_tasks, variants)), []
     for index, variant in enumerate(variants):
         values = np.array(variant.values(key))
@@ -94,7 +97,6 @@ def _curves(variants: Sequence[Variant], key: str, label: str) -> Figure:
     axes.set(xlabel="Tasks learned", ylabel=label, ylim=(0, min(100, axes.get_ylim()[1]) or 1))
     axes.xaxis.set_major_locator(_task_ticks(10))
     axes.grid(axis="y", alpha=0.25)
-    labels = [style.wrapped(variant.label, 70) for variant in variants]
     figure.legend(
         lines, labels, loc="outside lower center", ncols=3 if max(map(len, labels)) < 16 else 1
     )
@@ -155,7 +157,8 @@ def _side_by_side(
     for axes, variant, matrix in zip(panels, variants, matrices, strict=True):
         image = _heat_map(axes, matrix, variant.label, "viridis", (0, 100))
         axes.set(**labels)
-    figure.colorbar(image, ax=panels, label=unit, shrink=0.7)
+    height = figure.get_figheight()
+    figure.colorbar(image, ax=panels, label=unit, shrink=min(0.7, _TALLEST_BAR / height))
     return figure
 
 

@@ -68,6 +68,12 @@ def is_wanted(protocols: Sequence[Protocol]) -> bool:
     return len(variants) > 1 and any(map(loading.is_rival, recipes))
 
 
+def plainly_named(protocol: Protocol) -> Protocol:
+    """Labels its variants as the league does. Rivals differ in too many keys to go by those."""
+    entries = _entries(protocol.variants)
+    return Protocol(protocol.title, [Variant(one.title, one.variant.runs) for one in entries])
+
+
 def divisions(protocols: Sequence[Protocol]) -> list[Division]:
     """Ranks the runs on test images. One of a single task stands beside those of several."""
     grounds = collections.defaultdict(list)
@@ -150,11 +156,20 @@ def _entries(variants: Sequence[Variant]) -> list[Entry]:
     entrants = [*map(_entrant_of, variants)]
     entries = []
     for variant, entrant in zip(variants, entrants, strict=True):
-        title = entrant.title if entrant else variant.label
-        if entrant and entrants.count(entrant) > 1:
-            title += f" ({variant.label})"
+        twins = [one for one, own in zip(variants, entrants, strict=True) if own == entrant]
+        title = _title(entrant, variant, twins) if entrant else variant.label
         entries.append(Entry(title, variant, entrant))
     return entries
+
+
+def _title(entrant: Entrant, variant: Variant, twins: Sequence[Variant]) -> str:
+    """Tells one entrant's variants apart, by the searched key if that is enough."""
+    if len(twins) == 1:
+        return entrant.title
+    key = entrant.search.key if entrant.search else None
+    if key and len({one.runs[0].config[key] for one in twins}) == len(twins):
+        return f"{entrant.title} ({key}={variant.runs[0].config[key]:g})"
+    return f"{entrant.title} ({variant.label})"
 
 
 def _entrant_of(variant: Variant) -> Entrant | None:

@@ -30,7 +30,7 @@ def write_report(runs: Sequence[Run], out: Path, baseline: str = "") -> Path:
     `baseline` is the label of the row that the others are held against.
     """
     protocols = group(runs)
-    labels = [*dict.fromkeys(one.label for protocol in protocols for one in protocol.variants)]
+    labels = [*dict.fromkeys(one.label for shown in _shown(protocols) for one in shown.variants)]
     if baseline and baseline not in labels:
         raise UserError(
             f"--baseline={baseline} is none of: {'; '.join(labels)}."
@@ -71,13 +71,17 @@ def _render(
     """Returns the page, and adds its tables and figures to `out` as files, by name."""
     sections = []
     with style.drawing():
-        for number, protocol in enumerate(protocols, start=1):
+        for number, protocol in enumerate(_shown(protocols), start=1):
             prefix = f"protocol{number}-" if len(protocols) > 1 else ""
             sections.append(_section(protocol, baseline, out, prefix))
         overview = _league(protocols, out) if league.is_wanted(protocols) else None
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     page = templates.get_template("page.html")
     return page.render(league=overview, sections=sections, version=__version__)
+
+
+def _shown(protocols: Sequence[Protocol]) -> Sequence[Protocol]:
+    return [*map(league.plainly_named, protocols)] if league.is_wanted(protocols) else protocols
 
 
 def _league(protocols: Sequence[Protocol], out: dict[str, bytes] | None) -> dict[str, Any]:

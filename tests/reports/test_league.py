@@ -61,6 +61,7 @@ def test_a_report_has_the_league_with_its_probe_and_its_search(tmp_path, monkeyp
     assert (search["Last accuracy"], float(search["Best"])) == ("10.0, 30.0, 20.0", 3)
     assert "SimpleCIL &" in (out / "tables/league.tex").read_text()
     assert (out / "figures/league.pdf").exists()
+    assert "FeCAM (fecam.shrinkage=9)" in (out / "index.html").read_text()
 
 
 def test_names_in_the_figure_keep_their_order_and_their_distance():
