@@ -50,9 +50,12 @@ def filled_in(params: PyTree, places: Mapping[str, Place]) -> PyTree:
 
 def closed(state: State, places: Mapping[str, Place]) -> State:
     """Copies the slot into the model for good, and removes it."""
-    params = filled_in(state["params"], places)
-    del params["slot"]
-    return state | {"params": jax.device_get(params)}
+    return state | {"params": jax.device_get(without(filled_in(state["params"], places)))}
+
+
+def without(params: PyTree) -> PyTree:
+    """Returns the model's own parameters."""
+    return {name: part for name, part in params.items() if name != "slot"}
 
 
 def head_columns(prefix: str, first: Count, count: Count) -> dict[str, Place]:

@@ -133,7 +133,8 @@ class Frozen(SeqFT):
 
     def _cached(self, params: PyTree, examples: Examples) -> Batch:
         evaluator = self.setup.evaluator
-        embeddings = evaluator.collect(evaluator.embed, (params,), examples)
+        # The parameters key the cache, and the slot would make it this task's alone.
+        embeddings = evaluator.collect(evaluator.embed, (slots.without(params),), examples)
         return {"features": embeddings[None, :, : self.setup.model.head.width]}
 
 

@@ -145,6 +145,7 @@ def test_a_probe_on_plain_images_trains_on_the_cached_features(embedded, tmp_pat
 
     (first, count), again = run("first"), run("again")
     assert count == 6 * (12 + 7) and again == (first, 0)
+    assert run("closed_form", "head=class_mean")[1] == run("joint", "data.num_tasks=1")[1] == 0
     assert first == pytest.approx(run("uncached", "data.feature_cache_mb=0")[0], rel=1e-5)
 
 
