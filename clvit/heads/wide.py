@@ -60,14 +60,19 @@ class Wide(RandomFeaturesHead):
 
     def _metric(self, scatter: Gram, units: int, degrees: int) -> tuple[cosine.Whiten, float]:
         """Returns what `whitening.metric` does, with the precision as a function."""
-        shrinkage = whitening.shrinkage_for(units, degrees, self.config.heads.shrinkage)
+        shrinkage = shrinkage_for(units, degrees)
         sphere = shrinkage * ridge.trace(scatter) / degrees / units
         whiten = ridge.solver(scatter * ((1 - shrinkage) / degrees), sphere)
         probes = np.random.default_rng(self.config.seed).choice([-1.0, 1.0], (units, _PROBES))
         # The shrunk covariance times its inverse has a trace of `units`, and this is the sphere's.
         of_sphere = sphere * (probes * whiten(probes)).sum() / _PROBES
-        learned = (units - of_sphere) / (1 - shrinkage) if shrinkage < 1 else units
+        learned = (units - of_sphere) / (1 - shrinkage)
         return whiten, whitening.spread_of_new(learned, shrinkage, degrees)
+
+
+def shrinkage_for(units: int, degrees: int) -> float:
+    """It is the cosine head's, but falls faster once the images are enough to span the units."""
+    return min(whitening.shrinkage_for(units, degrees, 0), 1 / (1 + (degrees / units) ** 2))
 
 
 def _about_means(gram: Gram, sums: Means, counts: Counts) -> Gram:

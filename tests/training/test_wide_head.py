@@ -3,15 +3,16 @@ import pytest
 
 from clvit.config import default_config
 from clvit.heads import HEADS
+from clvit.heads.wide import shrinkage_for
 
 RNG = np.random.default_rng(0)
 LABELS = np.repeat(range(4), [40, 25, 3, 12])
 EMBEDDINGS = RNG.normal(size=(80, 6)) + 2 * RNG.normal(size=(4, 6))[LABELS]
 
 
-def make(name, width=6, units=41, shrinkage=0.1):
+def make(name, width=6, units=41):
     config = default_config()
-    config.wide.units, config.heads.shrinkage = units, shrinkage
+    config.wide.units = units
     return HEADS[name](config, {"spec": {"width": width}})
 
 
@@ -19,10 +20,9 @@ def logits(head, kept, embeddings):
     return head.logits(head.fit(kept, {}, 0), embeddings)
 
 
-@pytest.mark.parametrize("shrinkage", [0.1, 1.0])
 @pytest.mark.parametrize("dropped", [None, 1])
-def test_it_is_the_cosine_head_on_the_random_features(shrinkage, dropped):
-    wide, cosine = make("wide", shrinkage=shrinkage), make("cosine", 41, shrinkage=shrinkage)
+def test_it_is_the_cosine_head_on_the_random_features(dropped):
+    wide, cosine = make("wide", units=121), make("cosine", 121)
     kept = wide.add(None, wide.inputs(EMBEDDINGS), LABELS)
     hidden = np.maximum(wide.inputs(EMBEDDINGS) @ kept["layers"]["0"]["projection"], 0)
     dense = cosine.add(None, hidden, LABELS)
@@ -30,6 +30,11 @@ def test_it_is_the_cosine_head_on_the_random_features(shrinkage, dropped):
         kept, dense = wide.drop(kept, dropped), cosine.drop(dense, dropped)
     found, right = logits(wide, kept, EMBEDDINGS), logits(cosine, dense, hidden)
     np.testing.assert_allclose(found, right, rtol=2e-3, atol=2e-3)  # One trace is estimated.
+
+
+def test_its_shrinkage_falls_faster_once_the_images_outnumber_the_units():
+    found = [shrinkage_for(10_000, degrees) for degrees in (5_000, 10_000, 30_000, 70_000)]
+    assert found == pytest.approx([3 / 4, 1 / 2, 1 / 10, 1 / 50])
 
 
 @pytest.mark.parametrize("copies", [1, 3])
