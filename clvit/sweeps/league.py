@@ -25,7 +25,7 @@ _ON_QUICK = {"seq_ft": 3.3e-5, "arcl": 3.3e-5, "fecam": 9, "anacp": 300}
 _CHOSEN: Mapping[str, Mapping[str, float]] = {
     "league:quick": _ON_QUICK,
     "league:cpu": _ON_QUICK,
-    "league_frozen": {"fecam": 3, "fecam_joined": 3},
+    "league_frozen": {"fecam": 3, "fecam_joined": 3, "anacp": 300, "anacp_joined": 100},
 }
 
 
