@@ -1,4 +1,4 @@
-"""The most accurate recipe here that stores no images: averaged weights and carried statistics.
+"""Training without stored images, by averaged weights and carried statistics.
 
     python main.py learn MODEL_DIR FOLDER --config=recommended    # DINOv2-S at 224 pixels
     python main.py --config=configs/recommended.py:cpu            # CIFAR-100, as arcl_cifar:cpu
