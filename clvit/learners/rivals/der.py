@@ -102,6 +102,6 @@ class DER(Replay):
 
 
 def _freeze_backbone(task: Task, state: State) -> State:
-    params = {name: part for name, part in state["params"].items() if name != "slot"}
+    params = slots.without(state["params"])
     newest = params.pop("newest")
     return state | {"params": convit_bank.with_last(params, task.index, newest)}
