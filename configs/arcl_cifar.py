@@ -21,7 +21,6 @@ def get_config(variant: str = "") -> ConfigDict:
     config.update(seed=2025, method="arcl", head="refined", batch_size=100)
     config.data.feature_cache_mb, config.heads.refine_group = 1024, 200
     config.model.update(weights="timm/vit_base_patch16_224.augreg_in21k", image_size=224)
-    config.model.update(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))  # If none is stated.
     config.augment.update(crop="resized", flip=False, policy="autoaugment_cifar")
     config.train.update(
         parameters="qkv",

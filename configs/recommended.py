@@ -21,7 +21,6 @@ def get_config(variant: str = "") -> ConfigDict:
     config.micro_batches = 4  # On a CPU a whole batch at once takes 6 GB.
     config.data.feature_cache_mb = 1024
     config.model.update(weights="facebook/dinov2-small", image_size=224, embedding="auto")
-    config.model.update(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))  # If none is stated.
     config.augment.update(crop="resized", policy="none")
     config.pixels.update(colour_profiles=True, background="contrast")
     config.heads.update(carry=True, carry_ridge=3.0, fit_shrinkage=True, keep_features=True)

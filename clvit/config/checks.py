@@ -38,9 +38,10 @@ def _one_of(choices: Collection[str]) -> _Rule:
 
 
 def _each(kinds: tuple[type, ...], rule: _Rule, expected: str, length: int | None = None) -> _Rule:
+    """Accepts a list that is empty, or has `length` values of those kinds."""
     return _Rule(
         lambda values: (
-            length in (None, len(values))
+            (not values or length in (None, len(values)))
             and all(type(value) in kinds and rule.accepts(value) for value in values)
         ),
         expected,

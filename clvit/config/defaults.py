@@ -69,8 +69,8 @@ def default_config() -> ConfigDict:
                 "mlp_ratio": 4,
                 "drop_path": 0.1,
                 "stem": "linear",
-                "mean": (0.5071, 0.4867, 0.4408),
-                "std": (0.2675, 0.2565, 0.2761),
+                "mean": (),
+                "std": (),
             },
             "train": {
                 "parameters": "all",

@@ -1,22 +1,35 @@
-"""What the configs of the rivals that train a pretrained ViT share."""
+"""The CIFAR-100 protocol that the rivals on a pretrained ViT share."""
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from clvit.config.loading import load_config
 
+SEED_1993_ORDER = tuple(np.random.RandomState(1993).permutation(100).tolist())
+LABEL_ORDER = tuple(range(100))
 
-def pretrained_cifar(variant: str, *, epochs: int, batch_size: int, schedule: str) -> ConfigDict:
-    """Returns the split of CIFAR-100 that their papers use, or else a variant of `arcl_cifar`.
 
-    A variant keeps its own epochs, batch size and schedule, so that all methods have one budget.
+def pretrained_cifar(variant: str) -> ConfigDict:
+    """Returns the protocol that most of their papers use, or else a variant of `arcl_cifar`.
+
+    Pixels stay in [0, 1], test images are resized to 256 and cropped to 224, and the classes come
+    in the order of NumPy's seed 1993. A variant keeps `arcl_cifar`'s data and backbone, so that all
+    methods can be compared on it.
     """
     config = load_config(f"arcl_cifar:{variant}")
+    if not variant:
+        config.model.update(mean=(0, 0, 0), std=(1, 1, 1))
+        config.augment.update(flip=True, policy="none", eval_crop=0.875)
+        config.data.class_order = SEED_1993_ORDER
+    return config
+
+
+def trained_on_cifar(variant: str, *, epochs: int, batch_size: int, schedule: str) -> ConfigDict:
+    """Adds a linear head for each task. A variant keeps its own epochs, batch size and schedule."""
+    config = pretrained_cifar(variant)
     config.head = "concatenated"
     config.train.update(parameters="all", temperature=1, head_rate_factor=1, weight_decay=0)
     if not variant:
         config.batch_size = batch_size
         config.train.update(epochs=epochs, schedule=schedule)
-        config.augment.update(flip=True, policy="none", eval_crop=0.875)
-        config.data.class_order = tuple(np.random.RandomState(1993).permutation(100).tolist())
     return config

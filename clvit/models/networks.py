@@ -15,6 +15,7 @@ from clvit.models.pretrained import Pretrained
 Network = dict[str, Any]
 # How a spec is computed is not stored, and its adapters are stored beside it.
 _NOT_SIZES = ("dtype", "attention", "fused_attention", "remat", "adapters")
+CIFAR_STATISTICS = (0.5071, 0.4867, 0.4408), (0.2675, 0.2565, 0.2761)
 
 
 def resolve_precision(precision: str) -> str:
@@ -36,17 +37,27 @@ def for_training(model: Classifier, config: ConfigDict) -> Classifier:
 def initial(model: ConfigDict, columns: int, pretrained: Pretrained | None = None) -> Network:
     """Describes the `pretrained` backbone, or else the ConViT of a config's `model` subtree."""
     network = {"columns": columns, "task_tokens": [], "image_size": model.image_size}
-    network |= {"mean": list(model.mean), "std": list(model.std)}
+    network |= _normalisation(model, pretrained)
     if _joins_patches(model.embedding, pretrained):
         network["is_joined"] = True
     if not pretrained:
         names = (one.name for one in dataclasses.fields(convit.Spec) if one.name not in _NOT_SIZES)
         return network | {"kind": "convit", "spec": {name: model[name] for name in names}}
-    if pretrained.mean:
-        network |= {"mean": list(pretrained.mean), "std": list(pretrained.std)}
     if pretrained.pinned:
         network["weights"] = pretrained.pinned
     return network | {"kind": families.kind_of(pretrained.spec), "spec": _sizes(pretrained.spec)}
+
+
+def _normalisation(model: ConfigDict, pretrained: Pretrained | None) -> dict[str, list[float]]:
+    """The config's mean and deviation win over the checkpoint's."""
+    mean, std = (pretrained.mean, pretrained.std) if pretrained else CIFAR_STATISTICS
+    mean, std = model.mean or mean, model.std or std
+    if not (mean and std):
+        raise UserError(
+            f"{model.weights} does not state how its images are normalised. Set model.mean and "
+            "model.std. ImageNet's are 0.485,0.456,0.406 and 0.229,0.224,0.225."
+        )
+    return {"mean": list(mean), "std": list(std)}
 
 
 def _joins_patches(embedding: str, pretrained: Pretrained | None) -> bool:

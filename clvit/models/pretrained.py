@@ -48,10 +48,6 @@ def load(source: str, image_size: int) -> Pretrained:
     with _reading(source):
         processor = _processor(found, _config(found))
         mean, std = _normalisation(processor)
-    if not mean:
-        log.warning(
-            "%s does not state its normalisation, so model.mean and model.std are used.", source
-        )
     if (crop := _central_crop(processor)) < 1 and source.partition("@")[0] != _RECIPES_OWN:
         log.info(
             "clvit crops by augment.eval_crop. The processor of %s would use %.3g.", source, crop

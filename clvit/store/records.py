@@ -9,7 +9,7 @@ from clvit import files
 from clvit.errors import UserError
 from clvit.store import format_1
 
-FORMAT = 2
+FORMAT = 3
 
 Json = dict[str, Any]
 

@@ -9,13 +9,13 @@ docs/rivals-pretrained.md says where it departs from its authors' code.
 
 from ml_collections import ConfigDict
 
-from clvit.config.protocols import pretrained_cifar
+from clvit.config.protocols import trained_on_cifar
 
 VARIANTS = ("cpu", "quick")
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    config = pretrained_cifar(variant, epochs=20, batch_size=128, schedule="coda")
+    config = trained_on_cifar(variant, epochs=20, batch_size=128, schedule="coda")
     config.method = "coda_prompt"
     config.train.learning_rate = 1e-3
     return config

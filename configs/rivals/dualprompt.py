@@ -9,13 +9,13 @@ docs/rivals-pretrained.md says where it departs from its authors' code.
 
 from ml_collections import ConfigDict
 
-from clvit.config.protocols import pretrained_cifar
+from clvit.config.protocols import trained_on_cifar
 
 VARIANTS = ("cpu", "quick")
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    config = pretrained_cifar(variant, epochs=5, batch_size=24, schedule="constant")
+    config = trained_on_cifar(variant, epochs=5, batch_size=24, schedule="constant")
     config.method = "dualprompt"
     config.train.learning_rate = 0.03 * config.batch_size / 256
     if variant:

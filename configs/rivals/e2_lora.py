@@ -9,13 +9,13 @@ docs/rivals-pretrained.md says where it departs from its authors' code.
 
 from ml_collections import ConfigDict
 
-from clvit.config.protocols import pretrained_cifar
+from clvit.config.protocols import trained_on_cifar
 
 VARIANTS = ("cpu", "quick")
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    config = pretrained_cifar(variant, epochs=5, batch_size=64, schedule="step")
+    config = trained_on_cifar(variant, epochs=5, batch_size=64, schedule="step")
     config.update(method="e2_lora", head="aligned")
     config.heads.update(align_epochs=3, align_norm=0)
     config.train.update(optimizer="sgd", learning_rate=5e-4, head_rate_factor=20)

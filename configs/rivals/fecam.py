@@ -10,6 +10,7 @@ docs/league.md has its published score.
 from ml_collections import ConfigDict
 
 from clvit.config import load_config
+from clvit.config.protocols import LABEL_ORDER
 
 VARIANTS = ("cpu", "quick")
 
@@ -17,4 +18,7 @@ VARIANTS = ("cpu", "quick")
 def get_config(variant: str = "") -> ConfigDict:
     config = load_config(f"simplecil:{variant}")
     config.head = "fecam"
+    if not variant:
+        config.augment.update(eval_crop=1.0, eval_stretch=True)  # Stretching is bilinear.
+        config.data.class_order = LABEL_ORDER
     return config

@@ -28,5 +28,5 @@ def get_config(variant: str = "") -> ConfigDict:
     )
     if not variant:
         config.batch_size, config.train.epochs = 48, 20
-        config.augment.update(flip=True, policy="none")
+        config.augment.eval_crop = 1.0
     return config

@@ -8,12 +8,12 @@ docs/league.md has its published score.
 
 from ml_collections import ConfigDict
 
-from clvit.config import load_config
+from clvit.config.protocols import pretrained_cifar
 
 VARIANTS = ("cpu", "quick")
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    config = load_config(f"arcl_cifar:{variant}")
+    config = pretrained_cifar(variant)
     config.update(method="frozen", head="class_mean")
     return config

@@ -9,13 +9,13 @@ docs/rivals-pretrained.md says where it departs from its authors' code.
 
 from ml_collections import ConfigDict
 
-from clvit.config.protocols import pretrained_cifar
+from clvit.config.protocols import trained_on_cifar
 
 VARIANTS = ("cpu", "quick")
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    config = pretrained_cifar(variant, epochs=20, batch_size=128, schedule="late_step")
+    config = trained_on_cifar(variant, epochs=20, batch_size=128, schedule="late_step")
     config.update(method="slca", head="aligned")
     config.train.update(optimizer="sgd", learning_rate=1e-4, head_rate_factor=100)
     config.train.weight_decay = 5e-4
