@@ -5,12 +5,15 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
 
+COMMA := ,
 OUT ?= runs/bench.json
 # The build of JAX for this machine: cpu, cuda12, cuda13 or tpu.
 ifndef ACCELERATOR
 ACCELERATOR := $(shell $(PYTHON) -I clvit/commands/accelerators.py)
 endif
 JAX := $(VENV)/.installed-jax-$(ACCELERATOR)
+# JAX does not start with both CUDA plugins installed.
+OTHER_CUDA := $(if $(filter cuda%,$(ACCELERATOR)),$(filter-out $(ACCELERATOR),cuda12 cuda13))
 
 .PHONY: bench demo install test test-all test-slow lint format lock
 
@@ -22,8 +25,8 @@ demo: $(JAX)
 test: $(VENV)/.installed-dev
 	$(PYTEST) -m "not slow"
 
-test-slow: $(VENV)/.installed-references
-	$(PYTEST) -m slow
+test-slow: $(VENV)/.installed-references $(VENV)/.installed-target
+	CLVIT_TEST_TARGET=$(abspath $(VENV)/target) $(PYTEST) -m slow
 
 test-all: test test-slow
 
@@ -52,6 +55,8 @@ $(VENV)/.installed: requirements.txt
 	@touch $@
 
 $(JAX): $(VENV)/.installed
+	$(if $(OTHER_CUDA),$(BIN)/python -m pip uninstall --quiet --yes jax-$(OTHER_CUDA)-plugin jax-$(OTHER_CUDA)-pjrt)
+	@rm -f $(VENV)/.installed-jax-*
 	$(if $(filter-out cpu,$(ACCELERATOR)),$(BIN)/python -m pip install --requirement=requirements.txt 'jax[$(ACCELERATOR)]')
 	@touch $@
 
@@ -61,6 +66,13 @@ $(VENV)/.installed-bench: benchmarks/requirements.txt $(JAX)
 
 $(VENV)/.installed-references: tests/requirements.txt $(VENV)/.installed-dev
 	$(BIN)/python -m pip install --quiet --requirement=tests/requirements.txt
+	@touch $@
+
+# The GPU compiler has a folder of its own, so that only the test that needs it finds its plugin.
+$(VENV)/.installed-target: $(VENV)/.installed
+	version=$$($(BIN)/python -c 'import jaxlib.version as v; print(v.__version__)') && \
+	$(if $(filter Linux,$(shell uname)),$(BIN)/python -m pip install --quiet --upgrade --target=$(VENV)/target \
+	  jax-cuda13-plugin==$$version 'nvidia-cuda-nvcc>=13$(COMMA)<14',true)
 	@touch $@
 
 $(VENV)/.installed-dev: requirements-dev.txt $(VENV)/.installed

@@ -1,5 +1,6 @@
-"""One core's rate of augmented images: python -m benchmarks.augmentation [CIFAR_SOURCE]"""
+"""One core's rate of images by Pillow: python -m benchmarks.augmentation [CIFAR_SOURCE]"""
 
+import functools
 import statistics
 import sys
 import timeit
@@ -19,8 +20,8 @@ def rate(name: str, source: str) -> float:
     examples = tasks.open_dataset(config).train.in_memory()
     transform = Transform(config.model.image_size, **config.augment)
     positions, seeds = np.arange(_IMAGES) % len(examples), streams.example_seeds(0, _IMAGES)
-    load = streams.load_crops if transform.sends_crops else streams.load_batch
-    times = timeit.repeat(lambda: load(examples, positions, transform, seeds), number=1, repeat=5)
+    load = functools.partial(streams.load_batch, examples, positions, transform, seeds)
+    times = timeit.repeat(load, number=1, repeat=5)
     return _IMAGES / statistics.median(times)
 
 

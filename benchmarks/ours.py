@@ -19,7 +19,7 @@ from clvit.data.streams import Pool
 from clvit.data.tasks import Task
 from clvit.learners import Setup
 from clvit.learners.methods import METHODS
-from clvit.models import layers, networks
+from clvit.models import classifier, layers, networks
 from clvit.models.classifier import Classifier
 from clvit.training import devices
 from clvit.training.phase import Phase, State
@@ -92,7 +92,7 @@ class Ours:
     def program(self) -> str:
         """Returns the step as XLA has compiled it."""
         with devices.computing(self._precision, 1):
-            step: Any = self._training.take_step
+            step = self._training.take_step.mapped
             return step.lower(self._training.carry, *self._arguments).compile().as_text()
 
     def first_step(self) -> FirstStep:
@@ -130,9 +130,10 @@ def _model(config: ConfigDict) -> Classifier:
     precision, own = networks.resolve_precision(config.precision), config.model
     if own.weights:
         network = {"kind": "vit", "spec": _VIT_B16, "columns": _CLASSES, "task_tokens": []}
-        network |= {name: own[name] for name in ("image_size", "mean", "std")}
-        return networks.for_training(networks.build(network, precision), config)
-    return networks.for_training(networks.build(networks.initial(own, _CLASSES), precision), config)
+        network |= {"image_size": own.image_size, "mean": [0.5] * 3, "std": [0.5] * 3}
+    else:
+        network = networks.initial(own, _CLASSES)
+    return classifier.with_spec(networks.build(network, precision), remat=config.remat)
 
 
 def _last_task(config: ConfigDict, batches: int) -> Task:

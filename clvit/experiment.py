@@ -12,7 +12,7 @@ import numpy as np
 from clu import parameter_overview
 from ml_collections import ConfigDict
 
-from clvit import events, files, provenance, results, store
+from clvit import attention_trial, events, files, provenance, results, store
 from clvit import workdir as workdirs
 from clvit.config import stored
 from clvit.config.checks import check, warn_of_idle_keys
@@ -105,8 +105,14 @@ def _claimed(workdir: Path) -> Iterator[None]:
 
 
 def _train(plan: Plan, workdir: Path, advice: str) -> dict[str, Any]:
-    setup, config, checkpoints = plan.setup, plan.setup.config, Checkpoints(workdir)
+    checkpoints = Checkpoints(workdir)
     record, state = _begin(plan, checkpoints, workdir)
+    if attention_trial.is_possible(plan.setup):
+        if not record.resumes:
+            trial = plan.setup, state["params"], plan.dataset.train
+            record.fused_attention = attention_trial.prefers_fused(*trial)
+        plan = plan.with_fused_attention() if record.fused_attention else plan
+    setup, config = plan.setup, plan.setup.config
     if devices.is_first_host():
         precision = networks.resolve_precision(config.precision)
         workdirs.describe_run(workdir, as_json(config), devices.describe(), precision)

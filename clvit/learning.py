@@ -1,5 +1,6 @@
 """The one way to learn a task. A run takes it for each of its tasks, and `learn` for one more."""
 
+import functools
 from collections.abc import Sequence
 
 from ml_collections import ConfigDict
@@ -9,16 +10,21 @@ from clvit.data.tasks import Task
 from clvit.heads import HEADS
 from clvit.heads import stages as head_stages
 from clvit.inference.surveys import sharing_passes
+from clvit.learners import last_layer
 from clvit.learners.base import Learner, Setup
 from clvit.learners.methods import make_learner
-from clvit.models import networks, pretrained
+from clvit.models import classifier, networks, pretrained
 from clvit.models.networks import Network
 from clvit.models.pretrained import Pretrained
-from clvit.training.phase import Phase, Stage
+from clvit.training.phase import Phase, Stage, Update
 
 
 def learner_for(
-    config: ConfigDict, task_sizes: Sequence[int], columns: int, earlier: Network | None = None
+    config: ConfigDict,
+    task_sizes: Sequence[int],
+    columns: int,
+    earlier: Network | None = None,
+    fused_attention: bool = False,
 ) -> tuple[Learner, Pretrained | None]:
     """Returns the config's learner, on a network with at least `columns` in its head.
 
@@ -35,7 +41,9 @@ def learner_for(
         if config.model.weights:
             weights = pretrained.load(config.model.weights, config.model.image_size)
         network = networks.initial(config.model, columns, weights)
-    model = networks.for_training(networks.build(network, config.precision), config)
+    model = classifier.with_spec(networks.build(network, config.precision), remat=config.remat)
+    if fused_attention:
+        model = classifier.with_spec(model, fused_attention=True)
     return make_learner(Setup(config, model, tuple(task_sizes))), weights
 
 
@@ -69,7 +77,10 @@ def learn_task(
         if config.heads.carry and task.index and not setup.is_frozen:
             ridge = config.heads.carry_ridge
             stages = head_stages.with_carrying(stages, heads, evaluator, task, ridge, carry_along)
-        if config.train.head_start != "random":
+        if config.train.head_start == "zero":
+            columns = learner.as_trained(task).classes
+            stages.insert(0, Update("head start", functools.partial(last_layer.zeroed, columns)))
+        elif config.train.head_start != "random":
             start = HEADS[config.train.head_start](config, networks.describe(setup.model))
             stages.insert(0, head_stages.head_start(start, evaluator, learner.as_trained(task)))
     stages += head_stages.adding(heads, evaluator, task.train if counted is None else counted)

@@ -49,6 +49,14 @@ class Plan:
         measures = [drift] if measure.drift else []
         return [[*learning.learn_task(self.learner, task), *measures] for task in tasks]
 
+    def with_fused_attention(self) -> "Plan":
+        """Returns the same plan, with a learner whose ViT attends by cuDNN's kernel."""
+        setup, classes = self.setup, len(self.dataset.class_names)
+        learner, _ = learning.learner_for(
+            setup.config, setup.task_sizes, classes, fused_attention=True
+        )
+        return dataclasses.replace(self, learner=learner)
+
     def origin(self) -> dict[str, Any]:
         """Returns what the run starts from and the config does not settle."""
         dataset, model = self.dataset, self.setup.model

@@ -61,6 +61,7 @@ def collect(
         "stored_bytes": sum(stored.values()),
         "stored_bytes_by_part": stored,
         "training_flops": float(flops) if config.measure.flops else None,
+        "fused_attention": record.fused_attention,
         "resumes": record.resumes,
         "seconds": round(record.seconds, 1),
         "devices": devices.describe(),

@@ -17,7 +17,6 @@ VARIANTS = ("cpu",)
 
 def get_config(variant: str = "") -> ConfigDict:
     config = load_config(f"arcl_cifar:{variant}")
-    config.augment.on_device = False  # Its images are large.
     config.data.source = "./imagenet-r"
     config.augment.update(eval_crop=0.875, eval_stretch=True)
     if not variant:

@@ -37,7 +37,7 @@ def get_config() -> ConfigDict:
     )
     config.memory.size = 200
     config.hc2d.views = 1
-    config.hc2d.separate.update(epochs=5, learning_rate=3e-4)
-    config.hc2d.consolidate.update(epochs=5, learning_rate=3e-4)
+    config.hc2d.separate.update(epochs=5, learning_rate=config.train.learning_rate)
+    config.hc2d.consolidate.update(epochs=5, learning_rate=3e-4)  # For the other placements.
     config.balance.update(epochs=5, learning_rate=3e-4, schedule="cosine", views=1)
     return config

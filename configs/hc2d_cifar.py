@@ -19,13 +19,9 @@ def get_config(variant: str = "") -> ConfigDict:
     config = default_config()  # The defaults are most of DyTox's recipe.
     config.method = "dytox_hc2d"
     config.data.order = "dytox"
-    # How these were chosen is in docs/hc2d.md. Phase I takes a quarter of the task's epochs, at the
-    # task's rate, and Phase II is the task's own training.
-    config.hc2d.update(placement="during", base_loss="whole", lambda_unit="gradient")
-    config.hc2d.update(lambda_ind=0.01, lambda_pos=0.01, lambda_neg=0.01)
+    # Phase I takes a quarter of the task's epochs, at the task's rate. See docs/hc2d.md.
     if not variant:
-        config.hc2d.separate.update(epochs=125, learning_rate=config.train.learning_rate)
-        config.data.workers = -1
+        config.data.workers, config.augment.on_device = -1, True
         config.memory.shards = 2  # The paper's "distributed" memory.
         return config
     config.batch_size = 64

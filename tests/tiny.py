@@ -15,4 +15,6 @@ def get_config():
     config.balance.update(epochs=1, learning_rate=1e-3)
     config.hc2d.separate.update(epochs=1, learning_rate=1e-3)
     config.hc2d.consolidate.update(epochs=1, learning_rate=1e-3)
+    config.hc2d.update(placement="after", base_loss="classification", lambda_unit="absolute")
+    config.hc2d.update(lambda_ind=40, lambda_pos=3, lambda_neg=4)
     return config

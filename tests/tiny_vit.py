@@ -15,4 +15,8 @@ def get_config():
     config.heads.refine_epochs = 2
     config.memory.size = 12
     config.balance.epochs = config.hc2d.separate.epochs = config.hc2d.consolidate.epochs = 1
+    config.hc2d.update(placement="after", base_loss="classification", lambda_unit="absolute")
+    config.hc2d.update(lambda_ind=40, lambda_pos=3, lambda_neg=4)
+    config.hc2d.separate.learning_rate = 5e-5
+    config.augment.on_device = False
     return config

@@ -10,16 +10,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 from ml_collections import ConfigDict
+from PIL import Image
 
 from clvit.checkup import runs, samples
 from clvit.data import streams
-from clvit.data.examples import Examples
-from clvit.data.transforms import Transform
-from clvit.training import devices, resizing
+from clvit.data.augment import autoaugment, crops, operations
+from clvit.training import devices
+from clvit.training.device_feeds import DeviceFeed
 from clvit.training.engine import Engine, Training
 from clvit.training.phase import FlatParams, Gradients, Phase, Scalar, State, Terms
 from clvit.training.step import join_params, split_params
@@ -27,7 +29,7 @@ from clvit.training.step import join_params, split_params
 # Relative errors. TF32, which a GPU would take for float32 unless told not to, is above the first.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 0.1}
 _UPDATE_TOLERANCE = 1e-3  # An update is read as a small difference of float32 parameters.
-_RESIZE_TOLERANCE = 0.02  # The mean, in grey levels.
+_PIXEL_TOLERANCE = 0.05  # An image's mean error, in grey levels.
 _RATE = 1e-2
 # The reference runs once, so optimising it would only cost time.
 _plainly_compiled = functools.partial(
@@ -51,7 +53,7 @@ def compare(like: ConfigDict, precision: str) -> Iterator[Comparison]:
         yield from compare_method("hc2d", functools.partial(samples.hc2d, like), precision)
         arcl = functools.partial(samples.arcl, like, folder=Path(folder))
         yield from compare_method("arcl", arcl, precision)
-    yield from _unless_it_breaks("resizing", _compare_resizing())
+    yield from _unless_it_breaks("augmentation", _compare_augmentation())
 
 
 def compare_method(
@@ -109,6 +111,9 @@ def _on_the_cpu(engine: Engine, phase: Phase, state: State) -> Gradients:
     """Differentiates the whole batch at once, with no padding, pieces or sums over devices."""
     feed, size = engine.start(phase, 1, state).feed, phase.sampling.batch_size
     batch = dataclasses.replace(feed, share=streams.Share(size, range(size)))(0)
+    if isinstance(feed, DeviceFeed):
+        with _host():
+            batch = _plainly_compiled(feed.finish)(batch)
 
     @_plainly_compiled
     def gradients(trained: FlatParams, frozen: FlatParams, context: PyTree, batch: Any) -> Any:
@@ -129,9 +134,10 @@ def _compare_step(
     watched = dataclasses.replace(phase, optimizer=noting, schedule=lambda epoch: _RATE)
     with devices.computing(precision, engine.micro_batches):
         training = engine.start(watched, 1, state)
-        metrics = training.take(training.feed(0))
-    loss = devices.unreplicate(metrics)["loss"].compute()
+        next(training.steps())
     _, grads, extra_args = devices.unreplicate(training.carry.optimizer_state)
+    # A loss that is not finite is a finding here, where `read_metrics` would stop the run.
+    loss = training.unchecked_metrics()["loss"]
     tolerance = TOLERANCES[precision]
     yield _judged(f"{place}/loss", _error(loss, expected.loss), tolerance)
     yield _judged(f"{place}/gradient", _error(grads, expected.grads), tolerance)
@@ -145,7 +151,7 @@ def _compare_step(
 
     @_plainly_compiled
     def update(params: FlatParams, grads: FlatParams, extra_args: PyTree) -> optax.Updates:
-        optimizer = phase.optimizer(jax.numpy.asarray(_RATE))
+        optimizer = phase.optimizer(jnp.asarray(_RATE))
         return optimizer.update(grads, optimizer.init(params), params, **extra_args)[0]
 
     with _host():
@@ -187,17 +193,25 @@ def _noting_gradients(
     return at_rate
 
 
-def _compare_resizing() -> Iterator[Comparison]:
-    """Compares the devices' enlargement of CIFAR-sized noise with Pillow's."""
-    count = 2 * jax.local_device_count()
-    noise = np.random.default_rng(0).integers(256, size=(count, 32, 32, 3), dtype=np.uint8)
-    transform = Transform(224, "resized", 0, True, "none", 0, 1)
-    examples = Examples(noise.__getitem__, np.arange(count))
-    arguments = examples, examples.labels, transform, streams.example_seeds(0, count)
-    expected = streams.load_batch(*arguments)["image"].astype(int)
-    enlarged = resizing.at_full_size(devices.shard(streams.load_crops(*arguments)), transform.size)
-    errors = np.abs(np.asarray(enlarged["image"]).reshape(expected.shape) - expected)
-    yield _judged("resizing", errors.mean(), _RESIZE_TOLERANCE)
+def _compare_augmentation() -> Iterator[Comparison]:
+    """Compares each operation, and an enlargement to 224 pixels, with Pillow's."""
+    noise = np.random.default_rng(0).integers(30, 220, size=(32, 32, 3), dtype=np.uint8)
+    shape, strength = np.array([32, 32]), 0.73
+
+    def augment(canvas: Array) -> tuple[Array, Array]:
+        each = jax.vmap(operations.apply, (None, None, 0, None))
+        enlarged = crops.resized(canvas, crops.central_box(jnp.asarray(shape)), 224)
+        return each(canvas, shape, jnp.arange(1, len(operations.NAMES)), strength), enlarged
+
+    image = Image.fromarray(noise)
+    expected = (
+        [autoaugment.OPERATIONS[name](image, strength) for name in operations.NAMES[1:]],
+        image.resize((224, 224), Image.Resampling.BICUBIC),
+    )
+    found = devices.unreplicate(devices.Program(augment)(devices.replicate(noise)))
+    for name, ours, theirs in zip(("augmentation", "resizing"), found, expected, strict=True):
+        errors = np.abs(ours.astype(int) - np.asarray(theirs))
+        yield _judged(name, errors.mean(axis=(-3, -2, -1)).max(), _PIXEL_TOLERANCE)
 
 
 def _error(found: PyTree, expected: PyTree) -> float:

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from clvit.checkup.cards import Card
 from clvit.checkup.comparisons import Comparison
 from clvit.checkup.timing import Projection
 from clvit.data.workers import AUTO
@@ -19,7 +20,7 @@ def of_timing(projection: Projection, workers: int, cores: int) -> dict[str, Any
     """Returns the JSON's entries on time and memory."""
     memory = jax.local_devices()[0].memory_stats() or {}
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    steps = [phase["device_bytes"] or 0 for phase in projection.phases.values()]
+    steps = [phase["device_bytes"] for phase in projection.phases.values()]
     return {
         "projected_seconds": sum(projection.seconds.values()),
         "projection_is_whole": projection.is_whole,
@@ -89,3 +90,34 @@ def timing_text(found: dict[str, Any]) -> str:
     if not found["projection_is_whole"]:
         lines[-1] += " That is rough: the check ran out of time before it had seen every stage."
     return "\n".join([*lines, f"The bottleneck is {found['bottleneck']}. {found['advice']}"])
+
+
+def largest_bytes(found: dict[str, Any]) -> int:
+    """Returns the most memory that a card needs at once: a program's, beside the task's images."""
+    largest = max((program["device_bytes"] for program in found["programs"]), default=0)
+    return largest + found["resident_bytes"]
+
+
+def target_text(found: dict[str, Any], card: Card) -> str:
+    """Puts what `target.rehearse` returns into words."""
+    width = max((len(program["name"]) for program in found["programs"]), default=0)
+    lines = [f"{'Program, on each card':<{width}}{'GB':>8}{'Kernels':>9}{'GFLOP':>10}"]
+    for one in found["programs"]:
+        sizes = f"{one['device_bytes'] / 1e9:>8.2f}{one['kernels']:>9,}{one['flops'] / 1e9:>10,.1f}"
+        lines.append(f"{one['name']:<{width}}{sizes}")
+    needed, images = largest_bytes(found), found["resident_bytes"]
+    lines += ["", f"A card needs {needed / 1e9:.1f} of its {card.memory_bytes / 1e9:.0f} GB"]
+    lines[-1] += f", of which a task's images take {images / 1e9:.2f}." if images else "."
+    if needed > card.memory_bytes:
+        lines[-1] += " That does NOT fit. Raise micro_batches, or use more cards."
+    parts = ", ".join(f"{name} {duration(time)}" for name, time in found["seconds"].items())
+    return "\n".join(
+        [
+            *lines,
+            f"This host works {1e3 * found['host_seconds_per_step']:.2f} ms for a training step.",
+            f"Estimated time, not measured: {duration(found['projected_seconds'])} ({parts}).",
+            f"It assumes {card.flops_per_second / 1e12:.0f} TFLOP/s and "
+            f"{card.seconds_per_kernel * 1e6:.0f} µs a kernel, and leaves out autotuning, saves "
+            "and the traffic between cards.",
+        ]
+    )

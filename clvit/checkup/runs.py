@@ -8,15 +8,17 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from clvit import store
+from clvit import attention_trial, store
 from clvit.config.checks import check
 from clvit.data import tasks as splits
-from clvit.data.examples import Dataset
+from clvit.data.domains import in_each
+from clvit.data.examples import Dataset, Examples, split_each_class
 from clvit.data.tasks import Task
 from clvit.plan import make_plan
 from clvit.scoring import Scorer
+from clvit.training.device_feeds import Uploads
 from clvit.training.engine import Engine
-from clvit.training.phase import Stage, State
+from clvit.training.phase import Phase, Stage, State
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Run:
     """A run's parts, without its loop and its workdir.
 
     Attributes:
+        config: Its values.
         dataset: All its images.
         task_sizes: Each task's number of classes.
         stages: Lists each task's stages.
@@ -33,6 +36,7 @@ class Run:
         scores_once: Whether a test image goes through the backbone once, not after every task.
     """
 
+    config: ConfigDict
     dataset: Dataset
     task_sizes: tuple[int, ...]
     stages: Callable[[list[Task]], list[list[Stage]]]
@@ -45,13 +49,26 @@ class Run:
     def tasks(self) -> list[Task]:
         return splits.cut(self.dataset, self.task_sizes)
 
+    @functools.cached_property
+    def phases(self) -> list[dict[str, Phase]]:
+        """Each task's phases on all its images, by name."""
+        return [
+            {stage.name: stage for stage in stages if isinstance(stage, Phase)}
+            for stages in self.stages(self.tasks)
+        ]
+
 
 def open_run(config: ConfigDict) -> Run:
-    """Checks `config`, and fetches its data and weights if need be."""
+    """Checks `config`, fetches its data and weights, and chooses the attention as a run would."""
     check(config)
     plan = make_plan(config)
+    if attention_trial.is_possible(plan.setup) and attention_trial.prefers_fused(
+        plan.setup, plan.initial_params(), plan.dataset.train
+    ):
+        plan = plan.with_fused_attention()
     setup = plan.setup
     return Run(
+        config,
         plan.dataset,
         setup.task_sizes,
         plan.stages,
@@ -59,6 +76,23 @@ def open_run(config: ConfigDict) -> Run:
         setup.engine(),
         Scorer(setup).score,
         setup.is_frozen,
+    )
+
+
+def sample(run: Run, per_class: int) -> Dataset:
+    """Returns at most that many of each class's training images, and of its test images."""
+    names = run.dataset.class_names
+
+    def part(examples: Examples) -> Examples:
+        return split_each_class(examples, names, lambda size: per_class, "check")[0]
+
+    return in_each(run.dataset, lambda one: Dataset(names, part(one.train), part(one.test)))
+
+
+def for_sample(engine: Engine, scale: float, device_bytes: float) -> Engine:
+    """Returns an engine that caches a pool only if one `scale` times its size would fit."""
+    return dataclasses.replace(
+        engine, token_cache_mb=engine.token_cache_mb / scale, uploads=Uploads(device_bytes / scale)
     )
 
 

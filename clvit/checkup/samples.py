@@ -18,7 +18,8 @@ def hc2d(like: ConfigDict, precision: str) -> ConfigDict:
     config = _two_tasks(like, precision)
     config.method = "dytox_hc2d"
     config.model.update(image_size=16, patch_size=4, width=64, heads=4, depth=1, mlp_ratio=2)
-    config.hc2d.placement = "whole"
+    config.hc2d.update(placement="whole", base_loss="classification", lambda_unit="absolute")
+    config.hc2d.update(lambda_ind=40, lambda_pos=3, lambda_neg=4)  # So that every term counts.
     config.memory.size, config.balance.epochs = 8, 0
     return config
 
@@ -27,7 +28,7 @@ def arcl(like: ConfigDict, precision: str, folder: Path) -> ConfigDict:
     """Returns ARCL on a small ViT, whose random weights it writes to `folder`."""
     _write_vit(folder)
     config = _two_tasks(like, precision)
-    config.update(method="arcl", fused_attention=like.fused_attention and precision == "bfloat16")
+    config.update(method="arcl", fused_attention=like.fused_attention)
     config.model.update(weights=str(folder), image_size=_VIT_SIDE)
     config.train.update(parameters="qkv", optimizer="adam")
     return config
@@ -40,7 +41,7 @@ def _two_tasks(like: ConfigDict, precision: str) -> ConfigDict:
     config.update(micro_batches=like.micro_batches, remat=like.remat)
     config.data.update(source="digits", class_order=(0, 1, 2, 3), num_tasks=2)
     config.data.update(train_per_class=5, test_per_class=2)
-    config.augment.update(padding=1, policy="none")
+    config.augment.update(padding=1, policy="none", on_device=like.augment.on_device)
     return config
 
 

@@ -11,12 +11,11 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from clvit.checkup import runs
+from clvit.checkup import cards, runs
 from clvit.checkup.clock import Clock
 from clvit.data import tasks as splits
 from clvit.data import workers
-from clvit.data.domains import in_each
-from clvit.data.examples import Dataset, Examples, split_each_class
+from clvit.data.examples import Dataset
 from clvit.training.engine import Engine, Training
 from clvit.training.phase import Phase, State
 
@@ -43,7 +42,7 @@ class Pace:
     compute_seconds: float
     input_seconds: float
     start_seconds: float
-    device_bytes: int | None
+    device_bytes: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,16 +73,12 @@ def project(config: ConfigDict, limit_seconds: float) -> Projection:
     """Starts no further stage once about `limit_seconds` have passed."""
     run = runs.open_run(config)
     deadline = time.monotonic() + limit_seconds
-    in_full = [
-        {stage.name: stage for stage in stages if isinstance(stage, Phase)}
-        for stages in run.stages(run.tasks)
-    ]
     with Clock() as clock:
         start, sample = clock(), _sample(run, config)
         share = _size(sample) / _size(run.dataset)
         sample = splits.cached(sample, config.data.cache_mb * share)
         loading = (clock() - start) / share if config.data.cache_mb else 0.0
-        costs, state, is_whole = _rehearse(run, sample, in_full, clock, deadline)
+        costs, state, is_whole = _rehearse(run, sample, clock, deadline)
         start = clock()
         runs.save(state)
         saving, compiling = clock() - start, clock.compiling()
@@ -92,7 +87,7 @@ def project(config: ConfigDict, limit_seconds: float) -> Projection:
     steps = collections.Counter[str]()
     paces = {name: pace for task in costs for name, pace in task.paces.items()}
     scored = 0
-    for task, phases in zip(run.tasks, in_full, strict=True):
+    for task, phases in zip(run.tasks, run.phases, strict=True):
         own = costs[min(task.index, len(costs) - 1)]
         for name, phase in phases.items():
             slowest = max(paces.values(), key=lambda pace: pace.step_seconds)
@@ -114,13 +109,7 @@ def project(config: ConfigDict, limit_seconds: float) -> Projection:
 def _sample(run: runs.Run, config: ConfigDict) -> Dataset:
     images = _SAMPLE_BATCHES * config.batch_size
     images = images if config.model.image_size > 64 else max(images, _SAMPLE_IMAGES)
-    each_class = math.ceil(images / min(filter(None, run.task_sizes[:2])))
-    names = run.dataset.class_names
-
-    def part(examples: Examples) -> Examples:
-        return split_each_class(examples, names, lambda size: each_class, "check")[0]
-
-    return in_each(run.dataset, lambda one: Dataset(names, part(one.train), part(one.test)))
+    return runs.sample(run, math.ceil(images / min(filter(None, run.task_sizes[:2]))))
 
 
 def _size(dataset: Dataset) -> int:
@@ -128,14 +117,14 @@ def _size(dataset: Dataset) -> int:
 
 
 def _rehearse(
-    run: runs.Run, sample: Dataset, in_full: list[dict[str, Phase]], clock: Clock, deadline: float
+    run: runs.Run, sample: Dataset, clock: Clock, deadline: float
 ) -> tuple[list[_Costs], State, bool]:
     """Goes through two tasks, or more if later ones have other phases. Says whether it ended."""
     tasks, state = splits.cut(sample, run.task_sizes), run.first_state()
     costs: list[_Costs] = []
     paces: dict[str, Pace] = {}
     for task, stages in zip(tasks, run.stages(tasks), strict=True):
-        if task.index > 1 and all(name in paces for phases in in_full for name in phases):
+        if task.index > 1 and all(name in paces for phases in run.phases for name in phases):
             break
         log.info("Timing task %d.", task.index + 1)
         costs.append(own := _Costs())
@@ -146,7 +135,7 @@ def _rehearse(
             if paces and time.monotonic() + slowest * _SAMPLE_BATCHES / 3 > deadline:
                 return costs, state, False
             if isinstance(stage, Phase):
-                full = in_full[task.index].get(stage.name, stage)
+                full = run.phases[task.index].get(stage.name, stage)
                 pace, params = _time_phase(run.engine, stage, full, task.index, state, clock)
                 paces[stage.name] = own.paces[stage.name] = pace
                 state = state | {stage.result: params}
@@ -165,31 +154,36 @@ def _time_phase(
 ) -> tuple[Pace, Any]:
     """Times the first steps of `phase`, which is `full` on the sample. Returns its params too."""
     # The number of steps decides on the workers, and the share of the images on the token cache.
-    epochs = math.ceil(max(full.sampling.steps, 20) / phase.sampling.steps_per_epoch)
+    epochs = math.ceil(max(full.sampling.steps, 200) / phase.sampling.steps_per_epoch)
     scale = full.sampling.epoch_size / phase.sampling.epoch_size
-    engine = dataclasses.replace(engine, token_cache_mb=engine.token_cache_mb / scale)
+    engine = runs.for_sample(engine, scale, engine.uploads.most_bytes)
     phase = dataclasses.replace(
         phase,
         sampling=dataclasses.replace(phase.sampling, epochs=epochs),
         schedule=functools.partial(_capped, phase),
     )
     start, training = clock(), engine.start(phase, task, state)
-    starting = (clock() - start) * (1 if training.feed.table is None else scale)
+    is_prepared = training.feed.table is not None or training.resident
+    starting = (clock() - start) * (scale if is_prepared else 1)
 
     with contextlib.closing(training.steps()) as steps:
         warm = workers.TRIAL_STEPS + 2  # By then any workers have delivered.
         warming, warm_steps = _take(training, steps, clock, 3 * WINDOW_SECONDS, warm)
         seconds, count = _take(training, steps, clock, WINDOW_SECONDS)
-    step = seconds / count
-    start, batches = clock(), [training.feed(index) for index in range(2)]
-    making = (clock() - start) / len(batches)
-    again = map(training.take, [batches[0]] * count)
-    seconds, count = _take(training, again, clock, WINDOW_SECONDS / 3)
+    step = compute = seconds / count
+    making = 0.0
+    if not training.resident:
+        start, batches = clock(), [training.feed(index) for index in range(2)]
+        making = (clock() - start) / len(batches)
+        again = map(training.take, [batches[0]] * count)
+        seconds, count = _take(training, again, clock, WINDOW_SECONDS / 3)
+        compute = seconds / count
 
     start, params = clock(), training.params()
     starting += clock() - start + max(0, warming - warm_steps * step)
-    needs = step_bytes(training, batches[0])
-    return Pace(step, seconds / count, making, starting, needs), params
+    program, arguments = training.next_call()
+    needs = cards.device_bytes(program.mapped.lower(*arguments).compile())
+    return Pace(step, compute, making, starting, needs), params
 
 
 def _capped(phase: Phase, epoch: float) -> float:
@@ -199,21 +193,12 @@ def _capped(phase: Phase, epoch: float) -> float:
 def _take(
     training: Training, steps: Any, clock: Clock, seconds: float, most: float = math.inf
 ) -> tuple[float, int]:
-    """Takes at least one step, and waits for the last. Returns their time and their number."""
-    start, count = clock(), 0
-    for count, _ in enumerate(steps, 1):
-        if count == 1:  # Steps are waited for one late, which would double a slow one's cost.
+    """Makes from one call to `most`, and waits for the last. Returns their time and their steps."""
+    start, first = clock(), training.step
+    for calls, _ in enumerate(steps, 1):
+        if calls == 1:  # Steps are waited for one late, which would double a slow one's cost.
             training.wait()
-        if count >= most or clock() - start >= seconds:
+        if calls >= most or clock() - start >= seconds:
             break
     training.read_metrics()
-    return clock() - start, count
-
-
-def step_bytes(training: Training, batch: Any) -> int | None:
-    """Returns the memory that the compiled step needs on each device, if its backend says."""
-    step: Any = training.take_step
-    if not (needs := step.lower(*training.arguments(batch)).compile().memory_analysis()):
-        return None
-    held = needs.argument_size_in_bytes + needs.output_size_in_bytes - needs.alias_size_in_bytes
-    return held + needs.temp_size_in_bytes
+    return clock() - start, training.step - first

@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 _GOOGLE_PCI_VENDOR = "0x1ae0"
 _ROOT = Path("/")
+_DRIVERS = {"cuda12": "jax-cuda12-plugin", "cuda13": "jax-cuda13-plugin", "tpu": "libtpu"}
 
 
 class Accelerator(NamedTuple):
@@ -46,17 +47,31 @@ def warn_if_unused() -> str:
     if jax.default_backend() != "cpu" or is_asked_for or is_hidden or not (found := find()):
         return ""
     warning = f"JAX does not see this machine's {found.name}, so it computes on the CPU.\n"
-    driver = "libtpu" if found.extra == "tpu" else f"jax-{found.extra}-plugin"
-    if any(importlib.metadata.distributions(name=driver)):
+    driver, pip = _DRIVERS[found.extra], [sys.executable, "-m", "pip"]
+    # Two CUDA plugins both register the name "cuda", and JAX then fails with ALREADY_EXISTS.
+    other = {"cuda12": "cuda13", "cuda13": "cuda12"}.get(found.extra)
+    if has_other := bool(other and _is_installed(_DRIVERS[other])):
+        packages = [f"jax-{other}-plugin", f"jax-{other}-pjrt"]
+        warning += f"Run: {shlex.join([*pip, 'uninstall', '--yes', *packages])}\n"
+    if _is_installed(driver) and not has_other:
         warning += (
             f"{driver} is installed, but did not start. Unset LD_LIBRARY_PATH, check "
             "CUDA_VISIBLE_DEVICES, and see JAX's own message above."
         )
     else:
         package = f"jax[{found.extra}]=={jax.__version__}"
-        warning += f"Run: {shlex.join([sys.executable, '-m', 'pip', 'install', package])}"
+        warning += f"Run: {shlex.join([*pip, 'install', package])}"
     log.warning("%s", warning)
     return warning
+
+
+def may_be_used() -> bool:
+    """Whether JAX has a plugin for an accelerator, and is not told to leave it alone."""
+    return os.environ.get("JAX_PLATFORMS") != "cpu" and any(map(_is_installed, _DRIVERS.values()))
+
+
+def _is_installed(package: str) -> bool:
+    return any(importlib.metadata.distributions(name=package))
 
 
 def _nvidia_gpu() -> Accelerator | None:

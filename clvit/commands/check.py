@@ -1,8 +1,10 @@
 """Checks that this machine computes rightly, and projects a run's time and memory."""
 
 import argparse
+import functools
 import logging
 import os
+import re
 import time
 from pathlib import Path
 from typing import Any
@@ -12,12 +14,24 @@ from clvit.errors import UserError
 
 log = logging.getLogger(__name__)
 
+_MOST_CARDS = 16
 _SECONDS = 240  # No stage is started after that, which leaves a minute for the one under way.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares `clvit check`."""
     options.add_config(parser, "the run to time (default: demo)")
+    parser.add_argument(
+        "--target",
+        metavar="h100[:CARDS]",
+        help="compile the run for these GPUs, which this machine need not have",
+    )
+    parser.add_argument(
+        "--hlo",
+        type=options.path,
+        metavar="DIR",
+        help="with --target, a new folder for the text of each compiled program",
+    )
     parser.add_argument(
         "--out",
         type=options.path,
@@ -28,7 +42,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Prints the findings, and returns 1 if a comparison fails."""
+    """Prints the findings, and returns 1 if a comparison fails or a program does not compile."""
+    if arguments.hlo and not arguments.target:
+        raise UserError("--hlo writes the programs of a --target. Add --target=h100.")
+    _refuse_another_file(arguments.out)
+    return _check_target(arguments) if arguments.target else _check_this_machine(arguments)
+
+
+def _check_target(arguments: argparse.Namespace) -> int:
+    os.environ["JAX_PLATFORMS"] = "cpu"  # Its devices stand in for the cards.
+    import jax
+
+    from clvit import provenance
+    from clvit.checkup import cards, report, target
+    from clvit.config import loading
+
+    kind, _, count = arguments.target.lower().partition(":")
+    if kind not in cards.CARDS or (count or "1") not in map(str, range(1, _MOST_CARDS + 1)):
+        raise UserError(
+            f"--target={arguments.target} is unknown. Give {' or '.join(cards.CARDS)}, and for "
+            f"several cards their number, up to {_MOST_CARDS}, as in h100:8."
+        )
+    if arguments.hlo and arguments.hlo.exists():
+        raise UserError(f"{arguments.hlo} exists. Choose a new folder for --hlo.")
+    jax.config.update("jax_num_cpu_devices", int(count or 1))
+    name, card = arguments.config or "demo", cards.CARDS[kind]
+    config = loading.load(name, arguments.overrides).config
+    found = _heading(arguments) | {"target": arguments.target, "versions": provenance.versions()}
+    _write(arguments.out, found)  # A bad path is found now, and not after minutes.
+    try:
+        found |= target.rehearse(config, card, functools.partial(_write_hlo, arguments.hlo))
+    except target.Refused as error:
+        _write(arguments.out, found | {"problem": str(error)})
+        print(f"FAILED to compile {str(error)[:400]}\nAttach {arguments.out} to a report.")
+        return 1
+    _write(arguments.out, found)
+    print(f"{name} on {count or 1} x {kind.upper()}, in {found['precision']}:")
+    print(report.target_text(found, card))
+    print(f"The findings are in {arguments.out}.")
+    return 0 if report.largest_bytes(found) <= card.memory_bytes else 1
+
+
+def _check_this_machine(arguments: argparse.Namespace) -> int:
     start = time.monotonic()
     if "cpu" not in (platforms := os.environ.get("JAX_PLATFORMS") or "cpu"):
         os.environ["JAX_PLATFORMS"] = f"{platforms},cpu"  # The reference runs there.
@@ -43,18 +98,14 @@ def run(arguments: argparse.Namespace) -> int:
     config = loading.load(name, arguments.overrides).config
     checks.check(config)
     precision = networks.resolve_precision(config.precision)
-    found: dict[str, Any] = {
-        "config": name,
-        "overrides": arguments.overrides,
+    found = _heading(arguments) | {
         "devices": devices.describe(),
         "precision": precision,
         "cores": streams.cores(),
         "versions": provenance.versions(),
         "warning": accelerators.warn_if_unused(),
         "comparisons": [],
-        "projected_seconds": None,
     }
-    _refuse_another_file(arguments.out)
     _write(arguments.out, found)  # A bad path is found now, and not after minutes.
 
     print(f"A step on {devices.describe()}, against float32 on the host's CPU:", flush=True)
@@ -84,6 +135,21 @@ def run(arguments: argparse.Namespace) -> int:
         print("To time another run, add its --config.")
     print(f"All comparisons passed. The findings are in {arguments.out}.")
     return 0
+
+
+def _heading(arguments: argparse.Namespace) -> dict[str, Any]:
+    name = arguments.config or "demo"
+    return {"config": name, "overrides": arguments.overrides, "projected_seconds": None}
+
+
+def _write_hlo(folder: Path | None, name: str, text: str) -> None:
+    from clvit import files
+
+    if folder:
+        with files.writing_to(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            stem = f"{len([*folder.iterdir()]):02}-{re.sub(r'[^a-zA-Z0-9]+', '_', name)}"
+            files.write_bytes(folder / f"{stem}.hlo", text.encode())
 
 
 def _refuse_another_file(path: Path) -> None:

@@ -14,6 +14,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from clvit.commands import accelerators
 from clvit.errors import Stopped
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
@@ -74,15 +75,18 @@ def configure(trains: bool = True) -> None:
     _replace_unreadable_programs()
     if not trains:  # JAX would take 75% of a GPU's memory at once, which a run may already hold.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        # A TPU serves one process. JAX insists on it unless this is empty, and then takes the CPU.
+        os.environ.setdefault("JAX_PLATFORMS", "")
 
     # ArrayRecord keeps every shard open, and ImageNet has as many as the usual limit on files.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < _OPEN_FILES and not 0 <= hard < _OPEN_FILES:  # A negative limit is no limit.
         resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES, hard))
 
-    if platform.libc_ver()[0] == "glibc":
+    if platform.libc_ver()[0] == "glibc" and not accelerators.may_be_used():
         # Each step on a CPU allocates its scratch memory anew. glibc would hand that back to the
-        # kernel in between, and the next step would fault every page in again.
+        # kernel in between, and the next step would fault every page in again. Beside an
+        # accelerator, a single arena would only make the decoding threads wait for each other.
         mallopt = ctypes.CDLL(None).mallopt
         for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1), (_M_ARENA_MAX, 1)):
             mallopt(option, value)

@@ -13,7 +13,7 @@ from clvit.config.defaults import default_config
 from clvit.config.loading import departures, flatten, values_of
 from clvit.config.scope import idle_keys
 from clvit.data import images, ranges
-from clvit.data.autoaugment import POLICIES
+from clvit.data.augment.autoaugment import POLICIES
 from clvit.data.hints import LAYOUTS
 from clvit.errors import UserError
 from clvit.heads import HEADS
@@ -91,6 +91,7 @@ _RULES = {
     "data.order": _one_of(["shuffled", "dytox"]),
     "data.split": _one_of(["test", "validation"]),
     "data.validation_fraction": _Rule(lambda value: 0 < value < 1, "between 0 and 1"),
+    "data.device_memory_fraction": _RATE,
     "pixels.range": _Rule(
         lambda value: value in (ranges.BY_TYPE, ranges.AUTO) or bool(ranges.parse(value)),
         "LOW:HIGH, such as 0:4095",
@@ -101,6 +102,8 @@ _RULES = {
     "augment.policy": _one_of(["none", "randaugment", *POLICIES]),
     "augment.magnitude": _Rule(lambda value: 0 <= value <= 10, "from 0 to 10"),
     "augment.eval_crop": _SHARE,
+    "augment.least_area": _SHARE,
+    "augment.brightness": _RATE,
     "model.weights": _ANY,
     "model.embedding": _one_of(["class", "joined", "auto"]),
     "model.drop_path": _RATE,
@@ -111,7 +114,7 @@ _RULES = {
     "train.parameters": _one_of(BACKBONE_PARAMETERS),
     "train.optimizer": _one_of(OPTIMIZERS),
     "train.head_rate_factor": _POSITIVE,
-    "train.head_start": _one_of(["random", "discriminant"]),
+    "train.head_start": _one_of(["random", "zero", "discriminant"]),
     "train.label_smoothing": _RATE,
     "train.repeats": _POSITIVE,
     "memory.shards": _POSITIVE,
@@ -166,7 +169,9 @@ def check(config: ConfigDict) -> None:
     if config.measure.refit and not HEADS[config.head].is_closed_form:
         raise UserError("measure.refit needs a closed-form head, such as head=discriminant.")
     has_statistics = config.head in ("discriminant", "cosine")
-    if config.train.lone_class and (config.train.head_start == "random" or not has_statistics):
+    if config.train.lone_class and not (
+        config.train.head_start == "discriminant" and has_statistics
+    ):
         raise UserError(
             "train.lone_class needs the earlier classes' statistics. Set "
             "train.head_start=discriminant, and head=discriminant or cosine."

@@ -23,6 +23,7 @@ OPERATIONAL = (
     "remat",
     "fused_attention",
     "data.cache_mb",
+    "data.device_memory_fraction",
     "data.token_cache_mb",
     "data.feature_cache_mb",
     "data.cache_joined",

@@ -19,7 +19,7 @@ def pretrained_cifar(variant: str) -> ConfigDict:
     config = load_config(f"arcl_cifar:{variant}")
     if not variant:
         config.model.update(mean=(0, 0, 0), std=(1, 1, 1))
-        config.augment.update(flip=True, policy="none", eval_crop=0.875)
+        config.augment.update(least_area=0.05, flip=True, policy="none", eval_crop=0.875)
         config.data.class_order = SEED_1993_ORDER
     return config
 
@@ -33,3 +33,11 @@ def trained_on_cifar(variant: str, *, epochs: int, batch_size: int, schedule: st
         config.batch_size = batch_size
         config.train.update(epochs=epochs, schedule=schedule)
     return config
+
+
+def as_l2p_is_published(config: ConfigDict, prompts: ConfigDict) -> None:
+    """Sets what the official code of L2P and DualPrompt has in common, in place."""
+    config.model.weights = "google/vit-base-patch16-224-in21k"  # The original, and not AugReg's.
+    config.data.class_order = LABEL_ORDER
+    config.train.head_start = "zero"
+    prompts.update(spread=0.01, signed=False)

@@ -1,5 +1,6 @@
 """Holds a config against the one that a run or a model began with."""
 
+import contextlib
 import copy
 import logging
 from collections.abc import Collection, Mapping
@@ -8,10 +9,11 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from clvit import files, workdir
+from clvit import files, store, workdir
 from clvit.config import loading
 from clvit.config.defaults import default_config
 from clvit.errors import UserError
+from clvit.store import format_2
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +23,8 @@ PATHS = ("data.source", "data.train_list", "data.test_list", "model.weights")
 _IDENTITY = ("seed", "method", "learner")
 # Format 1 recorded no recipe. These keys tell its shipped configs and their variants apart.
 _BENCHMARK = ("data.", "model.")
+# Left empty, these ask for whatever suits the backbone, and so agree with any stored value.
+_NORMALISATION = ("model.mean", "model.std")
 
 
 def filled_in(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -33,7 +37,8 @@ def changes(stored: Mapping[str, Any], config: ConfigDict) -> dict[str, str]:
     from clvit.config import scope  # It imports every method, and with them JAX.
 
     old, new = filled_in(stored), loading.values_of(config)
-    ignored = {"recipe", *loading.OPERATIONAL, *scope.idle_keys(new)}
+    unset = (key for key in _NORMALISATION if not new[key])
+    ignored = {"recipe", *loading.OPERATIONAL, *scope.idle_keys(new), *unset}
     return {
         key: f"  {key}: {old[key]} -> {new[key]}"
         for key in new
@@ -82,7 +87,7 @@ def as_begun(
     if kept := [key for key in changed if key not in given]:
         values = ", ".join(f"{key}={filled_in(stored)[key]}" for key in kept)
         log.warning("%s keeps the values that it began with: %s.", folder, values)
-    return with_stored_values(config, stored, kept)
+    return with_stored_values(config, stored, [*kept, *_NORMALISATION])
 
 
 def _stored_config(folder: Path) -> dict[str, Any] | None:
@@ -91,6 +96,16 @@ def _stored_config(folder: Path) -> dict[str, Any] | None:
     if not (path := folder / "config.json").exists():
         raise UserError(f"{folder} holds a model, not a run. Choose a new --workdir.")
     try:
-        return dict(files.read_json(path))
-    except (ValueError, TypeError) as error:
+        return _upgraded(dict(files.read_json(path)), folder)
+    except (ValueError, TypeError, KeyError) as error:
         raise UserError(f"{path} is damaged. Restore it, or choose a new --workdir.") from error
+
+
+def _upgraded(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The run's newest whole record says which format its config has."""
+    for name in (store.RECORD, store.PREVIOUS):
+        with contextlib.suppress(store.Damaged):
+            if (record := store.Store(folder).record(name)) and "run" in record:
+                used = record["run"]["origin"]["normalisation"]
+                return format_2.config(stored, used) if record["format"] < 3 else stored
+    return stored

@@ -14,6 +14,7 @@ import grain
 import numpy as np
 from jaxtyping import Float, Int, UInt32
 
+from clvit.data.augment import canvases
 from clvit.data.examples import Examples, Indices
 from clvit.data.threads import cores
 from clvit.data.transforms import Transform
@@ -125,25 +126,6 @@ def load_batch(
     return {"image": np.stack(views), "label": examples.labels[positions]}
 
 
-def load_crops(examples: Examples, positions: Indices, transform: Transform, seeds: Seeds) -> Batch:
-    """Is `load_batch`, but leaves it to the devices to enlarge images below the model's size.
-
-    Each crop then lies in the top left corner of its "image", and "crop_shape" says how far.
-    """
-    images, labels = [*map(examples.read, positions.tolist())], examples.labels[positions]
-    longest = max(max(image.shape[:2]) for image in images)
-    side = 1 << (longest - 1).bit_length()  # Few sizes mean few compilations.
-    if side >= transform.size:
-        views = [*map(transform.augmented, images, seeds.tolist())]
-        return {"image": np.stack(views), "label": labels}
-    crops = [*map(transform.cropped, images, seeds.tolist())]
-    canvases = np.zeros((len(crops), side, side, 3), np.uint8)
-    for canvas, crop in zip(canvases, crops, strict=True):
-        canvas[: crop.shape[0], : crop.shape[1]] = crop
-    shapes = np.array([crop.shape[:2] for crop in crops], np.int32)
-    return {"image": canvases, "crop_shape": shapes, "label": labels}
-
-
 def mixup_partners(size: int, shards: int) -> Indices:
     """Pairs each shard's part of a batch with its own reverse."""
     partners = np.arange(size)
@@ -169,12 +151,18 @@ def in_order(
     seeds: Seeds | None = None,
     augment: bool = False,
 ) -> Iterator[Batch]:
-    """Yields a host's share of every example once, with its seed if it is given one."""
+    """Yields a host's share of every example once, with its seed if it is given one.
+
+    If the devices are to augment, a batch holds canvases, for `on_device.Augment`.
+    """
 
     def load(start: int) -> Batch:
         rows, weight = share.rows(min(share.batch_size, len(examples) - start))
         own = None if seeds is None else seeds[start + rows]
-        batch = load_batch(examples, start + rows, transform, own if augment else None)
+        if augment and transform.on_device:
+            batch = canvases.load(examples, start + rows, transform.size) | {"view_seed": own}
+        else:
+            batch = load_batch(examples, start + rows, transform, own if augment else None)
         return batch | {"weight": weight} | ({} if own is None else {"seed": own})
 
     return prefetched(load, range(0, len(examples), share.batch_size))

@@ -5,9 +5,9 @@ import math
 import random
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageEnhance, ImageOps
 
-from clvit.data import autoaugment, policies
+from clvit.data.augment import autoaugment, randaugment
 from clvit.data.examples import Pixels
 
 _BICUBIC = Image.Resampling.BICUBIC
@@ -26,6 +26,8 @@ class Transform:
     eval_crop: float
     eval_stretch: bool = False
     on_device: bool = False
+    least_area: float = 0.08
+    brightness: float = 0.0
 
     def plain(self, pixels: Pixels) -> Pixels:
         """Scales the short side, or stretches both, to `size / eval_crop`, and keeps the centre."""
@@ -42,33 +44,25 @@ class Transform:
         rng = random.Random(seed)
         pixels = self._first_policy(pixels, rng)
         if self.crop == "resized":
-            pixels = _resized_crop(pixels, self.size, rng)
+            pixels = _resized_crop(pixels, self.size, self.least_area, rng)
         else:
             pixels = _padded_crop(_square(pixels, self.size), self.padding, rng)
         if self.flip and rng.random() < 0.5:
             pixels = pixels[:, ::-1]
         if self.policy == "randaugment":
-            pixels = np.asarray(policies.rand_augment(Image.fromarray(pixels), rng, self.magnitude))
+            image = randaugment.rand_augment(Image.fromarray(pixels), rng, self.magnitude)
+            pixels = np.asarray(image)
+        if self.brightness:
+            factor = 1 + self.brightness * rng.uniform(-1, 1)
+            pixels = np.asarray(ImageEnhance.Brightness(Image.fromarray(pixels)).enhance(factor))
         return pixels
 
     @property
     def is_plain(self) -> bool:
         """Whether `augmented` gives what `plain` does."""
         is_whole = self.crop == "padded" and not self.padding and self.eval_crop == 1
-        return is_whole and not (self.eval_stretch or self.flip) and self.policy == "none"
-
-    @property
-    def sends_crops(self) -> bool:
-        """Whether the devices resize small images. RandAugment would have to follow them."""
-        return self.on_device and self.crop == "resized" and self.policy != "randaugment"
-
-    def cropped(self, pixels: Pixels, seed: int) -> Pixels:
-        """Makes the draws of `augmented`, and leaves the crop at its own size."""
-        rng = random.Random(seed)
-        pixels = self._first_policy(pixels, rng)
-        if (crop := _random_crop(pixels, rng)) is None:
-            crop = _square(pixels, min(pixels.shape[:2]))
-        return crop[:, ::-1] if self.flip and rng.random() < 0.5 else crop
+        changes = self.eval_stretch or self.flip or self.brightness or self.policy != "none"
+        return is_whole and not changes
 
     def _first_policy(self, pixels: Pixels, rng: random.Random) -> Pixels:
         """ARCL's recipe has its policy before the crop, and DyTox's after it."""
@@ -91,20 +85,15 @@ def _padded_crop(pixels: Pixels, padding: int, rng: random.Random) -> Pixels:
     return padded[top : top + size, left : left + size]
 
 
-def _resized_crop(pixels: Pixels, size: int, rng: random.Random) -> Pixels:
-    if (crop := _random_crop(pixels, rng)) is None:
-        return _square(pixels, size)
-    return np.asarray(Image.fromarray(crop).resize((size, size), _BICUBIC))
-
-
-def _random_crop(pixels: Pixels, rng: random.Random) -> Pixels | None:
-    """Takes 8% to 100% of the area at an aspect of 3/4 to 4/3, or gives up after ten tries."""
+def _resized_crop(pixels: Pixels, size: int, least_area: float, rng: random.Random) -> Pixels:
+    """Takes part of the area at an aspect ratio of 3/4 to 4/3, or after ten tries the centre."""
     full_height, full_width = pixels.shape[:2]
     for _ in range(10):
-        area = full_height * full_width * rng.uniform(0.08, 1)
+        area = full_height * full_width * rng.uniform(least_area, 1)
         aspect = (4 / 3) ** rng.uniform(-1, 1)
         height, width = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
         if 0 < height <= full_height and 0 < width <= full_width:
             top, left = rng.randint(0, full_height - height), rng.randint(0, full_width - width)
-            return pixels[top : top + height, left : left + width]
-    return None
+            crop = pixels[top : top + height, left : left + width]
+            return np.asarray(Image.fromarray(crop).resize((size, size), _BICUBIC))
+    return _square(pixels, size)

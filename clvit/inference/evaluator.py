@@ -1,5 +1,6 @@
 """Passes over images in evaluation mode, on all devices."""
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -10,7 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import Float, PyTree
 
-from clvit.data import streams, threads
+from clvit.data import threads
 from clvit.data.examples import Examples, Pixels
 from clvit.data.streams import Batch, Seeds
 from clvit.data.transforms import Transform
@@ -19,7 +20,7 @@ from clvit.inference.feature_cache import FeatureCache
 from clvit.models import networks
 from clvit.models.classifier import Classifier
 from clvit.models.layers import Features
-from clvit.training import devices, progress
+from clvit.training import devices, feeds, progress
 
 Rows = Float[np.ndarray, "examples width"]
 _Item = TypeVar("_Item")
@@ -69,7 +70,7 @@ class Evaluator:
             )
             return progress.counted((row[None] for _, row in pairs), len(examples))
         share = devices.share_of(self.batch_size)
-        batches = streams.in_order(examples, self.transform, share, seeds, augment)
+        batches = feeds.in_order(examples, self.transform, share, seeds, augment)
         results = devices.map_batches(function, arguments, batches)
         return progress.counted(results, len(examples), self.batch_size)
 
@@ -101,11 +102,17 @@ class Evaluator:
         """
         share = devices.share_of(self.batch_size)
         loaded = threads.ahead(load, items, 2 * self.batch_size + 2)
-        while pairs := list(itertools.islice(loaded, self.batch_size)):
-            rows, weight = share.rows(len(pairs))
-            batch = {"image": np.stack([pairs[row][1] for row in rows]), "weight": weight}
-            (embeddings,) = devices.map_replicated(self.embed, (replicated,), [batch])
-            yield from zip((item for item, _ in pairs), embeddings, strict=True)
+        waiting = collections.deque[_Item]()
+
+        def batches() -> Iterator[Batch]:
+            while pairs := list(itertools.islice(loaded, self.batch_size)):
+                waiting.extend(item for item, _ in pairs)
+                rows, weight = share.rows(len(pairs))
+                images = np.stack([pairs[row][1] for row in rows])
+                yield devices.shard({"image": images, "weight": weight})
+
+        for embeddings in devices.map_replicated(self.embed, (replicated,), batches()):
+            yield from ((waiting.popleft(), row) for row in embeddings)
 
     def _cached(self, cache: FeatureCache, examples: Examples, params: PyTree) -> Rows:
         if self.cache_joined and self.model.can_join and not self.model.is_joined:

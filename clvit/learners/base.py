@@ -17,6 +17,7 @@ from clvit.inference.evaluator import Evaluator
 from clvit.inference.feature_cache import FeatureCache
 from clvit.models import networks
 from clvit.models.classifier import Classifier
+from clvit.training.device_feeds import Uploads
 from clvit.training.engine import Engine
 from clvit.training.phase import Stage, State
 
@@ -65,6 +66,7 @@ class Setup:
             data.token_cache_mb,
             config.micro_batches,
             config.measure.flops,
+            Uploads.within(data.device_memory_fraction),
         )
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +17,21 @@ from clvit.learners.base import Setup
 from clvit.learners.distilling import Taught
 from clvit.learners.replay import Replay
 from clvit.learners.slots import Place
-from clvit.models import classifier
-from clvit.models.classifier import Head, Logits
+from clvit.models import classifier, task_tokens
+from clvit.models.classifier import Classifier, Head, Logits
 from clvit.models.layers import ClassAttention, Features, Seeds, Tokens, keep_first
 from clvit.training.phase import Scalar, Stage, State, Terms, Update
+
+# A step computes the tokens of 10, 30, 90, ... tasks, since each number is compiled anew.
+_FEWEST_TOKENS, _GROWTH = 10, 3
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Tokens:
+    """How many task tokens a step computes. In a context it is static, and not an array."""
+
+    count: int
 
 
 class ByHead(NamedTuple):
@@ -54,6 +65,22 @@ class DyTox(Taught, Replay):
         plain = super().sampling(epochs, epoch_size, repeats)
         return dataclasses.replace(plain, mixup=self.options.mixup)
 
+    def context(self, task: Task) -> dict[str, Any]:
+        count = _FEWEST_TOKENS
+        while count <= task.index:
+            count *= _GROWTH
+        fewer = {"tokens": _Tokens(count)} if count < len(self.setup.task_sizes) else {}
+        return super().context(task) | fewer
+
+    def class_tokens(self, context: PyTree) -> int:
+        return context["tokens"].count if "tokens" in context else super().class_tokens(context)
+
+    def teacher_pass(self, context: PyTree, batch: Batch) -> Batch:
+        if "teacher" not in context:
+            return {}
+        logits, _ = self._so_far(context["teacher"], context)(batch["image"], context["first"])
+        return {"teacher_logits": self._for_all_classes(logits)}
+
     def herding_features(self, task: Task, features: np.ndarray) -> np.ndarray:
         return features[:, : (task.index + 1) * self._width]
 
@@ -75,10 +102,12 @@ class DyTox(Taught, Replay):
         self, params: PyTree, context: PyTree, tokens: Tokens, seeds: Seeds
     ) -> tuple[ByHead, ClassAttention]:
         whole = slots.filled_in(params, self._places(context)) if "slot" in params else params
-        return super().decode(whole, context, tokens, seeds)
+        features, attention = self._so_far(whole, context).readout(tokens, seeds)
+        return self.outputs(whole, context, features), attention
 
     def outputs(self, params: PyTree, context: PyTree, features: Features) -> ByHead:
-        logits = super().outputs(params, context, features)
+        logits = self._so_far(params, context).head(features)
+        logits = self._for_all_classes(keep_first(logits, context["seen"]))
         if "divergence" not in params.get("slot", {}):
             return ByHead(logits, None)
         newest = features.reshape(len(features), -1, self._width)[:, context["task"]]
@@ -96,6 +125,16 @@ class DyTox(Taught, Replay):
         column = jnp.maximum(labels - context["first"] + 1, 0)
         pooled = jnp.dot(soft, jax.nn.one_hot(column, 1 + self._columns), precision="highest")
         return ByHead(soft, pooled)
+
+    def _so_far(self, params: PyTree, context: PyTree) -> Classifier:
+        """Returns the bound model, without the tokens and heads that the step leaves out."""
+        sizes = self.setup.task_sizes[: self.class_tokens(context)]
+        model = classifier.with_task_tokens(self.setup.model, sizes)
+        return model.using(task_tokens.of_first_tasks(params, sizes))
+
+    def _for_all_classes(self, logits: Logits) -> Logits:
+        missing = sum(self.setup.task_sizes) - logits.shape[1]
+        return jnp.pad(logits, ((0, 0), (0, missing)), constant_values=-jnp.inf)
 
     def _bce_and_divergence(self, outputs: ByHead, targets: ByHead) -> Float[Array, " batch"]:
         terms = _bce_terms(outputs, targets)

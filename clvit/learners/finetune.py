@@ -81,6 +81,10 @@ class Finetune(Learner):
         numbers = {"task": task.index, "first": task.classes.start, "seen": task.classes.stop}
         return {name: np.int32(number) for name, number in numbers.items()}
 
+    def class_tokens(self, context: PyTree) -> int:
+        """Returns the number of class tokens whose attention `decode` gives."""
+        return self.setup.model.class_tokens
+
     def teachers(self, state: State) -> dict[str, PyTree]:
         """Returns what `train_phase` adds to its context from the state.
 

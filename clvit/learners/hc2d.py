@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 
-import jax
 import numpy as np
 
 from clvit.data import streams
@@ -14,6 +13,7 @@ from clvit.learners.hc2d_diagnosis import Diagnosis
 from clvit.learners.hc2d_losses import ENTRIES, LAMBDAS, Objectives
 from clvit.learners.optimizers import Schedule
 from clvit.measures import gallery
+from clvit.training import devices
 from clvit.training.phase import FrozenPass, Loss, Phase, Stage, State, Update
 
 _MEASURED_IMAGES = 64
@@ -104,7 +104,8 @@ class HC2D(Learner):
         plain = streams.load_batch(examples, rows, self.setup.evaluator.transform)
         batch = streams.mixed(plain, rows, rows, ones) | {"weight": ones}  # Mixup wants its fields.
         context = self._objectives.context(task, state)
-        norms = jax.device_get(self._objectives.unit_norms(state["params"], context, batch))
+        arguments = devices.replicate((state["params"], context, batch))
+        norms = devices.unreplicate(self._objectives.unit_norms(*arguments))
         units = {term: norms["base"] / norms[term] if norms[term] else 0 for term in LAMBDAS}
         return state | {"lambda_units": {term: np.float32(unit) for term, unit in units.items()}}
 

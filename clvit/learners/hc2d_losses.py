@@ -12,6 +12,7 @@ from clvit.data.streams import Batch
 from clvit.data.tasks import Task
 from clvit.learners.finetune import Finetune
 from clvit.models.layers import ClassAttention, Seeds
+from clvit.training import devices
 from clvit.training.phase import Scalar, State, Terms
 
 ENTRIES = ("snapshot", "hippocampal", "lambda_units")  # What the state holds inside a task.
@@ -49,7 +50,7 @@ class Objectives:
         self.base, self.model, self.options = base, base.setup.model, base.setup.config.hc2d
         self.encoder_is_frozen = self.options.placement != "whole"
         self._takes_whole_loss = self.options.base_loss == "whole"
-        self.unit_norms = jax.jit(self._norms_against_other_images)
+        self.unit_norms = devices.Program(self._norms_against_other_images)
 
     def context(self, task: Task, state: State) -> PyTree:
         """Returns the base learner's own context, and the entries of HC2D's that exist so far."""
@@ -101,7 +102,7 @@ class Objectives:
 
     def tokens_of(self, network: Network) -> Float[Array, " tokens"]:
         """Marks the class tokens that `network` has trained. Base has one, and DyTox one a task."""
-        count = self.model.class_tokens if self.options.tokens == "shared" else 1
+        count = self.base.class_tokens(network.context) if self.options.tokens == "shared" else 1
         return (jnp.arange(count) <= network.last_task).astype(jnp.float32)
 
     def _decode(self, network: Network, tokens: Array) -> tuple[Any, ClassAttention]:
@@ -185,5 +186,8 @@ class Objectives:
                 ),
             }
 
-        gradients = jax.jacrev(terms)(params["readout"]["block"])
-        return {term: optax.tree.norm(gradient) for term, gradient in gradients.items()}
+        values, backward = jax.vjp(terms, params["readout"]["block"])
+        # One term at a time. The GPU compiler takes many minutes over a batch of backward passes.
+        one_each = dict(zip(values, jnp.eye(len(values)), strict=True))
+        norms = jax.lax.map(lambda cotangent: optax.tree.norm(backward(cotangent)), one_each)
+        return dict(zip(values, norms, strict=True))

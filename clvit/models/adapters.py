@@ -97,12 +97,13 @@ class Bottleneck(Adapter):
 class Prefix(Adapter):
     """`length` more keys and as many values, for all tokens to attend to (Li and Liang, 2021).
 
-    A block's parameters are key and value, each [length, width]. They start uniform in ±`spread`.
-    Unlike the other adapters, a new one changes the features.
+    A block's parameters are key and value, each [length, width]. They start uniform in ±`spread`,
+    or from 0 unless they are `signed`. Unlike the other adapters, a new one changes the features.
     """
 
     length: int = 5
     spread: float = 1.0
+    signed: bool = dataclasses.field(default=True, kw_only=True)
     name: str = dataclasses.field(default="prefix", kw_only=True)
 
     def __post_init__(self) -> None:
@@ -110,7 +111,8 @@ class Prefix(Adapter):
         self.require_sizes("length")
 
     def draw(self, key: Array, width: int) -> PyTree:
-        keys, values = self.spread * jax.random.uniform(key, (2, self.length, width), minval=-1)
+        shape = 2, self.length, width
+        keys, values = self.spread * jax.random.uniform(key, shape, minval=-self.signed)
         return {"key": keys, "value": values}
 
     def extended(self, own: PyTree, qkv: QKV) -> QKV:

@@ -16,8 +16,10 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from clvit import hardware
 from clvit.models import layers
 from clvit.models.layers import ClassAttention, Features, Images, Seeds, Tokens, small_normal
+from clvit.models.products import in_float32, unfused
 
 LayerNorm = functools.partial(nn.LayerNorm, epsilon=1e-5)
 
@@ -91,9 +93,7 @@ class GatedPositionalAttention(nn.Module):
                 ("value", _identity_init),
             )
         )
-        scores = jnp.einsum(
-            "bhqd,bhkd->bhqk", q / math.sqrt(q.shape[-1]), k, preferred_element_type=jnp.float32
-        )
+        scores = in_float32("bhqd,bhkd->bhqk", q / math.sqrt(q.shape[-1]), k)
         # The same for every image, so it is computed once a step. Squared distances run to the
         # hundreds, where an accelerator's default precision would blur neighbours.
         position = nn.Dense(
@@ -111,7 +111,8 @@ class GatedPositionalAttention(nn.Module):
 def _pool_first(
     attention: _ToAll, class_tokens: _ClassTokens, patches: Tokens, w_value: _ByHead
 ) -> Float[Array, "rows width"]:
-    pooled = jnp.einsum("bthn,bnw->bthw", attention[..., 1:], patches)
+    weights = unfused(einops.rearrange(attention[..., 1:], "b t h n -> b (t h) n"))
+    pooled = unfused(weights @ patches).reshape(*attention.shape[:3], -1)
     pooled += attention[..., :1] * class_tokens[None, :, None]
     # As one einsum this transposes the last axis, which on a CPU costs more than the product.
     by_head = einops.rearrange(pooled, "b t h w -> h (b t) w") @ w_value.swapaxes(0, 1)
@@ -151,9 +152,14 @@ class FoldedAttention(nn.Module):
         class_tokens, patches = class_tokens.astype(spec.dtype), patches.astype(spec.dtype)
         query = jnp.einsum("tw,whd->thd", class_tokens, w_query) / math.sqrt(w_query.shape[-1])
         folded = jnp.einsum("thd,whd->thw", query, w_key)
-        score = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
-        to_patches = score("bnw,thw->bthn", patches, folded)
-        to_self = score("tw,thw->th", class_tokens, folded)
+        rows, columns = patches.reshape(-1, spec.width), folded.reshape(-1, spec.width)
+        to_patches = einops.rearrange(
+            unfused(in_float32("rw,cw->rc", rows, unfused(columns))),
+            "(b n) (t h) -> b t h n",
+            b=len(patches),
+            h=spec.heads,
+        )
+        to_self = in_float32("tw,thw->th", class_tokens, folded)
         to_self = einops.repeat(to_self, "t h -> b t h 1", b=len(patches))
         attention = nn.softmax(jnp.concatenate([to_self, to_patches], axis=-1))
         self.sow("intermediates", "attention", attention)
@@ -163,7 +169,7 @@ class FoldedAttention(nn.Module):
         out = nn.Dense(spec.width, kernel_init=small_normal, dtype=spec.dtype, name="out")
         # Equal to dropping the token's own column and renormalising, without the 0/0 when that
         # column takes all the attention.
-        return out(mixed), nn.softmax(to_patches)
+        return out(unfused(mixed)), nn.softmax(to_patches)
 
 
 class GpsaBlock(nn.Module):
@@ -227,11 +233,12 @@ class ConvolutionalStem(nn.Module):
     @nn.compact
     def __call__(self, images: Images) -> Float[Array, "rows width"]:
         spec, x = self.spec, images
+        routine = _in_fours if hardware.platform() == "cpu" else None
         for halvings_left in reversed(range(spec.patch_size.bit_length() - 1)):
             width = math.ceil(spec.width / 2**halvings_left)
             init = nn.initializers.he_normal()
             convolve = nn.Conv(
-                width, (3, 3), 2, kernel_init=init, dtype=spec.dtype, conv_general_dilated=_in_fours
+                width, (3, 3), 2, kernel_init=init, dtype=spec.dtype, conv_general_dilated=routine
             )
             x = nn.relu(convolve(x))
         return LayerNorm(name="norm")(x.reshape(-1, spec.width))

@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
+from clvit import hardware
 from clvit.errors import UserError
 from clvit.models import adapters, classifier, convit, families, self_attention, task_tokens
 from clvit.models.classifier import Classifier, Head
@@ -19,19 +19,10 @@ CIFAR_STATISTICS = (0.5071, 0.4867, 0.4408), (0.2675, 0.2565, 0.2761)
 
 
 def resolve_precision(precision: str) -> str:
-    """Turns "auto" into bfloat16 on an accelerator and float32 on a CPU."""
+    """Turns "auto" into bfloat16 on an accelerator that has it, and otherwise into float32."""
     if precision != "auto":
         return precision
-    return "float32" if jax.default_backend() == "cpu" else "bfloat16"
-
-
-def for_training(model: Classifier, config: ConfigDict) -> Classifier:
-    """Applies the config's `remat` and `fused_attention`."""
-    if config.fused_attention:
-        if not model.qkv_kernels or resolve_precision(config.precision) != "bfloat16":
-            raise UserError("fused_attention needs a pretrained ViT in bfloat16. Switch it off.")
-        model = classifier.with_spec(model, fused_attention=True)
-    return classifier.with_spec(model, remat=config.remat)
+    return "bfloat16" if hardware.prefers_bfloat16() else "float32"
 
 
 def initial(model: ConfigDict, columns: int, pretrained: Pretrained | None = None) -> Network:

@@ -27,8 +27,9 @@ def cosines(query: Features, keys: Float[ArrayLike, "keys features"]) -> Float[A
 class Pool(Prompts):
     """Of `size` prompts of `length` tokens, an image takes the `picks` with the nearest keys.
 
-    The parameters are keys [size, width] and prompts [size, length, width], uniform in ±`spread`.
-    The model's `features` are the mean output of the "prompts", or that of the "class" token.
+    The parameters are keys [size, width] and prompts [size, length, width], uniform up to `spread`
+    from -`spread`, or from 0 unless they are `signed`. The model's `features` are the mean output
+    of the "prompts", or that of the "class" token.
     """
 
     size: int = 10
@@ -36,6 +37,7 @@ class Pool(Prompts):
     picks: int = 4
     spread: float = 1.0
     features: str = "prompts"
+    signed: bool = dataclasses.field(default=True, kw_only=True)
     name: str = dataclasses.field(default="pool", kw_only=True)
 
     def __post_init__(self) -> None:
@@ -53,7 +55,8 @@ class Pool(Prompts):
         return self.features == "prompts"
 
     def draw(self, key: Array, width: int) -> PyTree:
-        rows = self.spread * jax.random.uniform(key, (self.size, 1 + self.length, width), minval=-1)
+        shape = self.size, 1 + self.length, width
+        rows = self.spread * jax.random.uniform(key, shape, minval=-self.signed)
         return {"keys": rows[:, 0], "prompts": rows[:, 1:]}
 
     def picked(self, own: PyTree, query: Features) -> Float[Array, "batch picks size"]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from clvit.models.layers import Tokens, softmax
-from clvit.models.products import product
+from clvit.models.products import in_float32, product
 
 Kernel = Float[Array, "width three_width"]
 Bias = Float[Array, " three_width"]
@@ -80,7 +80,7 @@ def extended(
 def scores(query: Queries, key: Keys) -> Float[Array, "batch heads queries keys"]:
     """Returns the scaled dot products, in float32."""
     query, key = query.swapaxes(1, 2) / math.sqrt(query.shape[-1]), key.swapaxes(1, 2)
-    return jnp.einsum("bhqd,bhkd->bhqk", query, key, preferred_element_type=jnp.float32)
+    return in_float32("bhqd,bhkd->bhqk", query, key)
 
 
 def fused(query: Queries, key: Keys, value: Keys) -> Queries:

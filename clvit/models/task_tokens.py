@@ -1,11 +1,11 @@
 """DyTox's top: a token and a head for each task, around one shared class-attention block.
 
-All tasks' tokens and heads exist from the start, so shapes never change.
+All tasks' tokens and heads exist from the start, so the parameters' shapes never change.
 """
 
 import flax.linen as nn
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from clvit.models import convit, layers
 from clvit.models.layers import ClassAttention, Features, Seeds, Tokens
@@ -51,3 +51,15 @@ class Heads(nn.Module):
     def inputs(self, features: Features) -> Float[Array, "batch width"]:
         """Returns what a fitted head sees: the first embedding, which every class has had."""
         return self.norm(features)[:, : self.width]
+
+
+def of_first_tasks(params: PyTree, task_sizes: tuple[int, ...]) -> PyTree:
+    """Cuts a model's parameters down to those of a model with just these first tasks."""
+    tokens, head = params["readout"]["tokens"][: len(task_sizes)], params["head"]
+    return params | {
+        "readout": params["readout"] | {"tokens": tokens},
+        "head": {
+            "norm": {name: leaf[: tokens.size] for name, leaf in head["norm"].items()},
+            "linear": {name: leaf[..., : sum(task_sizes)] for name, leaf in head["linear"].items()},
+        },
+    }

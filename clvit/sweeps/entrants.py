@@ -129,6 +129,7 @@ PROBE = Entrant(
         "frozen.views": "1",
         "augment.crop": "padded",
         "augment.padding": "0",
+        "augment.flip": "false",
         "augment.policy": "none",
         "train.epochs": "20",
         "train.schedule": "cosine",

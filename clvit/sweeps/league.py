@@ -3,23 +3,42 @@
 import dataclasses
 from collections.abc import Mapping
 
+from clvit.config.protocols import SEED_1993_ORDER
 from clvit.sweeps.entrants import CLOSED_FORM, FROM_SCRATCH, PRETRAINED, PROBE, Entrant, Search
 from clvit.sweeps.jobs import Row, Sweep
 
 _TEST_SEEDS, _SEARCH_SEEDS = (0, 1, 2), (3,)
 _MEASURES = {"measure.drift": "false", "measure.pictures": "false", "measure.flops": "true"}
-# What makes the recommended recipe's protocol that of arcl_cifar.
 _VIT_B = {"model.weights": "timm/vit_base_patch16_224.augreg_in21k"}
-# All of them must read the same features, in batches of one size, to share the feature cache.
-_DINOV2_SMALL = {
-    "model.weights": "facebook/dinov2-small",
-    "batch_size": "250",
-    "micro_batches": "1",
-    "data.cache_joined": "true",
+# The heads of a sweep must read the same features, in batches of one size, to share one pass.
+_SHARED_PASS = {
+    "augment.eval_crop": "1",
+    "augment.eval_stretch": "false",
     "data.workers": "0",
     "pixels.colour_profiles": "false",
     "pixels.background": "white",
 }
+_DINOV2_SMALL = _SHARED_PASS | {
+    "model.weights": "facebook/dinov2-small",
+    "model.mean": "",
+    "model.std": "",
+    "data.class_order": "",
+    "augment.on_device": "false",
+    "batch_size": "250",
+    "micro_batches": "1",
+    "data.cache_joined": "true",
+}
+_AS_RANPAC = (
+    _SHARED_PASS
+    | _VIT_B
+    | {
+        "model.mean": "0,0,0",
+        "model.std": "1,1,1",
+        "data.class_order": ",".join(map(str, SEED_1993_ORDER)),
+        "batch_size": "48",
+        "micro_batches": "1",
+    }
+)
 # What each sweep's search chose. The configs keep their papers' values.
 _ON_QUICK = {"seq_ft": 3.3e-5, "arcl": 3.3e-5, "fecam": 9, "anacp": 300}
 _CHOSEN: Mapping[str, Mapping[str, float]] = {

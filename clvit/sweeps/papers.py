@@ -39,7 +39,11 @@ _ARCL_VARIANTS: dict[str, dict[str, str]] = {
 _ARCL_WEIGHTS = {
     "in21k": {"model.weights": "timm/vit_base_patch16_224.augreg_in21k"},
     "dino": {"model.weights": "timm/vit_base_patch16_224.dino"},
-    "ibot": {"model.weights": "./ibot"},
+    "ibot": {
+        "model.weights": "./ibot",  # Bare weights, which state no normalisation.
+        "model.mean": "0.485,0.456,0.406",
+        "model.std": "0.229,0.224,0.225",
+    },
     "dinov2_small": {},
     "dino_small": {"model.weights": "facebook/dino-vits16", "model.image_size": "96"},
 }

@@ -31,6 +31,7 @@ class Record:
         code_sha256: The digest of the code that last worked on it.
         resumes: How often the run went on from a save.
         seconds: Time spent on the work that was kept.
+        fused_attention: Whether cuDNN's attention passed its trial when the run began.
     """
 
     task: int = 0
@@ -44,6 +45,7 @@ class Record:
     code_sha256: str = ""
     resumes: int = 0
     seconds: float = 0.0
+    fused_attention: bool = False
 
 
 class Checkpoints:

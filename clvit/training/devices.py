@@ -1,9 +1,13 @@
 """Data parallelism. This is the only module that knows how many devices and hosts there are."""
 
+import collections
 import contextlib
+import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,10 +15,12 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jaxtyping import PyTree
 
+from clvit import hardware
 from clvit.data.streams import Batch, Share
 from clvit.errors import UserError
 
 _AXIS = "devices"
+_BATCHES_IN_FLIGHT = 3
 
 
 def describe() -> str:
@@ -45,9 +51,50 @@ def share_of(batch_size: int, micro_batches: int = 1) -> Share:
     return Share(batch_size, range(jax.process_index() * size, (jax.process_index() + 1) * size))
 
 
-def parallel(function: Callable[..., Any], donate: tuple[int, ...] = ()) -> Callable[..., Any]:
-    """Compiles `function` to run on all devices. Arguments come from `replicate` and `shard`."""
-    return jax.pmap(function, axis_name=_AXIS, donate_argnums=donate)
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """A function that runs on all devices. Its arguments come from `replicate` and `shard`."""
+
+    function: Callable[..., Any]
+    donate: tuple[int, ...] = ()
+
+    def __call__(self, *arguments: PyTree) -> Any:
+        return _interceptors[-1](self, arguments) if _interceptors else self.mapped(*arguments)
+
+    @property
+    def name(self) -> str:
+        """The function's name, or its class's, in plain words."""
+        name = getattr(self.function, "__name__", type(self.function).__name__)
+        return name.strip("_").replace("_", " ").lower()
+
+    @functools.cached_property
+    def mapped(self) -> Any:
+        """The `jax.pmap` for this process's devices."""
+        return self.mapped_over(None)
+
+    def mapped_over(self, devices: Sequence[jax.Device] | None) -> Any:
+        """Returns a `jax.pmap` for other devices, which may exist only as a description."""
+        return jax.pmap(self.function, _AXIS, donate_argnums=self.donate, devices=devices)
+
+
+Interceptor = Callable[[Program, tuple[PyTree, ...]], Any]
+_interceptors: list[Interceptor] = []
+
+
+@functools.lru_cache(maxsize=32)
+def parallel(function: Callable[..., Any]) -> Program:
+    """Returns the program of `function`. Equal functions share one, which is compiled once."""
+    return Program(function)
+
+
+@contextlib.contextmanager
+def intercepted(interceptor: Interceptor) -> Iterator[None]:
+    """Hands every call of a program to `interceptor`, which answers in its place."""
+    _interceptors.append(interceptor)
+    try:
+        yield
+    finally:
+        _interceptors.pop()
 
 
 def total(tree: PyTree) -> PyTree:
@@ -72,10 +119,23 @@ def shard(batch: Batch) -> Batch:
     return _place(jax.tree.map(lambda leaf: leaf.reshape(count, -1, *leaf.shape[1:]), batch))
 
 
+def nbytes(tree: PyTree) -> int:
+    """Returns the size of a tree's arrays."""
+    return sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(tree))
+
+
+def memory_bytes() -> int:
+    """Returns how much memory a device may use. The devices of a CPU share the host's."""
+    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+        return limit
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // jax.local_device_count()
+
+
 def map_batches(
     function: Callable[..., PyTree], arguments: tuple[PyTree, ...], batches: Iterable[Batch]
 ) -> Iterator[PyTree]:
-    """Yields `function(*arguments, batch)` for each whole batch, without its padding."""
+    """Yields `function(*arguments, batch)` for each sharded batch, without its padding."""
+    require_room({"the weights": nbytes(arguments)})
     return map_replicated(function, replicate(arguments), batches)
 
 
@@ -83,9 +143,14 @@ def map_replicated(
     function: Callable[..., PyTree], replicated: tuple[PyTree, ...], batches: Iterable[Batch]
 ) -> Iterator[PyTree]:
     """Does the same with arguments that are on the devices already."""
-    compiled = _parallel_once(function)
+    # An accelerator computes while the host reads earlier results. A CPU has no cores to spare.
+    ahead = 0 if hardware.platform() == "cpu" else _BATCHES_IN_FLIGHT
+    program, in_flight = parallel(function), collections.deque[tuple[PyTree, jax.Array]]()
     for batch in batches:
-        yield _unshard(compiled(*replicated, shard(batch)), batch["weight"])
+        in_flight.append((program(*replicated, batch), batch["weight"]))
+        if len(in_flight) > ahead:
+            yield _unshard(*in_flight.popleft())
+    yield from itertools.starmap(_unshard, in_flight)
 
 
 def concatenate(outputs: Iterable[PyTree]) -> PyTree:
@@ -109,20 +174,33 @@ def computing(precision: str, micro_batches: int) -> Iterator[None]:
         ) from error
 
 
-_parallel_once = functools.lru_cache(maxsize=32)(parallel)
+def require_room(parts: Mapping[str, int]) -> None:
+    """Refuses arrays that a device cannot hold at any batch size, given their bytes by name."""
+    if sum(parts.values()) > (limit := memory_bytes()):
+        sizes = ", ".join(f"{size / 1e9:.1f} GB for {name}" for name, size in parts.items() if size)
+        raise UserError(
+            f"A device has {limit / 1e9:.1f} GB, and needs {sizes}.\nSmaller batches will not "
+            "help. Choose a smaller model, train fewer of its parameters, or use a larger device."
+        )
 
 
-def _unshard(tree: PyTree, weight: np.ndarray) -> PyTree:
-    rows = jax.tree.map(lambda leaf: np.asarray(leaf).reshape(-1, *leaf.shape[2:]), tree)
-    rows, weight = from_all_hosts((rows, weight))
-    return jax.tree.map(lambda leaf: leaf[: np.count_nonzero(weight)], rows)
+def _unshard(tree: PyTree, weight: jax.Array) -> PyTree:
+    def joined(leaf: jax.Array) -> np.ndarray:
+        return np.asarray(leaf).reshape(-1, *leaf.shape[2:])
+
+    rows, weights = from_all_hosts(jax.tree.map(joined, (tree, weight)))
+    return jax.tree.map(lambda leaf: leaf[: np.count_nonzero(weights)], rows)
 
 
 def _place(tree: PyTree) -> PyTree:
     return jax.device_put(tree, _sharding())
 
 
+def sharding_over(devices: Sequence[jax.Device]) -> jax.NamedSharding:
+    """Returns how a program's arguments lie on those devices: a row of the first axis on each."""
+    return jax.NamedSharding(jax.sharding.Mesh(np.array(devices), (_AXIS,)), jax.P(_AXIS))
+
+
 @functools.cache
 def _sharding() -> jax.NamedSharding:
-    mesh = jax.sharding.Mesh(np.array(jax.local_devices()), (_AXIS,))
-    return jax.NamedSharding(mesh, jax.P(_AXIS))
+    return sharding_over(jax.local_devices())

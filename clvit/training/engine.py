@@ -3,27 +3,35 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Generator
+import time
+from collections.abc import Generator
 
 import jax
 import numpy as np
+from clu import metrics
 from flax import traverse_util
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from clvit.data import streams, workers
 from clvit.data.streams import Batch, seed_for
 from clvit.data.transforms import Transform
 from clvit.errors import UserError
-from clvit.training import devices, feeds, flops, resizing
+from clvit.training import devices, feeds, flops
+from clvit.training.device_feeds import DeviceFeed, Resident, Uploads
 from clvit.training.phase import FlatParams, Phase, State
 from clvit.training.step import (
     Carry,
     Metrics,
     compile_step,
+    compile_steps,
     fresh_carry,
     join_params,
     split_params,
 )
+
+_Call = tuple[devices.Program, tuple[PyTree, ...]]
+
+CALL_SECONDS = 0.5  # About how long a call of many steps lasts, and so how long a signal waits.
 
 
 @dataclasses.dataclass
@@ -36,6 +44,7 @@ class Engine:
     token_cache_mb: float
     micro_batches: int = 1
     counts_flops: bool = False
+    uploads: Uploads = dataclasses.field(default_factory=lambda: Uploads(math.inf))
     _tables: dict[tuple[int, str], Batch | None] = dataclasses.field(default_factory=dict)
 
     def start(
@@ -44,6 +53,7 @@ class Engine:
         """Readies `phase` at its beginning, or at a `step` where `Training.save` gave `saved`."""
         context = phase.context(state)
         trained, frozen = split_params(state["params"], phase.trains)
+        _require_room(phase, trained, frozen, context)
         carry = fresh_carry(trained, phase.optimizer)
         if saved is not None:
             carry = _restored(carry, saved, phase.name)
@@ -53,15 +63,16 @@ class Engine:
         take_step = compile_step(
             phase.loss, phase.differentiate, phase.optimizer, in_step, self.micro_batches
         )
-        return Training(
-            phase, take_step, feed, processes, step, devices.replicate(carry), frozen, context
-        )
+        resident = self.uploads.resident(feed) if isinstance(feed, DeviceFeed) else None
+        carry = devices.replicate(carry)
+        return Training(phase, take_step, feed, resident, processes, step, carry, frozen, context)
 
     def _feed(self, phase: Phase, task: int, state: State, context: PyTree) -> feeds.Feed:
         pool, shared = phase.pool(state), phase.frozen_pass
         batch_size, seed = phase.sampling.batch_size, seed_for(self.seed, task, phase.name)
         share = devices.share_of(batch_size, self.micro_batches)
-        feed = feeds.Feed(pool, phase.sampling, share, self.transform, seed)
+        kind = DeviceFeed if self.transform.on_device else feeds.Feed
+        feed = kind(pool, phase.sampling, share, self.transform, seed)
         if shared is None or not shared.views:
             self._tables.clear()
             return feed
@@ -84,11 +95,15 @@ class Engine:
 
 @dataclasses.dataclass
 class Training:
-    """A phase under way. Its steps run one ahead of the host; the other methods wait."""
+    """A phase under way. Its calls to the devices run one ahead of the host.
+
+    A call takes one step on a batch from `feed`, or many steps if the pool is `resident`.
+    """
 
     phase: Phase
-    take_step: Callable[..., tuple[Carry, Metrics]]
+    take_step: devices.Program
     feed: feeds.Feed
+    resident: Resident | None
     workers: int
     step: int
     carry: Carry
@@ -96,50 +111,68 @@ class Training:
     context: PyTree
     _unread: list[Metrics] = dataclasses.field(default_factory=list)
 
-    def steps(self) -> Generator[int, None, None]:
-        """Takes the remaining steps, and yields the number done after each."""
-        remaining = range(self.step, self.phase.sampling.steps)
-        for batch in workers.batches(self.feed, remaining, self.workers):
+    def steps(
+        self, interval: int = 0, call_seconds: float = CALL_SECONDS
+    ) -> Generator[int, None, None]:
+        """Takes the remaining steps, and yields the number done after each call.
+
+        A call ends at each multiple of `interval`, and lasts about `call_seconds` at most.
+        """
+        length = self.phase.sampling.steps
+        if self.resident:
+            yield from self._in_blocks(self.resident, interval or length, call_seconds)
+            return
+        for batch in workers.batches(self.feed, range(self.step, length), self.workers):
             self.take(batch)
             yield self.step
 
-    def take(self, batch: Batch) -> Metrics:
+    def take(self, batch: Batch) -> None:
         """Starts the next step, on a batch from `feed`."""
-        self.carry, metrics = self.take_step(*self.arguments(batch))
-        # One step in flight keeps the devices busy. More would hide their pace from the clock.
-        self.wait()
-        self._unread.append(metrics)
-        self.step += 1
-        return metrics
+        self._call(self.take_step, self.arguments(batch), 1)
 
     def wait(self) -> None:
-        """Returns when the steps that `take` has counted are done."""
+        """Returns when the steps that have been counted are done."""
         jax.block_until_ready(self._unread[-1:])
 
     def arguments(self, batch: Batch) -> tuple[PyTree, ...]:
         """Returns what `take_step` takes next, on the devices."""
-        rate = np.float32(self.phase.schedule(self.step / self.phase.sampling.steps_per_epoch))
-        batch = resizing.at_full_size(devices.shard(batch), self.feed.transform.size)
-        return self.carry, *self._constants, devices.replicate(rate), batch
+        rate = devices.replicate(np.float32(self.rate(self.step)))
+        return self.carry, *self._constants, rate, self.feed.on_devices(batch)
+
+    def next_call(self) -> _Call:
+        """Returns the program that `steps` would call next, and its arguments."""
+        if self.resident:
+            return self._in_block(self._block(self.resident), 1)
+        return self.take_step, self.arguments(self.feed(self.step))
+
+    def rate(self, step: int) -> float:
+        """Returns the learning rate of a step, counted from 0."""
+        return self.phase.schedule(step / self.phase.sampling.steps_per_epoch)
 
     def flops(self, earlier_tasks: int) -> float:
         """Returns the floating-point operations of the products in all the phase's steps.
 
         A loop of open length is taken to go over the earlier tasks.
         """
-        a_step = flops.count(self.take_step, *self.arguments(self.feed(0)), turns=earlier_tasks)
+        arguments = self.arguments(self.feed(0))
+        a_step = flops.count(self.take_step.mapped, *arguments, turns=earlier_tasks)
         return float(a_step * self.phase.sampling.steps)
 
     def read_metrics(self) -> dict[str, float]:
         """Returns each term's mean since the last call, and stops the run if one is not finite."""
-        unread, self._unread = devices.unreplicate(self._unread), []
-        means = {}
-        for name in unread[0]:
-            merged = functools.reduce(lambda a, b: a.merge(b), (step[name] for step in unread))
-            means[name] = float(merged.compute())
+        means = self.unchecked_metrics()
         if not all(map(math.isfinite, means.values())):
             raise self._diverged()
         return means
+
+    def unchecked_metrics(self) -> dict[str, float]:
+        """Returns those means, finite or not."""
+        unread, self._unread = devices.unreplicate(self._unread), []
+        # A running sum, unlike a pairwise one, is the same however the steps fell into calls.
+        sums: dict[str, metrics.Average] = jax.tree.map(
+            lambda *calls: np.hstack(calls).cumsum()[-1], *unread
+        )
+        return {name: float(average.compute()) for name, average in sums.items()}
 
     def save(self) -> PyTree:
         """Returns the trained parameters and the optimiser's state, each leaf under its path."""
@@ -148,6 +181,37 @@ class Training:
     def params(self) -> PyTree:
         """Returns all parameters as they stand."""
         return join_params(self._on_host(self.carry.trained), self.frozen)
+
+    def _in_blocks(
+        self, resident: Resident, interval: int, call_seconds: float
+    ) -> Generator[int, None, None]:
+        pace, length = _Pace(call_seconds), self.phase.sampling.steps
+        while self.step < length:
+            block = self._block(resident)
+            end = min((self.step // resident.length + 1) * resident.length, length)
+            while self.step < end:
+                count = min(pace.steps(self.step), end - self.step, interval - self.step % interval)
+                self._call(*self._in_block(block, count), count)
+                yield self.step
+
+    def _block(self, resident: Resident) -> tuple[Array, Batch]:
+        """Returns the learning rates and the batches of the block that holds the next step."""
+        first = self.step - self.step % resident.length
+        last = self.phase.sampling.steps - 1  # A schedule need not be defined beyond its end.
+        rates = [self.rate(min(first + row, last)) for row in range(resident.length)]
+        return devices.replicate(np.array(rates, np.float32)), resident.block(first)
+
+    def _in_block(self, block: tuple[Array, Batch], count: int) -> _Call:
+        row = self.step % block[0].shape[1]
+        span = devices.replicate(np.array([row, row + count], np.int32))
+        return compile_steps(self.take_step), (self.carry, *self._constants, *block, span)
+
+    def _call(self, program: devices.Program, arguments: tuple[PyTree, ...], count: int) -> None:
+        self.carry, averages = program(*arguments)
+        # One call in flight keeps the devices busy. More would hide their pace from the clock.
+        self.wait()
+        self._unread.append(averages)
+        self.step += count
 
     @functools.cached_property
     def _constants(self) -> tuple[FlatParams, PyTree]:
@@ -166,6 +230,37 @@ class Training:
             "No checkpoint was replaced.\nLower that phase's learning rate; a run then "
             "needs a new workdir."
         )
+
+
+@dataclasses.dataclass
+class _Pace:
+    """Chooses the number of steps in each call, from how long the earlier ones took."""
+
+    call_seconds: float
+    _calls: int = 0
+    _start: tuple[float, int] = (0, 0)
+
+    def steps(self, step: int) -> int:
+        self._calls += 1
+        if self._calls <= 2:  # The first call compiles, so the clock starts after it.
+            self._start = time.monotonic(), step
+            return 1
+        seconds, done = time.monotonic() - self._start[0], step - self._start[1]
+        count = max(1, int(done * min(1, self.call_seconds / seconds)))  # At most, it doubles.
+        return int(devices.from_all_hosts(np.array([count])).min())
+
+
+def _require_room(phase: Phase, trained: FlatParams, frozen: FlatParams, context: PyTree) -> None:
+    carry = jax.eval_shape(lambda trained: fresh_carry(trained, phase.optimizer), trained)
+    state = jax.tree.leaves(carry.optimizer_state)
+    devices.require_room(
+        {
+            "the weights": devices.nbytes((trained, frozen)),
+            "their gradients": devices.nbytes(trained),
+            "the optimiser": sum(leaf.size * leaf.dtype.itemsize for leaf in state),
+            "the teachers": devices.nbytes(context),
+        }
+    )
 
 
 def _by_path(carry: Carry) -> dict[str, np.ndarray]:

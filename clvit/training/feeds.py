@@ -2,13 +2,15 @@
 
 import dataclasses
 import logging
+from collections.abc import Iterator
 
 import jax
 import numpy as np
 from jaxtyping import PyTree, UInt32
 
 from clvit.data import streams
-from clvit.data.examples import Indices
+from clvit.data.augment.on_device import Augment
+from clvit.data.examples import Examples, Indices
 from clvit.data.streams import Batch, Pool, Sampling, Seeds, Share, seed_for
 from clvit.data.transforms import Transform
 from clvit.training import devices
@@ -57,18 +59,33 @@ class Feed:
         loaded = self._load(positions[needed], seeds[needed])
         return streams.mixed(loaded, places[0], places[1], shares[rows % shards]) | own
 
+    def on_devices(self, batch: Batch) -> Batch:
+        """Deals one of its batches to the devices, ready for the step."""
+        return devices.shard(batch)
+
     def _load(self, positions: Indices, seeds: Seeds) -> Batch:
         examples = self.pool.examples
         if self.view_seeds is None:
-            # Mixup blends images at their full size.
-            sends_crops = self.transform.sends_crops and not self.sampling.mixup
-            load = streams.load_crops if sends_crops else streams.load_batch
-            return load(examples, positions, self.transform, seeds)
+            return streams.load_batch(examples, positions, self.transform, seeds)
         chosen = seeds % len(self.view_seeds), positions
         if self.table is None:
             return streams.load_batch(examples, positions, self.transform, self.view_seeds[chosen])
         results = jax.tree.map(lambda leaf: leaf[chosen], self.table)
         return results | {"label": examples.labels[positions]}
+
+
+def in_order(
+    examples: Examples,
+    transform: Transform,
+    share: Share,
+    seeds: Seeds | None = None,
+    augment: bool = False,
+) -> Iterator[Batch]:
+    """Yields every example once, in batches that are on the devices."""
+    batches = map(devices.shard, streams.in_order(examples, transform, share, seeds, augment))
+    if augment and transform.on_device:
+        return map(devices.parallel(Augment(transform)), batches)
+    return batches
 
 
 def tabulate(
@@ -82,7 +99,7 @@ def tabulate(
     assert feed.view_seeds is not None
     table: Batch = {}
     for view, seeds in enumerate(feed.view_seeds):
-        batches = streams.in_order(feed.pool.examples, feed.transform, share, seeds, augment=True)
+        batches = in_order(feed.pool.examples, feed.transform, share, seeds, augment=True)
         for index, result in enumerate(devices.map_batches(frozen_pass.apply, arguments, batches)):
             needed = feed.view_seeds.size * sum(leaf[0].nbytes for leaf in result.values()) / 2**20
             if needed > megabytes:

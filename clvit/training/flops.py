@@ -36,6 +36,10 @@ def _in_equation(equation: Any, turns: int) -> int:
         terms = kernel.size // kernel.shape[params["dimension_numbers"].rhs_spec[0]]
         # A strided convolution's gradient spreads its input out, and the zeros cost nothing.
         return 2 * terms * equation.outvars[0].aval.size // math.prod(params["lhs_dilation"])
+    if name.startswith("dot_product_attention_"):  # cuDNN's, on [batch, tokens, heads, depth].
+        query, key = (variable.aval for variable in equation.invars[:2])
+        # Like the plain routine: two products forward, and four backward.
+        return (4 if "bwd" in name else 2) * 2 * query.size * key.shape[1]
     inner = [_in_program(program, turns) for program in core.jaxprs_in_params(params)]
     if name == "cond":
         return max(inner)

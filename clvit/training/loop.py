@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from clvit.errors import Stopped, UserError
 from clvit.training.checkpoints import Checkpoints, Record
-from clvit.training.engine import Engine, Training
+from clvit.training.engine import CALL_SECONDS, Engine, Training
 from clvit.training.phase import Phase, Stage, State, stage_names
 from clvit.training.progress import Progress
 from clvit.training.signals import Signals
@@ -16,6 +16,11 @@ from clvit.training.signals import Signals
 _LOGS_PER_PHASE = 20
 _MOST_STEPS_BETWEEN_LOGS = 200
 _TRAINING = "training"  # The state entry that holds a phase under way.
+
+
+def steps_between_logs(phase: Phase) -> int:
+    """Returns how often the phase's metrics are read from the devices."""
+    return min(math.ceil(phase.sampling.steps / _LOGS_PER_PHASE), _MOST_STEPS_BETWEEN_LOGS)
 
 
 @dataclasses.dataclass
@@ -75,10 +80,12 @@ class Loop:
         with self._saving_if_stopped(state):
             training = self.engine.start(phase, record.task, rest, record.step, saved)
         steps_before = sum(done.sampling.steps for done in self._phases()[0])
-        interval = min(math.ceil(length / _LOGS_PER_PHASE), _MOST_STEPS_BETWEEN_LOGS)
+        interval = steps_between_logs(phase)
         terms: dict[str, float] = {}
-        for step in training.steps():
-            record.step, stop = step, self._signals.received(step)
+        for step in training.steps(interval, min(CALL_SECONDS, self.checkpoint_seconds)):
+            count, record.step = step - record.step, step
+            # Hosts confer after each call of many steps, but only every few single steps.
+            stop = self._signals.received(0 if training.resident else step)
             saving = step < length and (stop or self._save_is_due())
             # Reading the metrics finds a NaN, so it comes before every save.
             if saving or step % interval == 0 or step in (1, length):
@@ -86,7 +93,7 @@ class Loop:
             if saving:
                 self._save(rest | {_TRAINING: training.save()}, stop)
             place = f"Task {record.task + 1}/{self._num_tasks()}, {phase.name} {step}/{length}"
-            progress.step(phase.name, place, terms)
+            progress.step(phase.name, place, terms, count)
         if self.engine.counts_flops:
             before = rest.get("flops", {"total": 0})["total"]
             rest["flops"] = {"total": before + training.flops(record.task)}
@@ -97,7 +104,7 @@ class Loop:
         record.first_step = record.first_step or {key: terms[key] for key in ("loss", "grad_norm")}
         place = {"task": record.task, "phase": phase.name, "step": record.step}
         record.losses.append(place | terms)
-        rate = phase.schedule((record.step - 1) / phase.sampling.steps_per_epoch)
+        rate = training.rate(record.step - 1)
         for name, value in (terms | {"learning_rate": rate}).items():
             self.log_scalar(f"{phase.name}/{name}", value, run_step)
         return terms

@@ -79,12 +79,12 @@ class Progress:
             file=sys.stderr,
         )
 
-    def step(self, phase: str, place: str, terms: Mapping[str, float]) -> None:
-        """Counts a step of `phase`, and charges it all the time since the last, evaluation too."""
+    def step(self, phase: str, place: str, terms: Mapping[str, float], count: int = 1) -> None:
+        """Counts steps of `phase`, and charges them all the time since the last, evaluation too."""
         now = time.monotonic()
         elapsed, self._last_step = now - self._last_step, now
-        self._left[phase] -= 1
-        self._steps[phase] += 1
+        self._left[phase] -= count
+        self._steps[phase] += count
         if self._steps[phase] == 1:  # It was compiled, which says nothing about the pace.
             self._next_line = self._next_line or now + _FIRST_LINE_SECONDS
             return

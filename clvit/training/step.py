@@ -1,4 +1,4 @@
-"""One compiled, data-parallel training step, for any loss and optimiser."""
+"""The compiled, data-parallel training step, for any loss and optimiser, and its loop."""
 
 import fnmatch
 import functools
@@ -6,11 +6,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 from clu import metrics
 from flax import traverse_util
-from jaxtyping import PyTree
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
+from clvit import hardware
 from clvit.data.streams import Batch
 from clvit.training import devices
 from clvit.training.phase import Differentiate, FlatParams, Gradients, Loss, Scalar, Terms
@@ -61,7 +64,7 @@ def compile_step(
     optimizer: Callable[[Scalar], optax.GradientTransformation],
     frozen_pass: Callable[[PyTree, PyTree, Batch], Batch] | None,
     micro_batches: int = 1,
-) -> Callable[..., tuple[Carry, Metrics]]:
+) -> devices.Program:
     """Returns the step. It takes replicated arguments and a sharded batch, and consumes `carry`."""
 
     def step(
@@ -83,11 +86,50 @@ def compile_step(
         updates, state = optimizer(rate).update(
             grads, carry.optimizer_state, carry.trained, **extra_args
         )
-        terms |= {"loss": value, "grad_norm": optax.tree.norm(grads)}
+        terms |= {"loss": value, "grad_norm": _norm(grads)}
         averages = {name: metrics.Average(term * count, count) for name, term in terms.items()}
         return Carry(optax.apply_updates(carry.trained, updates), state), averages
 
-    return devices.parallel(step, donate=(0,))
+    return devices.Program(step, donate=(0,))
+
+
+@functools.lru_cache(maxsize=16)
+def compile_steps(program: devices.Program) -> devices.Program:
+    """Returns the program that takes many of those steps in one call.
+
+    It takes a block of rates and one of batches, and runs from the row `span[0]` to `span[1]`. As
+    the span is an argument, calls of any length share a compiled program, and round alike. The
+    metrics have a row for each of the block's steps, with a count of 0 outside the span.
+    """
+    step = jax.jit(program.function)  # It is traced once, for its shapes and for the loop.
+
+    def steps(
+        carry: Carry,
+        frozen: FlatParams,
+        context: PyTree,
+        rates: Float[Array, " length"],
+        batches: Batch,
+        span: Int[Array, " 2"],
+    ) -> tuple[Carry, Metrics]:
+        def take(row: ArrayLike, carry: Carry) -> tuple[Carry, Metrics]:
+            rate, batch = jax.tree.map(lambda leaf: leaf[row], (rates, batches))
+            return step(carry, frozen, context, rate, batch)
+
+        def body(row: Array, loop: tuple[Carry, Array]) -> tuple[Carry, Array]:
+            carry, averages = take(row, loop[0])
+            return carry, loop[1].at[row].set(ravel_pytree(averages)[0])
+
+        blank, unravel = ravel_pytree(optax.tree.zeros_like(jax.eval_shape(take, 0, carry)[1]))
+        table = jnp.zeros((len(rates), len(blank)))  # One array, so one write records a step.
+        carry, table = jax.lax.fori_loop(span[0], span[1], body, (carry, table))
+        return carry, jax.vmap(unravel)(table)
+
+    return devices.Program(steps, donate=(0,))
+
+
+def _norm(grads: FlatParams) -> Scalar:
+    """An accelerator would launch a kernel for each parameter. A CPU would only lose by a copy."""
+    return optax.tree.norm(grads if hardware.platform() == "cpu" else ravel_pytree(grads)[0])
 
 
 def _summed(function: Callable[[Batch], Gradients], batch: Batch, pieces: int) -> Gradients:

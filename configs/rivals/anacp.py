@@ -1,6 +1,6 @@
 """AnaCP (Momeni et al., 2025): a contrastive projection in closed form, on a frozen ViT.
 
-    python main.py --config=configs/rivals/anacp.py        # as arcl_cifar
+    python main.py --config=configs/rivals/anacp.py        # on ViT-B/16
     python main.py --config=configs/rivals/anacp.py:cpu    # as arcl_cifar:cpu
 
 The published runs also train an adapter on the first task, and this does not.

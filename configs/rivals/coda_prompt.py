@@ -18,4 +18,5 @@ def get_config(variant: str = "") -> ConfigDict:
     config = trained_on_cifar(variant, epochs=20, batch_size=128, schedule="coda")
     config.method = "coda_prompt"
     config.train.learning_rate = 1e-3
+    config.augment.eval_crop = 1.0
     return config

@@ -9,7 +9,7 @@ docs/rivals-pretrained.md says where it departs from its authors' code.
 
 from ml_collections import ConfigDict
 
-from clvit.config.protocols import trained_on_cifar
+from clvit.config.protocols import as_l2p_is_published, trained_on_cifar
 
 VARIANTS = ("cpu", "quick")
 
@@ -21,4 +21,6 @@ def get_config(variant: str = "") -> ConfigDict:
     if variant:
         config.train.learning_rate = 0.001875  # That of a batch of 16, for both variants.
         config.dualprompt.spread = 0.01  # Its few steps could not undo a start as large as ±1.
+    else:
+        as_l2p_is_published(config, config.dualprompt)
     return config

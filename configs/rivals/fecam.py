@@ -1,6 +1,6 @@
 """FeCAM (Goswami et al., 2023): a Mahalanobis distance for each class, on a frozen ViT.
 
-    python main.py --config=configs/rivals/fecam.py        # as arcl_cifar
+    python main.py --config=configs/rivals/fecam.py        # on ViT-B/16
     python main.py --config=configs/rivals/fecam.py:cpu    # as arcl_cifar:cpu
 
 On ImageNet-R its authors set fecam.shrinkage and fecam.off_diagonal to 10.

@@ -9,7 +9,7 @@ docs/rivals-pretrained.md says where it departs from its authors' code.
 
 from ml_collections import ConfigDict
 
-from clvit.config.protocols import trained_on_cifar
+from clvit.config.protocols import LABEL_ORDER, trained_on_cifar
 
 VARIANTS = ("cpu", "quick")
 
@@ -18,4 +18,6 @@ def get_config(variant: str = "") -> ConfigDict:
     config = trained_on_cifar(variant, epochs=20, batch_size=128, schedule="coda")
     config.method = "inflora"
     config.train.learning_rate = 5e-4
+    if not variant:
+        config.augment.eval_crop, config.data.class_order = 1.0, LABEL_ORDER
     return config

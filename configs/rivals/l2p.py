@@ -9,7 +9,7 @@ docs/rivals-pretrained.md says where it departs from its authors' code.
 
 from ml_collections import ConfigDict
 
-from clvit.config.protocols import trained_on_cifar
+from clvit.config.protocols import as_l2p_is_published, trained_on_cifar
 
 VARIANTS = ("cpu", "quick")
 
@@ -22,4 +22,6 @@ def get_config(variant: str = "") -> ConfigDict:
         config.train.learning_rate = 0.0056
         config.l2p.length = 2  # A prompt token to every five patches, as at 224 pixels.
         config.l2p.spread = 0.01  # Its few steps could not undo a start as large as ±1.
+    else:
+        as_l2p_is_published(config, config.l2p)
     return config

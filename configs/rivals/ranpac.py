@@ -1,6 +1,6 @@
 """RanPAC (McDonnell et al., 2023): adapt on the first task, then ridge on 10,000 random features.
 
-    python main.py --config=configs/rivals/ranpac.py                          # as arcl_cifar
+    python main.py --config=configs/rivals/ranpac.py                          # on ViT-B/16
     python main.py --config=configs/rivals/ranpac.py:cpu                      # as arcl_cifar:cpu
     python main.py --config=configs/rivals/ranpac.py --config.method=frozen   # with no adaptation
 

@@ -1,6 +1,6 @@
 """SimpleCIL (Zhou et al., 2023): the nearest class mean, by cosine, on a frozen ViT.
 
-    python main.py --config=configs/rivals/simplecil.py        # as arcl_cifar
+    python main.py --config=configs/rivals/simplecil.py        # on ViT-B/16
     python main.py --config=configs/rivals/simplecil.py:cpu    # as arcl_cifar:cpu
 
 docs/league.md has its published score.

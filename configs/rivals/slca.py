@@ -10,6 +10,7 @@ docs/rivals-pretrained.md says where it departs from its authors' code.
 from ml_collections import ConfigDict
 
 from clvit.config.protocols import trained_on_cifar
+from clvit.models.networks import CIFAR_STATISTICS
 
 VARIANTS = ("cpu", "quick")
 
@@ -21,4 +22,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.train.weight_decay = 5e-4
     if variant:  # DINOv2's features collapse under SGD at that rate. The head keeps its own.
         config.train.update(learning_rate=1e-6, head_rate_factor=10_000)
+    else:
+        config.model.mean, config.model.std = CIFAR_STATISTICS
+        config.augment.brightness = 63 / 255
     return config

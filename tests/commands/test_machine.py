@@ -9,7 +9,9 @@ from unittest import mock
 import jax
 import pytest
 
+from clvit import hardware
 from clvit.commands import accelerators, process
+from clvit.models import networks
 from tests.helpers import ROOT
 
 
@@ -46,6 +48,7 @@ def test_make_installs_the_jax_that_the_gpu_needs(gpu, tmp_path, listed, status,
     command = ["make", "--dry-run", "demo", f"VENV={tmp_path}/venv", f"PYTHON={sys.executable}"]
     lines = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
     assert f"requirements.txt 'jax[{extra}]'" in lines if extra else "jax[cuda" not in lines
+    assert ("uninstall --quiet --yes jax-cuda13-plugin" in lines) == (extra == "cuda12")
 
 
 @pytest.mark.parametrize(("vendor", "extra"), [("0x1ae0", "tpu"), ("0x8086", None)])
@@ -57,6 +60,53 @@ def test_a_tpu_is_told_from_other_hardware(gpu, tmp_path, vendor, extra):
     assert getattr(accelerators.find(), "extra", None) == extra
 
 
+def installed(package):
+    return mock.patch.object(importlib.metadata, "distributions", lambda name: [name == package])
+
+
+@pytest.mark.parametrize(
+    ("capability", "precision"), [("6.0", "float32"), ("7.5", "float32"), ("10.0", "bfloat16")]
+)
+def test_a_gpu_that_only_emulates_bfloat16_computes_in_float32(capability, precision, monkeypatch):
+    monkeypatch.setattr(jax, "devices", lambda: [mock.Mock(compute_capability=capability)])
+    with hardware.assuming("gpu"):
+        assert networks.resolve_precision("auto") == precision
+
+
+@pytest.mark.parametrize(("package", "is_tuned"), [("none", True), ("libtpu", False)])
+def test_malloc_is_tuned_only_where_the_cpu_trains(package, is_tuned, monkeypatch):
+    monkeypatch.delenv("JAX_PLATFORMS")
+    monkeypatch.setattr(process.platform, "libc_ver", lambda: ("glibc", ""))
+    with installed(package), mock.patch.object(process.ctypes, "CDLL") as library:
+        process.configure()
+    assert library.called == is_tuned
+
+
+BUSY_TPU = """
+import sys
+from clvit.commands import process
+process.configure(trains=sys.argv[1] == "train")
+import jax
+from jax._src import xla_bridge
+
+def busy():
+    raise RuntimeError("The TPU is already in use")
+
+xla_bridge.register_backend_factory("tpu", busy, priority=300, fail_quietly=True)
+if jax.config.jax_platforms is None:  # As JAX does on a TPU VM.
+    jax.config.update("jax_platforms", "tpu,cpu")
+print(jax.default_backend())
+"""
+
+
+@pytest.mark.parametrize(("command", "printed"), [("predict", "cpu\n"), ("train", "")])
+def test_only_a_short_command_leaves_a_busy_tpu_for_the_cpu(command, printed, monkeypatch):
+    monkeypatch.delenv("JAX_PLATFORMS")
+    program = [sys.executable, "-c", BUSY_TPU, command]
+    done = subprocess.run(program, cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout == printed and ("already in use" in done.stderr) == (not printed)
+
+
 def test_a_gpu_that_jax_does_not_see_is_named_with_the_fix(gpu, monkeypatch, caplog):
     gpu("Tesla T4, 550.54.15, 7.5")
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
@@ -64,8 +114,11 @@ def test_a_gpu_that_jax_does_not_see_is_named_with_the_fix(gpu, monkeypatch, cap
         accelerators.warn_if_unused()
     assert "does not see this machine's Tesla T4" in caplog.text
     assert f"-m pip install 'jax[cuda12]=={jax.__version__}'" in caplog.text
-    with mock.patch.object(importlib.metadata, "distributions", return_value=["found"]):
+    with installed("jax-cuda12-plugin"):
         assert "jax-cuda12-plugin is installed, but" in accelerators.warn_if_unused()
+    with installed("jax-cuda13-plugin"):
+        removal, addition = accelerators.warn_if_unused().splitlines()[1:]
+    assert "uninstall --yes jax-cuda13-plugin jax-cuda13-pjrt" in removal and "cuda12" in addition
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     assert not accelerators.warn_if_unused()
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from clvit.data import autoaugment, policies
+from clvit.data.augment import autoaugment, randaugment
 from clvit.data.transforms import Transform
 
 PLAIN = Transform(
@@ -57,21 +57,21 @@ def test_crops_and_flips_cover_every_case_and_no_other():
     ],
 )
 def test_operations_by_hand(name, strength, expected):
-    image = policies.OPERATIONS[name](Image.new("RGB", (8, 8), (20, 100, 200)), strength)
+    image = randaugment.OPERATIONS[name](Image.new("RGB", (8, 8), (20, 100, 200)), strength)
     assert list(image.getpixel((0, 0))) == expected
 
 
 def test_every_operation_changes_the_image():
     image = Image.fromarray(np.kron(NOISE // 2, np.ones((4, 4, 1), np.uint8)))
-    assert len(policies.OPERATIONS) == 15
-    for name, operation in policies.OPERATIONS.items():
+    assert len(randaugment.OPERATIONS) == 15
+    for name, operation in randaugment.OPERATIONS.items():
         assert operation(image, 0.9).tobytes() != image.tobytes(), name
 
 
 def test_a_quarter_of_images_pass_unchanged():
     image = Image.fromarray(NOISE)
     unchanged = sum(
-        policies.rand_augment(image, random.Random(seed), 9) is image for seed in range(2000)
+        randaugment.rand_augment(image, random.Random(seed), 9) is image for seed in range(2000)
     )
     assert unchanged == pytest.approx(500, abs=60)
 

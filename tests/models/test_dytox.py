@@ -9,6 +9,7 @@ import pytest
 
 from clvit.config import loading
 from clvit.data import streams
+from clvit.data.tasks import Task
 from clvit.learners import Setup, losses
 from clvit.learners.dytox import ByHead, DyTox
 from clvit.models import classifier, networks
@@ -121,3 +122,23 @@ def test_parameter_counts(config, tasks, size, count, divergence):
     (open_slot,) = dytox.prepare(dataclasses.make_dataclass("Task", ["index"])(1))
     slot = open_slot({"params": {}})["params"]["slot"]
     assert sum(leaf.size for leaf in jax.tree.leaves(slot["divergence"])) == divergence
+
+
+def test_a_step_leaves_out_tokens_of_tasks_that_have_not_begun_and_loses_nothing():
+    dytox = learner((1,) * 32, "model.depth=1", "model.drop_path=0.3")
+    tasks = [Task(k, range(k, k + 1), (), None, None, ()) for k in (0, 9, 10, 29, 30, 2)]
+    assert [dytox.class_tokens(dytox.context(task)) for task in tasks] == [10, 10, 30, 30, 32, 10]
+
+    state = {"params": classifier.initial_params(dytox.setup.model, 0)}
+    state = dytox.prepare(tasks[-1])[0](state)
+    image = np.random.default_rng(0).integers(256, size=(3, 16, 16, 3), dtype=np.uint8)
+    batch = {"image": image, "seed": np.uint32([5, 6, 7]), "label": np.arange(3)}
+    step = jax.jit(jax.value_and_grad(dytox.loss, has_aux=True))
+    few, every = (
+        jax.tree.leaves(
+            step(state["params"], own | dytox.teachers(state), batch | {"weight": np.ones(3)})
+        )
+        for own in (dytox.context(tasks[-1]), context(2, 2, 3))
+    )
+    for ours, expected in zip(few, every, strict=True):
+        np.testing.assert_allclose(ours, expected, atol=1e-6)

@@ -123,7 +123,7 @@ def test_a_wrong_tensor_is_named(tmp_path, name, change, message):
         pretrained.load(str(edited(tmp_path, name, change)), 16)
 
 
-def test_bare_half_precision_weights_as_ibot_has_them(tmp_path, caplog):
+def test_bare_half_precision_weights_as_ibot_has_them(tmp_path):
     def as_ibot(tensors):
         tensors |= {name: value.astype("f2") for name, value in tensors.items()} | {
             "masked_embed": np.zeros(1)
@@ -131,8 +131,12 @@ def test_bare_half_precision_weights_as_ibot_has_them(tmp_path, caplog):
 
     folder = edited(tmp_path, "timm", as_ibot)
     (folder / "config.json").unlink()
-    model, params, _ = opened(folder, 16)
-    assert model.mean == tiny_config().model.mean and "model.mean and model.std" in caplog.text
+    weights = pretrained.load(str(folder), 16)
+    with pytest.raises(UserError, match=r"Set model.mean and model.std"):
+        networks.initial(tiny_config().model, 2, weights)
+    stated = tiny_config("model.mean=0.1,0.2,0.3", "model.std=1,1,1").model
+    assert networks.initial(stated, 2, weights)["mean"] == [0.1, 0.2, 0.3]
+    params = weights.params
     assert {leaf.dtype.name for leaf in jax.tree.leaves(params)} == {"float32"}
 
 

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax._src.cudnn import fused_attention_stablehlo
 
 from clvit.training import devices, flops
 from tests.helpers import TINY_VIT
@@ -36,3 +37,18 @@ def test_a_run_that_trains_only_its_heads_counts_their_two_products(runner):
     results = runner(TINY_VIT, *own, "measure.flops=true", "batch_size=8")[0]
     tasks, steps, batch, width, columns = 3, 2 * 24 // 8, 8, 16, 2
     assert results["training_flops"] == tasks * steps * 2 * (2 * batch * width * columns)
+
+
+def test_cudnns_attention_counts_as_the_plain_routine_does(monkeypatch):
+    monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91200)
+    monkeypatch.setattr(fused_attention_stablehlo, "check_compute_capability", lambda _: True)
+    monkeypatch.setattr(fused_attention_stablehlo, "is_cuda_compute_capability_equal", bool)
+
+    def count(implementation):
+        def total(*qkv):
+            return jax.nn.dot_product_attention(*qkv, implementation=implementation).sum()
+
+        qkv = [jnp.ones((2, 10, 3, 8), jnp.bfloat16)] * 3
+        return flops.count(total, *qkv), flops.count(jax.value_and_grad(total, (0, 1, 2)), *qkv)
+
+    assert count("cudnn") == count("xla") == (2 * 2 * 2 * 3 * 10 * 10 * 8, 6 * 2 * 2 * 3 * 800)

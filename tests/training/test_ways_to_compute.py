@@ -7,9 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from clvit import experiment
 from clvit.data import tasks
-from clvit.errors import UserError
 from clvit.inference.surveys import Survey, sharing_passes
 from clvit.models import classifier, self_attention
 from clvit.plan import make_plan
@@ -23,9 +21,10 @@ from tests.helpers import TINY, TINY_VIT, numbered_examples, tiny_config
 DYTOX = TINY, "method=dytox_hc2d", "train.weight_decay=0.1"
 
 
-def second_task(runner, run, *overrides):
+def second_task(runner, run, *overrides, fused=False):
     """Yields each phase of the run's second task, started under other settings."""
     plan = make_plan(tiny_config(*run[1:], *overrides, spec=run[0]))
+    plan = plan.with_fused_attention() if fused else plan
     for stage in plan.stages(tasks.cut(plan.dataset, plan.setup.task_sizes))[1]:
         if isinstance(stage, Phase):
             yield plan.setup.engine().start(stage, 1, runner(*run)[2][1, stage.name])
@@ -64,18 +63,12 @@ def test_the_fused_kernels_padding_is_not_attended_to(tokens):
 def test_fused_attention_in_the_paired_backward_pass(runner, axis):
     options = "precision=bfloat16", f"arcl.axis={axis}"
     (plain, before), (ours, after) = (
-        gradients(next(second_task(runner, (TINY_VIT,), *options, f"fused_attention={fused}")))
+        gradients(next(second_task(runner, (TINY_VIT,), *options, fused=fused)))
         for fused in (False, True)
     )
     assert "[12,18," in after and "[12,18," not in before  # The 17 tokens, padded.
     for one, other in zip(ours, plain, strict=True):
         assert np.linalg.norm(one - other) <= 0.05 * np.linalg.norm(other)
-
-
-@pytest.mark.parametrize(("spec", "precision"), [(TINY, "bfloat16"), (TINY_VIT, "float32")])
-def test_what_fused_attention_needs(spec, precision):
-    with pytest.raises(UserError, match="needs a pretrained ViT in bfloat16"):
-        experiment.prepare(tiny_config("fused_attention=true", f"precision={precision}", spec=spec))
 
 
 @pytest.mark.slow
@@ -84,7 +77,7 @@ def test_every_step_lowers_for_cuda_and_tpu(runner, run):
     for training in second_task(runner, run, "precision=bfloat16"):
         constants = devices.replicate((training.frozen, training.context, np.float32(0)))
         arguments = training.carry, *constants, devices.shard(training.feed(0))
-        export = jax.export.export(jax.jit(training.take_step), platforms=("cuda", "tpu"))
+        export = jax.export.export(jax.jit(training.take_step.mapped), platforms=("cuda", "tpu"))
         exported = export(*arguments)
         assert exported.nr_devices == 4
         assert "all_reduce" in exported.mlir_module() and "bf16" in exported.mlir_module()

@@ -26,7 +26,12 @@ class DualPrompt(Woven):
         options = self.options = setup.config.dualprompt
         model = with_adapters(
             setup.model,
-            Prefix(options.shared_length, options.spread, layers=options.shared_layers),
+            Prefix(
+                options.shared_length,
+                options.spread,
+                signed=options.signed,
+                layers=options.shared_layers,
+            ),
             prompts.TaskPrefixes(options.task_length, layers=options.task_layers),
         )
         super().__init__(dataclasses.replace(setup, model=model))
@@ -36,7 +41,8 @@ class DualPrompt(Woven):
     def opened(self, task: Task, state: State, rng: np.random.Generator) -> tuple[State, PyTree]:
         params, spread = state["params"], self.options.spread
         bank = with_rows(params["encoder"]["adapters"][_NAME], len(self.setup.task_sizes))
-        own = jax.tree.map(lambda leaf: rng.uniform(-spread, spread, leaf.shape[1:]), bank)
+        low = -spread if self.options.signed else 0
+        own = jax.tree.map(lambda leaf: rng.uniform(low, spread, leaf.shape[1:]), bank)
         if len(learned := bank["prefixes"][bank["keys"].any(axis=1)]):
             own["prefixes"] = learned[-1]
         return state | {"params": with_prompts(params, _NAME, bank)}, own

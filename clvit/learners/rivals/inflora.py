@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, PyTree
 
+from clvit.data.streams import example_seeds, seed_for
 from clvit.data.tasks import Task
 from clvit.learners.rivals import layer_inputs
 from clvit.learners.rivals.woven import Woven, added
@@ -50,9 +51,11 @@ class InfLoRA(Woven):
         return state | {"inflora": {str(block): np.float32(one) for block, one in enumerate(used)}}
 
     def _inputs(self, task: Task, state: State) -> list[tuple[Square, Basis]]:
-        """Returns each block's second moment on the task, with its basis so far."""
+        """Returns each block's second moment on the augmented images, with its basis so far."""
         evaluator, kernels = self.setup.evaluator, self.setup.model.qkv_kernels
-        moments = layer_inputs.moments(evaluator, state["params"], task.train, (layer_inputs.QKV,))
+        seed = seed_for(self.setup.config.seed, task.index, "inputs")
+        seeds, params = example_seeds(seed, len(task.train)), state["params"]
+        moments = layer_inputs.moments(evaluator, params, task.train, (layer_inputs.QKV,), seeds)
         used, none = state.get("inflora", {}), np.zeros((self.spec.width, 0))
         return [
             (moments[path].second, used.get(str(block), none).astype(float))

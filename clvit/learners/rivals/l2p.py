@@ -21,8 +21,9 @@ class L2P(SeqFT):
 
     def __init__(self, setup: Setup):
         options = setup.config.l2p
+        sizes = options.size, options.length, options.picks
         self.pool_of_prompts = prompts.Pool(
-            options.size, options.length, options.picks, options.spread, options.features
+            *sizes, options.spread, options.features, signed=options.signed
         )
         model = with_adapters(setup.model, self.pool_of_prompts)
         super().__init__(dataclasses.replace(setup, model=model))

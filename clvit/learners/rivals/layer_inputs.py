@@ -10,7 +10,7 @@ from flax import traverse_util
 from jaxtyping import Array, Float, PyTree
 
 from clvit.data.examples import Examples
-from clvit.data.streams import Batch
+from clvit.data.streams import Batch, Seeds
 from clvit.inference.evaluator import Evaluator
 from clvit.models.classifier import Classifier
 from clvit.training import devices
@@ -31,12 +31,17 @@ class Moments(NamedTuple):
 
 
 def moments(
-    evaluator: Evaluator, params: PyTree, examples: Examples, kernels: tuple[str, ...]
+    evaluator: Evaluator,
+    params: PyTree,
+    examples: Examples,
+    kernels: tuple[str, ...],
+    seeds: Seeds | None = None,
 ) -> dict[str, Moments]:
-    """Returns those of each block's `kernels`, by path. The images are not augmented."""
+    """Returns those of each block's `kernels`, by path. Images that have `seeds` are augmented."""
     backbone = {name: params[name] for name in ("encoder", "readout")}
     totals: dict[str, np.ndarray] = {}
-    for sums in evaluator.in_batches(_Sums(evaluator.model, kernels), (backbone,), examples):
+    summed, augment = _Sums(evaluator.model, kernels), seeds is not None
+    for sums in evaluator.in_batches(summed, (backbone,), examples, seeds, augment):
         totals = {path: totals.get(path, 0) + own[0].astype(float) for path, own in sums.items()}
     means = {path: total / total[0, 0] for path, total in totals.items()}
     return {path: Moments(mean[0, 1:], mean[1:, 1:]) for path, mean in means.items()}

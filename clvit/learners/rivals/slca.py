@@ -24,7 +24,7 @@ class SLCA(SeqFT):
 
 def resetting_norm(config: ConfigDict, task: Task) -> list[Stage]:
     """Returns the stage that resets the final norm before the first task, if the config asks."""
-    if config.slca.reset_norm and config.train.head_start != "random":
+    if config.slca.reset_norm and config.train.head_start == "discriminant":
         raise UserError(
             "slca.reset_norm changes the features that train.head_start is fitted on. "
             "Switch one of the two off."

@@ -9,7 +9,8 @@ from PIL import Image, ImageEnhance, ImageOps
 # An operation takes a strength in [-1, 1]. Those without a direction ignore its sign.
 Operation = Callable[[Image.Image, float], Image.Image]
 
-_WARP: dict[str, Any] = {"resample": Image.Resampling.BICUBIC, "fillcolor": (124, 116, 104)}
+FILL = (124, 116, 104)  # ImageNet's mean colour.
+_WARP: dict[str, Any] = {"resample": Image.Resampling.BICUBIC, "fillcolor": FILL}
 
 
 def _affine(

@@ -1,0 +1,63 @@
+"""Programs that compute nothing. With them a run does the host's work alone."""
+
+import itertools
+import math
+import time
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from clvit.training import devices
+from clvit.training.engine import Training
+from clvit.training.loop import steps_between_logs
+
+_TIMED_CALLS = 24
+
+
+def like(program: devices.Program, results: PyTree) -> devices.Program:
+    """Returns a program that takes the same arguments, and gives arrays shaped like `results`.
+
+    An argument that is donated comes back unchanged, as the first result.
+    """
+
+    def empty(*arguments: PyTree) -> PyTree:
+        # The barrier keeps JAX from dropping the arguments, which would make a call cheaper.
+        arguments, zero = jax.lax.optimization_barrier((arguments, jnp.float32(0)))
+        if program.donate:
+            return arguments[0], jax.tree.map(lambda leaf: _filled(leaf, zero), results[1])
+        return jax.tree.map(lambda leaf: _filled(leaf, zero), results)
+
+    return devices.Program(empty, program.donate)
+
+
+def _filled(like: jax.ShapeDtypeStruct, zero: Array) -> Array:
+    """Floats vary between 0.1 and 1, since stages fit heads to them and divide by them."""
+    shape = like.shape[1:]
+    if not jnp.issubdtype(like.dtype, jnp.floating):
+        return jnp.full(shape, zero, like.dtype)
+    ramp = jnp.arange(math.prod(shape), dtype=jnp.float32).reshape(shape) + zero
+    return (0.55 + 0.45 * jnp.sin(ramp % 9973 * (ramp % 89))).astype(like.dtype)
+
+
+def host_seconds_per_step(training: Training) -> float:
+    """Returns the processor time that the host spends on a step, while steps cost nothing.
+
+    That is the time of the thread that calls the devices and reads the metrics, and the time to
+    make the batch on one core, unless the devices make it.
+    """
+    interval = steps_between_logs(training.phase)
+    if training.resident:
+        # Calls start short and double. They then end only with a block, or for the log.
+        calls, warm_up = training.steps(interval, call_seconds=math.inf), 12
+    else:
+        steps = range(training.step, training.phase.sampling.steps)
+        calls, warm_up = (training.take(training.feed(step)) for step in steps), 1
+    warm_up = min(warm_up, training.phase.sampling.steps // 2)
+    start, first = time.thread_time(), training.step
+    for index, _ in enumerate(itertools.islice(calls, warm_up + _TIMED_CALLS), 1):
+        if training.step % interval == 0:
+            training.read_metrics()
+        if index == warm_up and training.step < training.phase.sampling.steps:
+            start, first = time.thread_time(), training.step
+    return (time.thread_time() - start) / (training.step - first)
