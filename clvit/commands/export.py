@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         type=options.path,
         metavar="PATH",
-        help="images of your own, on which the ONNX file is also compared with predict",
+        help="images of your own, on which the ONNX export must agree with predict",
     )
 
 

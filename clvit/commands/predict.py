@@ -1,13 +1,12 @@
 """Prints each image's class and its probability, as CSV."""
 
 import argparse
-import csv
 import json
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from clvit.commands import options
+from clvit.commands.printing import print_csv
 from clvit.reports.formats import csv_text
 
 if TYPE_CHECKING:
@@ -51,14 +50,13 @@ def run(arguments: argparse.Namespace) -> None:
     predictor = predictor.with_pixel_range(arguments.pixel_range).fast(arguments.fast)
     answer = answers.answerer(predictor, arguments.top_k, rate, arguments.coverage)
     sorter = sorting.Sorter(arguments.sort_into, arguments.paths, arguments.link)
-    writer = csv.writer(sys.stdout, lineterminator="\n")
     if arguments.format == "csv":
-        writer.writerow(["path", "label", "probability", *extras])
+        print_csv([["path", "label", "probability", *extras]])
     for path, embedding in serving.embeddings(predictor, arguments.paths):
         prediction = answer(embedding)
         sorter.note(path, prediction.label)
         if arguments.format == "csv":
-            writer.writerows(_rows(path, prediction))
+            print_csv(_rows(path, prediction))
         else:
             print(json.dumps(_object(path, prediction)))
     sorter.finish(predictor.classes)

@@ -18,18 +18,26 @@ _CUBIC_A = -0.5
 
 
 def resized(image: Node, transform: Transform, short_side: int) -> Node:
-    """Reduces an image to `short_side`, as decoding does, and takes `transform.plain` of that."""
-    image = _reduced(image, short_side)
+    """Reduces an image to `short_side`, as decoding does, and takes `transform.plain` of that.
+
+    Both steps together are one matrix for each axis. ONNX's `Resize` is not used: it cannot start
+    between two pixels, as a centred crop does, and runtimes differ on its antialiasing.
+    """
     height, width = _length(image, 1), _length(image, 2)
+    shortest = _op("Min", height, width)
+    reduced_shortest = _op("Min", shortest, short_side)
     side = round(transform.size / transform.eval_crop)
     kept = (side - transform.size) // 2 + np.arange(transform.size)
 
     def matrix(length: Node) -> Node:
+        reduced = _op("Round", _op("Div", _op("Mul", length, reduced_shortest), shortest))
         if transform.eval_stretch:
-            return _resampling(length, length, side, kept, _triangle)
-        return _resampling(length, _op("Min", height, width), side, kept, _cubic)
+            second = _resampling(reduced, reduced, side, kept, _triangle)
+        else:
+            second = _resampling(reduced, reduced_shortest, side, kept, _cubic)
+        weights = _times_reduction(second, length, reduced)
+        return _op("Div", weights, _op("ReduceSum", weights, integers([1])))
 
-    # `Resize` cannot start between two pixels, as a centred crop does. A matrix can.
     planes = _op("Cast", _op("Transpose", image, perm=[0, 3, 1, 2]), to=TensorProto.FLOAT)
     planes = _as_levels(_op("MatMul", planes, _op("Transpose", matrix(width))))
     planes = _as_levels(_op("MatMul", matrix(height), planes))
@@ -37,14 +45,20 @@ def resized(image: Node, transform: Transform, short_side: int) -> Node:
     return dataclasses.replace(pixels, shape=(transform.size, transform.size, 3), dtype=image.dtype)
 
 
-def _reduced(image: Node, short_side: int) -> Node:
-    sides = _op("Cast", _op("Shape", image, start=1, end=3), to=TensorProto.FLOAT)
-    shortest = _op("ReduceMin", sides)
-    sides = _op("Round", _op("Div", _op("Mul", sides, _op("Min", shortest, short_side)), shortest))
-    sides = _op("Cast", sides, to=TensorProto.INT64)
-    sizes = _op("Concat", _op("Shape", image, end=1), sides, integers([3]), axis=0)
-    pillows = {"mode": "cubic", "cubic_coeff_a": _CUBIC_A, "antialias": 1, "exclude_outside": 1}
-    return _op("Resize", image, nodes.ABSENT, nodes.ABSENT, sizes, **pillows)
+def _times_reduction(matrix: Node, length: Node, reduced: Node) -> Node:
+    """Multiplies `matrix` by the one that takes a line of `length` pixels to `reduced` pixels.
+
+    That one is never formed, since it would grow with the square of the length. Each of its columns
+    has only four entries.
+    """
+    centres = _op("Mul", _op("Range", 0.5, length, 1), _op("Div", reduced, length))
+    centres = _op("Sub", centres, 0.5)
+    taps = _op("Add", _op("Floor", centres), constant([[-1], [0], [1], [2]], np.float32))
+    inside = _op("Min", _op("Relu", taps), _op("Sub", reduced, 1))
+    weights = _cubic(_op("Abs", _op("Sub", taps, centres)))
+    weights = _op("Where", _op("Equal", taps, inside), weights, 0)
+    columns = _op("Gather", matrix, _op("Cast", inside, to=TensorProto.INT64), axis=1)
+    return _op("ReduceSum", _op("Mul", columns, weights), integers([1]), keepdims=0)
 
 
 def _length(image: Node, axis: int) -> Node:
@@ -55,13 +69,15 @@ def _length(image: Node, axis: int) -> Node:
 def _resampling(
     length: Node, span: Node, side: int, kept: np.ndarray, kernel: Callable[[Node], Node]
 ) -> Node:
-    """Returns the `kept` rows of the matrix that takes a line's middle `span` to `side` pixels."""
+    """Returns the `kept` rows of the matrix that takes a line's middle `span` to `side` pixels.
+
+    The rows are not normalised yet.
+    """
     scale = _op("Div", span, side)
     start = _op("Div", _op("Sub", length, span), 2)
     centres = _op("Add", start, _op("Mul", scale, constant(kept[:, None] + 0.5, np.float32)))
     distances = _op("Abs", _op("Sub", _op("Range", 0.5, length, 1), centres))
-    weights = kernel(_op("Div", distances, _op("Max", scale, 1)))
-    return _op("Div", weights, _op("ReduceSum", weights, integers([1])))
+    return kernel(_op("Div", distances, _op("Max", scale, 1)))
 
 
 def _triangle(x: Node) -> Node:

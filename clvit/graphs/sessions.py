@@ -26,3 +26,19 @@ def start(
     values = [*map(onnxruntime.OrtValue.ortvalue_from_numpy, arrays.values())]
     options.add_external_initializers([*arrays], values)
     return Session(graph, options, providers=["CPUExecutionProvider"])
+
+
+def run_once(graph: bytes, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Runs a graph on those of `arrays` that it takes, and returns its outputs by name.
+
+    This is how weights are prepared. ONNX Runtime's own constant folding keeps every intermediate
+    value, which for the 8-bit kernels of a ViT-B takes 3 GB.
+    """
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = options.enable_mem_reuse = False
+    session = Session(graph, options, providers=["CPUExecutionProvider"])
+    inputs = {one.name: np.asarray(arrays[one.name], order="C") for one in session.get_inputs()}
+    names = [one.name for one in session.get_outputs()]
+    return dict(zip(names, session.run(names, inputs), strict=True))

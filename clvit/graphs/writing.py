@@ -42,13 +42,48 @@ def session_of(outputs: Mapping[str, Node]) -> sessions.Session:
 
 def folded(outputs: Mapping[str, Node]) -> dict[str, Node]:
     """Computes now what no image changes, such as a kernel's slice or its 8-bit form."""
+    fixed = _fixed_parts(outputs)
+    values = sessions.run_once(_from_weights(fixed), weights_of(fixed)) if fixed else {}
+    return _replaced(outputs, {node: nodes.constant(values[name]) for name, node in fixed.items()})
+
+
+def in_two_steps(outputs: Mapping[str, Node]) -> tuple[bytes, bytes, list[str]]:
+    """Returns two graphs of one image that hold no weights, and the weights that the second needs.
+
+    The first takes the weights as inputs, and gives what `folded` computes. The second computes
+    `outputs`, and needs the results of the first among its weights.
+    """
+    fixed = {name: node for name, node in _fixed_parts(outputs).items() if weights_of({name: node})}
+    stand_ins = {
+        node: nodes.weight(name, np.broadcast_to(np.zeros((), node.dtype), node.shape))
+        for name, node in fixed.items()
+    }
+    rest = _replaced(outputs, stand_ins)
+    second = as_model(rest, batch=1, with_weights=False).SerializeToString()
+    return _from_weights(fixed) if fixed else b"", second, [*weights_of(rest)]
+
+
+def _fixed_parts(outputs: Mapping[str, Node]) -> dict[str, Node]:
+    """Names each computed value that no image changes and that an image's path reads."""
     order = nodes.in_order(outputs.values())
     fixed = [one for node in order if node.varies for one in node.inputs if not one.varies]
-    computed = {f"folded_{k}": one for k, one in enumerate(dict.fromkeys(fixed)) if one.inputs}
-    values = session_of(computed).run([*computed], {}) if computed else []
-    new = dict(zip(computed.values(), map(nodes.constant, values), strict=True))
-    for node in order:
-        if node.varies:
+    return {f"folded_{k}": one for k, one in enumerate(dict.fromkeys(fixed)) if one.inputs}
+
+
+def _from_weights(outputs: Mapping[str, Node]) -> bytes:
+    """Returns a graph whose inputs are the weights."""
+    inputs = {
+        node: dataclasses.replace(node, op="Input")
+        for node in nodes.in_order(outputs.values())
+        if node.op == "Weight"
+    }
+    return as_model(_replaced(outputs, inputs)).SerializeToString()
+
+
+def _replaced(outputs: Mapping[str, Node], substitutes: Mapping[Node, Node]) -> dict[str, Node]:
+    new = dict(substitutes)
+    for node in nodes.in_order(outputs.values()):
+        if node not in new and any(one in new for one in node.inputs):
             new[node] = dataclasses.replace(node, inputs=tuple(new.get(x, x) for x in node.inputs))
     return {name: new.get(node, node) for name, node in outputs.items()}
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from clvit.data import images
 from clvit.data.examples import Pixels
@@ -20,13 +20,21 @@ _ACCELERATOR_BATCH = 64
 _Item = TypeVar("_Item")
 
 
+class Engine(Protocol):
+    """Turns pixels of the model's size into embeddings."""
+
+    def stream(
+        self, items: Iterable[_Item], load: Callable[[_Item], Pixels | None]
+    ) -> Iterator[tuple[_Item, Embedding]]: ...
+
+
 @dataclasses.dataclass(frozen=True)
 class Backbone:
     """A network with its parameters, and how pictures are prepared for it.
 
     Attributes:
         precision: As the config says it.
-        int8: Whether a CPU takes the dense layers' products in 8 bits.
+        engine: What embeds in place of the usual engine, as for `--fast`.
     """
 
     network: "Network"
@@ -34,7 +42,7 @@ class Backbone:
     transform: Transform
     decoding: images.Decoding
     precision: str = "auto"
-    int8: bool = False
+    engine: Engine | None = None
 
     @functools.cached_property
     def model(self) -> "Classifier":
@@ -42,13 +50,6 @@ class Backbone:
         from clvit.models import networks
 
         return networks.build(self.network, self.precision)
-
-    @functools.cached_property
-    def fast(self) -> "Backbone":
-        """The same for `--fast`: in 8 bits, and decoding no more than the model's size needs."""
-        side = round(self.transform.size / self.transform.eval_crop)
-        decoding = dataclasses.replace(self.decoding, short_side=side)
-        return dataclasses.replace(self, decoding=decoding, precision="auto", int8=True)
 
     def pixels(self, image: images.Picture) -> Pixels:
         """Brings an image to the model's size, as in training."""
@@ -58,7 +59,8 @@ class Backbone:
         self, items: Iterable[_Item], load: Callable[[_Item], Pixels | None]
     ) -> Iterator[tuple[_Item, Embedding]]:
         """Yields each item with its embedding, but for those that `load` turns into None."""
-        return (self._runtime.stream if self._runtime else self.stream_by_jax)(items, load)
+        engine = self.engine or self.cpu_runtime
+        return (engine.stream if engine else self.stream_by_jax)(items, load)
 
     def stream_by_jax(
         self, items: Iterable[_Item], load: Callable[[_Item], Pixels | None]
@@ -73,8 +75,9 @@ class Backbone:
         return Evaluator(self.model, self.transform, size).stream(self._replicated, items, load)
 
     @functools.cached_property
-    def _runtime(self) -> runtime.Runtime | None:
-        return runtime.start(self.network, self.params, self.precision, self.int8)
+    def cpu_runtime(self) -> runtime.Runtime | None:
+        """The network in float32 on ONNX Runtime, or None where JAX does the work."""
+        return runtime.start(self.network, self.params, self.precision)
 
     @functools.cached_property
     def _replicated(self) -> Arrays:

@@ -13,6 +13,7 @@ import itertools
 import json
 import os
 import sys
+import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -38,39 +39,56 @@ _SOURCES = ("graphs/*.py", "inference/runtime.py", "models/**/*.py")  # What dec
 class Runtime:
     """A network and its parameters, ready for the CPU."""
 
-    def __init__(self, network: "Network", params: Arrays, int8: bool):
-        weights = trees.flattened(without_linear(params))
-        names, _, graph = _kept_graph(network, weights, int8).partition(b"\n")
-        needed = {name: weights[name] for name in json.loads(names)}
-        self._session = functools.cache(functools.partial(sessions.start, graph, needed))
+    def __init__(self, network: "Network", params: Arrays, int8: bool = False):
+        self._weights = trees.flattened(without_linear(params))
+        header, _, graphs = _kept_graphs(network, self._weights, int8).partition(b"\n")
+        length, self._needed = json.loads(header)
+        self._preparation, self._graph = graphs[:length], graphs[length:]
+        self._sessions: dict[int, sessions.Session] = {}
+        self._starting = threading.Lock()
 
     def stream(
         self, items: Iterable[_Item], load: Callable[[_Item], Pixels | None]
     ) -> Iterator[tuple[_Item, Embedding]]:
-        """Yields each item with its embedding, but for those that `load` turns into None.
+        """Yields each item with its embedding, but for those that `load` turns into None."""
+        items, cores, at_once = shared_out(items)
 
-        Each core decodes and embeds an image of its own, and so never waits for another core.
-        Only if there are too few images for that do the cores share one.
-        """
-        rest, cores = iter(items), threads.cores()
-        first = [*itertools.islice(rest, cores)]
-        are_few = 2 * len(first) <= cores
-        session = self._session(cores if are_few else 1)
+        def work(item: _Item) -> Embedding | None:
+            return None if (pixels := load(item)) is None else self.embed(pixels, cores)
 
-        def embed(item: _Item) -> Embedding | None:
-            if (pixels := load(item)) is None:
-                return None
-            return session.run(None, {"pixels": pixels[None]})[0][0]
+        return threads.ahead(work, items, at_once)
 
-        return threads.ahead(embed, itertools.chain(first, rest), 1 if are_few else 4 * cores)
+    def embed(self, pixels: Pixels, cores: int) -> Embedding:
+        """Embeds one image with that many cores. Several threads may call it at once."""
+        with self._starting:
+            if cores not in self._sessions:
+                self._sessions[cores] = self._start(cores)
+        return self._sessions[cores].run(None, {"pixels": pixels[None]})[0][0]
+
+    def _start(self, cores: int) -> sessions.Session:
+        prepared = sessions.run_once(self._preparation, self._weights) if self._preparation else {}
+        arrays = self._weights | prepared
+        return sessions.start(self._graph, {name: arrays[name] for name in self._needed}, cores)
 
 
-def start(network: "Network", params: Arrays, precision: str, int8: bool = False) -> Runtime | None:
+def shared_out(items: Iterable[_Item]) -> tuple[Iterator[_Item], int, int]:
+    """Returns the items, how many cores each gets, and how many of them to keep going at once.
+
+    Each core decodes and embeds an image of its own, and so never waits for another core.
+    Only if there are too few images for that do the cores share one.
+    """
+    rest, cores = iter(items), threads.cores()
+    first = [*itertools.islice(rest, cores)]
+    every = itertools.chain(first, rest)
+    return (every, cores, 1) if 2 * len(first) <= cores else (every, 1, 4 * cores)
+
+
+def start(network: "Network", params: Arrays, precision: str) -> Runtime | None:
     """Returns the runtime, or None where JAX must do the work."""
-    if (precision == "bfloat16" and not int8) or _has_accelerator():
+    if precision == "bfloat16" or _has_accelerator():
         return None
     try:
-        return Runtime(network, params, int8)
+        return Runtime(network, params)
     except nodes.Untranslatable:  # A backbone of the user's own may need any of JAX's primitives.
         return None
 
@@ -94,29 +112,28 @@ def without_linear(params: Arrays) -> Arrays:
     return params | {"head": head}
 
 
-def _kept_graph(network: "Network", weights: Arrays, int8: bool) -> bytes:
-    """Returns a line with the names of the weights that the graph needs, and then the graph."""
+def _kept_graphs(network: "Network", weights: Arrays, int8: bool) -> bytes:
+    """Returns what `_graphs` does, from the cache if it is there."""
     kinds = {name: f"{leaf.dtype}{leaf.shape}" for name, leaf in weights.items()}
     about = json.dumps([network | {"columns": 0}, kinds, int8, _code()], sort_keys=True)
     path = files.cache_dir() / "graphs" / hashlib.sha256(about.encode()).hexdigest()[:32]
     with contextlib.suppress(OSError, zlib.error):  # zlib's checksum shows any damage.
         return zlib.decompress(path.read_bytes())
-    graph = _graph(network, weights, int8)
+    graph = _graphs(network, weights, int8)
     with contextlib.suppress(OSError):  # Without a cache it only starts more slowly.
         path.parent.mkdir(parents=True, exist_ok=True)
         files.write_bytes(path, zlib.compress(graph))
     return graph
 
 
-def _graph(network: "Network", weights: Arrays, int8: bool) -> bytes:
+def _graphs(network: "Network", weights: Arrays, int8: bool) -> bytes:
+    """Returns what `writing.in_two_steps` does, as a line of JSON and then both graphs."""
     from clvit.graphs import fusions, quantising, writing
 
     output = fusions.with_attention_kernel(embedding(network, trees.nested(weights)))
     outputs = {"embedding": quantising.in_8_bits(output) if int8 else output}
-    model = writing.as_model(outputs, batch=1, with_weights=False)
-    return b"\n".join(
-        [json.dumps([*writing.weights_of(outputs)]).encode(), model.SerializeToString()]
-    )
+    preparation, graph, needed = writing.in_two_steps(outputs)
+    return json.dumps([len(preparation), needed]).encode() + b"\n" + preparation + graph
 
 
 @functools.cache

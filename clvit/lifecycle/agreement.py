@@ -1,35 +1,37 @@
-"""Compares an ONNX export's answers with `predict`'s."""
+"""Compares the answers of an export, or of 8 bits, with `predict`'s, and judges the difference."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
-from sklearn.datasets import load_sample_images
+from jaxtyping import Float
 
-from clvit.data import images
-from clvit.data.examples import Pixels
-from clvit.errors import UserError
-from clvit.graphs.sessions import Session
-from clvit.inference.runtime import Embedding
-from clvit.lifecycle import serving
-from clvit.lifecycle.predictor import Predictor
+_FLOAT32_TOLERANCE = 0.01  # Far above float32's rounding, and far below a wrong operator's effect.
+_INT8_TOLERANCE = 0.1  # Of a mean over images. The benchmarked backbones stay below half of it.
+_OTHER_LABELS = 0.05  # The fraction of labels that 8 bits may change among lookalike classes.
 
-_TOLERANCE = 0.01  # Far above float32's rounding, and far below a wrong operator's effect.
-_OTHER_SIZES = ((640, 427), (333, 500), (1024, 768), (75, 100))
+
+class Answer(NamedTuple):
+    """What a model says of one image."""
+
+    probabilities: Float[np.ndarray, " classes"]
+    novelty: float
 
 
 @dataclasses.dataclass(frozen=True)
 class Agreement:
-    """How an export answered on some images, beside `predict`.
+    """How another engine answered on some images, beside `predict`.
 
     Attributes:
         on: Which images they were, in words.
         images: How many.
         same_labels: How many got the same label.
         probability: The greatest difference in any class's probability.
-        novelty: The greatest difference in novelty, as a share of the greatest novelty.
+        novelty: The greatest difference in novelty, as a fraction of the greatest novelty or of 1.
+        mean_probability: The mean over images of the total variation distance.
+        mean_novelty: The mean difference in novelty, in the same unit as `novelty`.
     """
 
     on: str
@@ -37,6 +39,8 @@ class Agreement:
     same_labels: int
     probability: float
     novelty: float
+    mean_probability: float
+    mean_novelty: float
 
     def __str__(self) -> str:
         return (
@@ -45,66 +49,33 @@ class Agreement:
             f"{100 * self.novelty:.2g}%."
         )
 
+    # Each of these is false for a NaN.
+    @property
+    def is_exact(self) -> bool:
+        """Whether no image differs by more than float32's rounding explains."""
+        return self.probability <= _FLOAT32_TOLERANCE and self.novelty <= _FLOAT32_TOLERANCE
 
-@dataclasses.dataclass(frozen=True)
-class Samples:
-    """Pictures by what they are called, each with its embedding by JAX in float32."""
+    @property
+    def is_close(self) -> bool:
+        """Whether probabilities and novelty are as close on average as 8 bits should be."""
+        return self.mean_probability <= _INT8_TOLERANCE and self.mean_novelty <= _INT8_TOLERANCE
 
-    predictor: Predictor
-    sets: dict[str, list[tuple[Pixels, Embedding]]]
-
-
-def samples(predictor: Predictor) -> Samples:
-    """Makes them of scikit-learn's two photographs, since a model keeps no images to check on."""
-    backbone = dataclasses.replace(predictor.backbone, precision="float32")
-    photographs = [*map(Image.fromarray, load_sample_images().images)]
-    crops = [
-        one.crop(box) for box in ((0, 0, 427, 427), (250, 50, 600, 400)) for one in photographs
-    ]
-    sizes = {
-        "Sample pictures at the model's size": [(backbone.transform.size,) * 2] * len(crops),
-        "Sample pictures of other sizes": _OTHER_SIZES,
-    }
-    sets = {}
-    for name, own in sizes.items():
-        pictures = map(np.asarray, map(Image.Image.resize, crops, own))
-        sets[name] = [*backbone.stream_by_jax(pictures, backbone.pixels)]
-    return Samples(predictor, sets)
+    @property
+    def keeps_labels(self) -> bool:
+        """Whether the other labels are within two standard deviations of 5% of the images."""
+        expected = _OTHER_LABELS * self.images
+        return self.images - self.same_labels <= expected + 2 * math.sqrt(expected)
 
 
-def on_samples(session: Session, given: Samples) -> list[Agreement]:
-    """Compares on each set, that of the model's size first."""
-    return [_compared(name, session, given.predictor, own) for name, own in given.sets.items()]
-
-
-def on_files(session: Session, predictor: Predictor, paths: Sequence[Path]) -> Agreement:
-    """Compares on the images at `paths`, which the export is given at their full size."""
-    whole = dataclasses.replace(predictor.backbone.decoding, short_side=images.MAX_PIXELS)
-    pairs = ((images.read(path, whole), row) for path, row in serving.embeddings(predictor, paths))
-    return _compared("Your images", session, predictor, pairs)
-
-
-def require(agreements: Sequence[Agreement]) -> None:
-    """Raises unless the graph computes what JAX does, where no resizing comes between them."""
-    first = agreements[0]
-    if not (first.probability <= _TOLERANCE and first.novelty <= _TOLERANCE):  # A NaN fails too.
-        raise UserError(
-            f"The ONNX graph does not answer as the model does, so nothing was written.\n{first}\n"
-            "This is a fault in clvit. Please report it, and meanwhile export without --format."
-        )
-
-
-def _compared(
-    name: str, session: Session, predictor: Predictor, pairs: Iterable[tuple[Pixels, Embedding]]
-) -> Agreement:
+def compare(on: str, pairs: Iterable[tuple[Answer, Answer]]) -> Agreement:
+    """Sums up pairs of `predict`'s answer and the other engine's. There must be at least one."""
     rows = []
-    for picture, embedding in pairs:
-        (theirs,), (novelty,) = session.run(None, {"image": picture[None]})
-        (ours,), (expected,) = (
-            f(embedding[None]) for f in (predictor.probabilities, predictor.novelty)
-        )
-        is_same = theirs.argmax() == ours.argmax()
-        rows.append((is_same, abs(theirs - ours).max(), abs(novelty - expected), abs(expected)))
-    same, gaps, novelty_gaps, sizes = np.array(rows).T
-    share = novelty_gaps.max() / max(sizes.max(), 1)
-    return Agreement(name, len(rows), int(same.sum()), float(gaps.max()), float(share))
+    for ours, theirs in pairs:
+        gaps = abs(theirs.probabilities - ours.probabilities)
+        is_same = theirs.probabilities.argmax() == ours.probabilities.argmax()
+        novelty_gap = abs(theirs.novelty - ours.novelty)
+        rows.append((is_same, gaps.max(), gaps.sum() / 2, novelty_gap, abs(ours.novelty)))
+    same, greatest, distances, novelty, sizes = np.array(rows, float).T
+    novelty /= max(sizes.max(), 1)
+    figures = greatest.max(), novelty.max(), distances.mean(), novelty.mean()
+    return Agreement(on, len(rows), int(same.sum()), *map(float, figures))

@@ -1,7 +1,10 @@
 """Writes a model for other programs to serve, and reads it back. It holds no image or teacher."""
 
+import contextlib
 import dataclasses
+import importlib.metadata
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +21,19 @@ from clvit.data.transforms import Transform
 from clvit.errors import UserError
 from clvit.heads import HEADS
 from clvit.inference.backbone import Backbone
+from clvit.lifecycle import shipping
 from clvit.lifecycle.predictor import Predictor
-from clvit.lifecycle.shipping import WEIGHTS
+from clvit.lifecycle.shipping import CLASSES, DECODER, WEIGHTS
 from clvit.models import networks, to_transformers
 from clvit.store import trees
 
 PROGRAM, NOVELTY = "model.jaxexport", "novelty.safetensors"
+VERSIONS = f"{PROGRAM}.json"  # An older JAX cannot open the program, not even to read its version.
 
 
 def write(predictor: Predictor, out: Path) -> list[str]:
     """Writes the export's files into `out`, and returns their names."""
+    shipping.require_free(out, WEIGHTS)
     backbone = predictor.backbone
     network = networks.describe(backbone.model)
     head = {name: leaf.astype(np.float32) for name, leaf in predictor.served.items()}
@@ -40,7 +46,12 @@ def write(predictor: Predictor, out: Path) -> list[str]:
         "transform": dataclasses.asdict(backbone.transform),
         "decoding": dataclasses.asdict(backbone.decoding),
     }
-    documents: dict[str, Any] = {"classes.json": predictor.classes}
+    program = _program(predictor)
+    versions = {name: importlib.metadata.version(name) for name in ("jax", "jaxlib")}
+    documents: dict[str, Any] = {
+        VERSIONS: versions | {"calling_convention_version": program.calling_convention_version},
+        CLASSES: predictor.classes,
+    }
     if not about["is_linear"]:  # No other library's classifier could hold it.
         tensors = trees.flattened(backbone.params | {"served": head})
     elif to_transformers.fits(spec := backbone.model.encoder.spec, 1 + backbone.model.is_joined):
@@ -58,9 +69,8 @@ def write(predictor: Predictor, out: Path) -> list[str]:
     # In a file of their own, since transformers complains of tensors that it does not know.
     if novelty := trees.flattened({"detector": predictor.detector, "held_out": predictor.held_out}):
         others[NOVELTY] = safetensors.numpy.save(_contiguous(novelty))
-    return _write_files(
-        out, tensors, about, {PROGRAM: bytes(_program(predictor).serialize())} | others
-    )
+    others[DECODER] = shipping.decoder(predictor)
+    return _write_files(out, tensors, about, {PROGRAM: bytes(program.serialize())} | others)
 
 
 def is_export(path: Path) -> bool:
@@ -114,8 +124,6 @@ def _write_files(
     out: Path, tensors: dict[str, np.ndarray], about: dict[str, Any], others: dict[str, bytes]
 ) -> list[str]:
     """Replaces an older export in one step. The weights file notes the digests of the `others`."""
-    if workdir.has_save(out):
-        raise UserError(f"{out} holds a model or a run. Choose another --out.")
     metadata = {"format": "pt", "clvit": json.dumps(about | {"files": outputs.digests(others)})}
     contents = {WEIGHTS: safetensors.numpy.save(_contiguous(tensors), metadata)} | others
     outputs.replace(out, contents, _older_files(out))
@@ -132,7 +140,7 @@ def _older_files(out: Path) -> list[str]:
         return []
     if "files" in about:
         return [WEIGHTS, *outputs.unchanged(out, about["files"])]
-    names = [WEIGHTS, PROGRAM, "classes.json", "preprocessor_config.json"]  # Format 1 noted none.
+    names = [WEIGHTS, PROGRAM, CLASSES, "preprocessor_config.json"]  # Format 1 noted none.
     names += ["config.json"] if about["network"]["kind"] == "vit" else []
     return [name for name in names if (out / name).exists()]
 
@@ -159,5 +167,17 @@ def _program(predictor: Predictor) -> jax.export.Exported:
 
     shape = jax.export.symbolic_shape(f"batch, {model.image_size}, {model.image_size}, 3")
     export = jax.export.export(jax.jit(jax.vmap(of_one)), platforms=("cpu", "cuda", "tpu"))
-    with jax.default_matmul_precision("highest"):
+    with jax.default_matmul_precision("highest"), _without_source_locations():
         return export(jax.ShapeDtypeStruct(shape, np.uint8))
+
+
+@contextlib.contextmanager
+def _without_source_locations() -> Iterator[None]:
+    """JAX would note each operation's Python stack, and with it the exporter's install paths."""
+    option = "jax_traceback_in_locations_limit"
+    before = getattr(jax.config, option)
+    jax.config.update(option, 0)
+    try:
+        yield
+    finally:
+        jax.config.update(option, before)

@@ -12,17 +12,16 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from clvit import files, outputs, workdir
-from clvit.data import ranges
+from clvit import files, outputs
 from clvit.errors import UserError
 from clvit.graphs import nodes, quantising, resizing, sessions, writing
 from clvit.graphs.nodes import Node
 from clvit.graphs.translation import translate
 from clvit.heads import novelty
 from clvit.inference import runtime
-from clvit.lifecycle import agreement, serving, thresholds
+from clvit.lifecycle import agreement, export_checks, serving, shipping, thresholds
 from clvit.lifecycle.predictor import Predictor
-from clvit.lifecycle.shipping import GRAPH
+from clvit.lifecycle.shipping import CLASSES, DECODER, GRAPH
 
 README = "README.md"
 _MOST_BYTES = 2_000_000_000  # Protocol buffers end at 2 GiB.
@@ -31,30 +30,30 @@ _MOST_BYTES = 2_000_000_000  # Protocol buffers end at 2 GiB.
 def write(
     predictor: Predictor, out: Path, int8: bool = False, check_on: Sequence[Path] = ()
 ) -> tuple[float, list[agreement.Agreement]]:
-    """Writes `GRAPH` and `README` into `out`, unless the graph fails its check against JAX.
+    """Writes the export's files into `out`, unless they fail their check against `predict`.
 
-    Returns the megabytes, and how well it agrees with `predict` on each set of images.
+    Returns the graph's megabytes, and how well it agrees on each set of images.
     """
-    if workdir.has_save(out):
-        raise UserError(f"{out} holds a model or a run. Choose another --out.")
+    shipping.require_free(out, GRAPH)
     serving.require_paths(check_on)
     _refuse_too_large(predictor, int8)
-    exact = graph(predictor, int8=False)
+    decoder = shipping.decoder(predictor)
+    checker, exact = export_checks.Checker.of(predictor, decoder), graph(predictor, int8=False)
     model = writing.as_model(graph(predictor, int8=True) if int8 else writing.folded(exact))
     session = sessions.start(model.SerializeToString())
-    samples = agreement.samples(predictor)
-    agreements = agreement.on_samples(session, samples)
     # Rounding to 8 bits could hide a wrong translation, so that is judged before it.
-    agreement.require(
-        agreement.on_samples(writing.session_of(exact), samples) if int8 else agreements
-    )
-    if check_on:
-        agreements.append(agreement.on_files(session, predictor, check_on))
+    checker.require_exact(writing.session_of(exact) if int8 else session)
+    agreements = (checker.in_8_bits if int8 else checker.in_float32)(session, check_on)
 
+    threshold = predictor.threshold() if predictor.held_out else None
+    others = {
+        CLASSES: files.as_json_bytes({"classes": predictor.classes, "novelty_threshold": threshold}),
+        DECODER: decoder,
+        README: _readme(predictor, int8, agreements).encode(),
+    }
     about = {"classes": json.dumps(predictor.classes)}
-    if predictor.held_out:
-        about["novelty_threshold"] = repr(predictor.threshold())
-    others = {README: _readme(predictor, int8, agreements).encode()}
+    if threshold is not None:
+        about["novelty_threshold"] = repr(threshold)
     onnx.helper.set_model_props(model, about | {"clvit_files": json.dumps(outputs.digests(others))})
     content = model.SerializeToString()
     outputs.replace(out, {GRAPH: content} | others, _older_files(out))
@@ -104,19 +103,15 @@ def _refuse_too_large(predictor: Predictor, int8: bool) -> None:
 
 
 def _readme(predictor: Predictor, int8: bool, agreements: Sequence[agreement.Agreement]) -> str:
-    decoding = predictor.backbone.decoding
     notes = ["Its dense layers are in 8 bits, and it takes a batch's images in turn."] * int8
     if predictor.held_out:
         notes.append(
-            f"About {thresholds.UNKNOWN_RATE:.0%} of known images exceed the metadata's "
-            "`novelty_threshold`."
+            f"About {thresholds.UNKNOWN_RATE:.0%} of known images exceed the `novelty_threshold` "
+            f"in `{CLASSES}`."
         )
-    if ranges.parse(decoding.pixel_range):
-        notes.append(f"Scale deep images from `{decoding.pixel_range}` to 0:255 first.")
     template = importlib.resources.files(__package__).joinpath("onnx_readme.md").read_text("utf-8")
     return string.Template(template).substitute(
         classes=len(predictor.classes),
-        short_side=decoding.short_side,
         opset=writing.OPSET,
         notes="".join(f"\n{note}" for note in notes),
         agreements="\n".join(f"- {one}" for one in agreements),

@@ -12,8 +12,11 @@ from clvit.data.transforms import Transform
 from clvit.heads import novelty
 from clvit.heads.base import Fitted, Head
 from clvit.heads.statistics import Features
+from clvit.inference import runtime
 from clvit.inference.backbone import Backbone
 from clvit.lifecycle import thresholds
+from clvit.lifecycle.agreement import Answer
+from clvit.lifecycle.checked_int8 import CheckedInt8
 from clvit.lifecycle.saved import Trained
 
 ENTRIES = ("params", "heads", "detector", "held_out")  # All that it reads of a model's state.
@@ -54,8 +57,19 @@ class Predictor:
         )
 
     def fast(self, is_wanted: bool = True) -> "Predictor":
-        """Returns it with the `fast` backbone, or itself if that is not wanted."""
-        return dataclasses.replace(self, backbone=self.backbone.fast) if is_wanted else self
+        """Returns it with a backbone that a CPU runs in 8 bits, or itself if that is not wanted."""
+        if not (is_wanted and self._in_8_bits):
+            return self
+        return dataclasses.replace(
+            self, backbone=dataclasses.replace(self.backbone, engine=self._in_8_bits)
+        )
+
+    @functools.cached_property
+    def _in_8_bits(self) -> CheckedInt8 | None:
+        """It is kept, so that a service that asks about one image at a time is checked once."""
+        backbone = self.backbone
+        exact = backbone.cpu_runtime or runtime.start(backbone.network, backbone.params, "float32")
+        return CheckedInt8(self, exact) if exact else None
 
     def logits(self, embeddings: Features) -> Float[np.ndarray, "examples classes"]:
         """Returns each class's logit. A class of several columns takes their greatest."""
@@ -73,6 +87,10 @@ class Predictor:
     def novelty(self, embeddings: Features) -> novelty.Novelty:
         """Says how unlike all classes each image is. Higher is stranger."""
         return novelty.score(self.detector, embeddings.astype(float), self.logits(embeddings))
+
+    def answer(self, embedding: Float[np.ndarray, " width"]) -> Answer:
+        """Returns both of those for one image."""
+        return Answer(self.probabilities(embedding[None])[0], self.novelty(embedding[None])[0])
 
     def threshold(self, rate: float = thresholds.UNKNOWN_RATE) -> float:
         """Returns the novelty above which an image is unknown, as `rate` of known ones seem."""

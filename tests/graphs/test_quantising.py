@@ -13,7 +13,7 @@ KERNEL[:, 3] = 0
 def product():
     rows = nodes.given("rows", (5, 64), np.float32)
     exact = translate(lambda weights, x: x @ weights["kernel"], {"kernel": KERNEL}, rows)
-    return writing.folded({"product": quantising.in_8_bits(exact)})["product"]
+    return writing.folded({"product": quantising.in_8_bits(exact, float_layers=0)})["product"]
 
 
 def test_each_image_and_each_column_has_its_own_scale(product):
