@@ -1,128 +1,189 @@
-"""Scores ways to quantise a model: python -m benchmarks.eight_bits MODEL_DIR FOLDER
+"""Holds each engine and export to `predict`, with real weights.
 
-FOLDER has a folder of test images for each of the model's classes.
+    python -m benchmarks.eight_bits SET... --out=FILE.json [--weights NAME...]
+
+Each SET has the folders train/CLASS and test/CLASS. For each backbone, one default model learns all
+the sets. Speed is a ratio of process CPU time on one core, with the ways taking turns.
 """
 
 import argparse
+import dataclasses
+import importlib.metadata
+import importlib.util
+import os
+import runpy
+import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
-import onnx
 
+import clvit
+from clvit import files
 from clvit.commands import options
-from clvit.data import threads
-from clvit.graphs import nodes, quantising, sessions, writing
-from clvit.graphs.translation import translate
-from clvit.inference import runtime
-from clvit.inference.backbone import Backbone
-from clvit.lifecycle import serving
+from clvit.config import load_config
+from clvit.graphs import sessions
+from clvit.lifecycle import agreement, exports, onnx_exports, serving
+from clvit.lifecycle.agreement import Answer
 from clvit.lifecycle.predictor import Predictor
 
-_CALIBRATION_IMAGES = 16
-# The settings of ONNX Runtime's own quantiser. Each image is still run alone.
-_THEIRS: dict[str, dict[str, bool]] = {
-    "quantize_dynamic": {},
-    "quantize_dynamic, reduce_range": {"reduce_range": True},
-    "quantize_static": {},
-}
+Way = Callable[[Sequence[Path]], list[Answer]]
+
+WEIGHTS = (
+    "facebook/dinov2-small",
+    "facebook/dinov2-base",
+    "google/siglip2-base-patch16-224",
+    "timm/vit_base_patch16_224.augreg_in21k",
+)
+_TURN = 16  # Images.
 
 
-class _Calibration:
-    def __init__(self, pixels: Iterator[np.ndarray]):
-        self._feeds = ({"pixels": one[None]} for one in pixels)
-
-    def get_next(self) -> dict[str, np.ndarray] | None:
-        return next(self._feeds, None)
-
-
-def ours(backbone: Backbone, paths: Sequence[Path]) -> np.ndarray:
-    """Returns the embeddings that `predict` takes."""
-    return np.stack([row for _, row in backbone.stream(paths, backbone.pixels)])
+def by_predictor(predictor: Predictor, on_jax: bool = False) -> Way:
+    """Answers as `clvit predict` does."""
+    backbone = predictor.backbone
+    stream = backbone.stream_by_jax if on_jax else backbone.stream
+    return lambda paths: [predictor.answer(row) for _, row in stream(paths, backbone.pixels)]
 
 
-def theirs(way: str, backbone: Backbone, paths: Sequence[Path]) -> np.ndarray:
-    """Returns those of the same graph, with its dense layers quantised by ONNX Runtime."""
-    from onnxruntime import quantization
+def by_onnx(folder: Path, openvino_precision: str = "") -> Way:
+    """Answers as the export's README does, on ONNX Runtime or else on OpenVINO."""
+    read_image = runpy.run_path(str(folder / "decode.py"))["read_image"]
+    if openvino_precision:
+        sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+        import openvino
 
-    graph = writing.folded({"embedding": runtime.embedding(backbone.network, backbone.params)})
-    model = writing.as_model(graph, batch=1)
-    kernels = {array.name for array in model.graph.initializer}
-    dense = [
-        step for step in model.graph.node if step.op_type == "MatMul" and step.input[1] in kernels
+        settings = {"INFERENCE_PRECISION_HINT": openvino_precision}
+        run = openvino.Core().compile_model(folder / "model.onnx", "CPU", settings)
+    else:
+        session = sessions.start((folder / "model.onnx").read_bytes(), threads=1)
+        run = lambda image: session.run(None, {"image": image})  # noqa: E731
+
+    def answer(path: Path) -> Answer:
+        results = run(read_image(path)[None])
+        return Answer(results[0][0], results[1][0])
+
+    return lambda paths: [*map(answer, paths)]
+
+
+def by_program(folder: Path, references: dict[Path, Answer]) -> Way:
+    """Answers by model.jaxexport. It gives no novelty, so the reference's stands in."""
+    read_square = runpy.run_path(str(folder / "decode.py"))["read_square"]
+    call = jax.jit(jax.export.deserialize(bytearray((folder / exports.PROGRAM).read_bytes())).call)
+    return lambda paths: [
+        Answer(np.asarray(call(read_square(path)[None])[0]), references[path].novelty)
+        for path in paths
     ]
-    settings: dict[str, Any] = {
-        "per_channel": True,
-        "nodes_to_quantize": [step.name for step in dense],
+
+
+def in_turns(
+    ways: dict[str, Way], paths: Sequence[Path]
+) -> tuple[dict[str, list[Answer]], dict[str, float]]:
+    """Returns each way's answers and its CPU seconds."""
+    answers: dict[str, list[Answer]] = {name: [] for name in ways}
+    seconds = dict.fromkeys(ways, 0.0)
+    for start in range(0, len(paths), _TURN):
+        for name, way in ways.items():
+            began = time.process_time()
+            answers[name] += way(paths[start : start + _TURN])
+            seconds[name] += time.process_time() - began
+    return answers, seconds
+
+
+def figures(expected: Sequence[Answer], found: Sequence[Answer]) -> dict[str, Any]:
+    """Returns the fields of their `Agreement`."""
+    fields = dataclasses.asdict(agreement.compare("", zip(expected, found, strict=True)))
+    return {name: round(value, 5) for name, value in fields.items() if name != "on"}
+
+
+def of_8_bits(
+    predictor: Predictor, paths: Sequence[Path], export: Way
+) -> tuple[dict[str, Any], list[Answer]]:
+    """Returns the figures of one set, and `predict`'s answers.
+
+    `--fast` starts afresh, so its time includes its start and all its checks.
+    """
+    fast = dataclasses.replace(predictor).fast()
+    ways = {"predict": by_predictor(predictor), "fast": by_predictor(fast), "onnx_int8": export}
+    answers, seconds = in_turns(ways, paths)
+    results: dict[str, Any] = {"seconds_per_image": round(seconds["predict"] / len(paths), 4)}
+    for name, own in answers.items():
+        labels = (predictor.classes[one.probabilities.argmax()] for one in own)
+        results[name] = {
+            "right": sum(
+                label == path.parent.name for label, path in zip(labels, paths, strict=True)
+            ),
+            "unknown": sum(bool(one.novelty > predictor.threshold()) for one in own),
+            "speed": round(seconds["predict"] / seconds[name], 2),
+            **figures(answers["predict"], own),
+        }
+    return results, answers["predict"]
+
+
+def of_the_others(predictor: Predictor, references: dict[Path, Answer], work: Path) -> dict:
+    """Returns the figures of the other engines and exports. Each is opened alone, for memory."""
+    exports.write(predictor, work / "safetensors")
+    onnx_exports.write(predictor, work / "onnx")
+    in_bfloat16 = dataclasses.replace(predictor.backbone, precision="bfloat16")
+    ways: dict[str, Callable[[], Way]] = {
+        "jax": lambda: by_predictor(predictor, on_jax=True),
+        "bfloat16": lambda: by_predictor(dataclasses.replace(predictor, backbone=in_bfloat16)),
+        "safetensors": lambda: by_predictor(exports.read(work / "safetensors")),
+        "jaxexport": lambda: by_program(work / "safetensors", references),
+        "onnx": lambda: by_onnx(work / "onnx"),
     }
-    with tempfile.TemporaryDirectory() as scratch:
-        onnx.save(model, path := Path(scratch, "model.onnx"))
-        if way == "quantize_static":  # It is calibrated on test images, which can only help it.
-            images = _Calibration(map(backbone.pixels, paths[:_CALIBRATION_IMAGES]))
-            quantization.quantize_static(
-                path, path, images, op_types_to_quantize=["MatMul"], **settings
-            )
-        else:
-            quantization.quantize_dynamic(path, path, ["MatMul"], **settings, **_THEIRS[way])
-        session = sessions.start(path.read_bytes(), threads=1)
-
-    def embed(path: Path) -> np.ndarray:
-        return session.run(None, {"pixels": backbone.pixels(path)[None]})[0][0]
-
-    return np.stack([row for _, row in threads.ahead(embed, paths, 2 * threads.cores())])
+    if importlib.util.find_spec("openvino"):
+        ways["openvino"] = lambda: by_onnx(work / "onnx", "f32")
+        ways["openvino_bfloat16"] = lambda: by_onnx(work / "onnx", "bf16")
+        ways["openvino_int8"] = lambda: by_onnx(work / "int8", "f32")
+    return {
+        name: figures([*references.values()], start()([*references]))
+        for name, start in ways.items()
+    }
 
 
-def head_in_8_bits(predictor: Predictor) -> Callable[[np.ndarray], np.ndarray]:
-    """Returns a function from embeddings to logits that quantises a linear head too."""
-    served = {name: leaf.astype(np.float32) for name, leaf in predictor.served.items()}
-    row = nodes.given("row", (1, len(served["kernel"])), np.float32)
-    logits = quantising.in_8_bits(translate(predictor.head.logits, served, row))
-    session = writing.session_of({"logits": logits})
-    return lambda rows: np.stack([session.run(None, {"row": r[None, None]})[0][0, 0] for r in rows])
+def of_backbone(weights: str, sets: Sequence[Path], few: int, work: Path) -> dict[str, Any]:
+    """Learns the sets, and returns all the figures."""
+    config = load_config("frozen")
+    config.model.weights = weights
+    model = clvit.Model(config)
+    for folder in sets:
+        model.learn(folder / "train")
+    model.save(work / "model")
+    predictor, _ = serving.open_model(work / "model")
+    megabytes, (samples,) = onnx_exports.write(predictor, work / "int8", int8=True)
+    results: dict[str, Any] = {"int8_megabytes": round(megabytes, 1), "int8_check": str(samples)}
+    export, references = by_onnx(work / "int8"), {}
+    for folder in sets:
+        paths = sorted((folder / "test").glob("*/*"))
+        by_predictor(predictor)(paths[:1])  # This starts float32's session.
+        results[folder.name], answers = of_8_bits(predictor, paths, export)
+        references |= dict([*zip(paths, answers, strict=True)][:: max(len(paths) // few, 1)])
+        print(weights, folder.name, results[folder.name], flush=True)
+    return results | of_the_others(predictor, references, work)
 
 
 def main() -> None:
-    """Prints a line for each way, beside float32 on the same images."""
+    """Adds an entry for each backbone to the file."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--images", type=options.count, default=2000)
-    parser.add_argument("--theirs", type=int, default=500, help="images for ONNX Runtime's ways")
-    arguments = parser.parse_args()
-    predictor, _ = serving.open_model(arguments.model)
-    every = sorted(
-        path for name in predictor.classes for path in (arguments.folder / name).iterdir()
+    parser.add_argument("sets", type=Path, nargs="+")
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--weights", nargs="+", default=WEIGHTS)
+    parser.add_argument(
+        "--few", type=options.count, default=8, help="images of each set for the other engines"
     )
-    paths = [every[k] for k in np.random.default_rng(0).permutation(len(every))[: arguments.images]]
-    truth = np.array([predictor.classes.index(path.parent.name) for path in paths])
-    exact, threshold = ours(predictor.backbone, paths), predictor.threshold()
-    expected = predictor.logits(exact).argmax(axis=1)
-
-    def report(
-        way: str, rows: np.ndarray, logits: Callable[..., np.ndarray] = predictor.logits
-    ) -> None:
-        count, answers = len(rows), logits(rows).argmax(axis=1)
-        gains = 100.0 * (answers == truth[:count]) - 100.0 * (expected == truth)[:count]
-        errors = np.linalg.norm(rows - exact[:count], axis=1) / np.linalg.norm(
-            exact[:count], axis=1
-        )
-        print(
-            f"{way}, {count} images: {np.mean(answers == truth[:count]):.2%} right, "
-            f"{gains.mean():+.2f} ± {gains.std() / count**0.5:.2f} points; "
-            f"{np.mean(answers == expected[:count]):.1%} the same labels; embeddings off by "
-            f"{errors.mean():.1%}; {np.mean(predictor.novelty(rows) > threshold):.1%} unknown",
-            flush=True,
-        )
-
-    report("float32", exact)
-    report("--fast", fast := ours(predictor.backbone.fast, paths))
-    report("--fast, and the head in 8 bits", fast, head_in_8_bits(predictor))
-    if arguments.theirs:
-        report("--fast", fast[: arguments.theirs])
-        for way in _THEIRS:
-            report(way, theirs(way, predictor.backbone, paths[: arguments.theirs]))
+    arguments = parser.parse_args()
+    if sys.platform == "linux":
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    results = files.read_json(arguments.out) if arguments.out.exists() else {}
+    results |= {name: importlib.metadata.version(name) for name in ("jax", "onnxruntime")}
+    for weights in arguments.weights:
+        with tempfile.TemporaryDirectory() as work:
+            results[weights] = of_backbone(weights, arguments.sets, arguments.few, Path(work))
+        files.write_json(arguments.out, results)
 
 
 if __name__ == "__main__":

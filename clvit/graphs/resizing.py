@@ -1,6 +1,8 @@
 """Brings an image of any size to the model's inside a graph, as Pillow does outside it.
 
 Shapes are known only when the graph runs, so these nodes have none but for the last.
+Positions are whole numbers until they have been subtracted. OpenVINO computes in bfloat16 on many
+processors, which cannot tell neighbouring positions apart beyond 256.
 """
 
 import dataclasses
@@ -25,12 +27,12 @@ def resized(image: Node, transform: Transform, short_side: int) -> Node:
     """
     height, width = _length(image, 1), _length(image, 2)
     shortest = _op("Min", height, width)
-    reduced_shortest = _op("Min", shortest, short_side)
+    reduced_shortest = _whole("Min", shortest, short_side)
     side = round(transform.size / transform.eval_crop)
     kept = (side - transform.size) // 2 + np.arange(transform.size)
 
     def matrix(length: Node) -> Node:
-        reduced = _op("Round", _op("Div", _op("Mul", length, reduced_shortest), shortest))
+        reduced = _rounded_quotient(_op("Mul", length, reduced_shortest), shortest)
         if transform.eval_stretch:
             second = _resampling(reduced, reduced, side, kept, _triangle)
         else:
@@ -51,19 +53,28 @@ def _times_reduction(matrix: Node, length: Node, reduced: Node) -> Node:
     That one is never formed, since it would grow with the square of the length. Each of its columns
     has only four entries.
     """
-    centres = _op("Mul", _op("Range", 0.5, length, 1), _op("Div", reduced, length))
-    centres = _op("Sub", centres, 0.5)
-    taps = _op("Add", _op("Floor", centres), constant([[-1], [0], [1], [2]], np.float32))
-    inside = _op("Min", _op("Relu", taps), _op("Sub", reduced, 1))
-    weights = _cubic(_op("Abs", _op("Sub", taps, centres)))
+    # Pixel i has its centre at (i + 1/2) reduced / length - 1/2, here in units of 1 / (2 length).
+    unit = _whole("Mul", length, 2)
+    centres = _op("Sub", _op("Mul", _odd_numbers(length), reduced), length)
+    taps = _op("Div", _op("Add", centres, unit), unit)  # `Div` rounds a negative number up.
+    taps = _op("Add", taps, constant([[-2], [-1], [0], [1]], np.int64))
+    inside = _op("Min", _whole("Max", taps, 0), _whole("Sub", reduced, 1))
+    weights = _cubic(_distance(_op("Mul", taps, unit), centres, unit))
     weights = _op("Where", _op("Equal", taps, inside), weights, 0)
-    columns = _op("Gather", matrix, _op("Cast", inside, to=TensorProto.INT64), axis=1)
+    columns = _op("Gather", matrix, inside, axis=1)
     return _op("ReduceSum", _op("Mul", columns, weights), integers([1]), keepdims=0)
 
 
 def _length(image: Node, axis: int) -> Node:
-    length = _op("Gather", _op("Shape", image), constant(axis, np.int64))
-    return _op("Cast", length, to=TensorProto.FLOAT)
+    return _op("Gather", _op("Shape", image), constant(axis, np.int64))
+
+
+def _rounded_quotient(dividend: Node, divisor: Node) -> Node:
+    """Rounds a half to the even number, as Python does."""
+    raised, doubled = _op("Add", _whole("Mul", dividend, 2), divisor), _whole("Mul", divisor, 2)
+    quotient = _op("Div", raised, doubled)
+    is_half = _op("Equal", _op("Mul", quotient, doubled), raised)
+    return _op("Where", is_half, _whole("Mul", _whole("Div", quotient, 2), 2), quotient)
 
 
 def _resampling(
@@ -73,11 +84,20 @@ def _resampling(
 
     The rows are not normalised yet.
     """
-    scale = _op("Div", span, side)
-    start = _op("Div", _op("Sub", length, span), 2)
-    centres = _op("Add", start, _op("Mul", scale, constant(kept[:, None] + 0.5, np.float32)))
-    distances = _op("Abs", _op("Sub", _op("Range", 0.5, length, 1), centres))
-    return kernel(_op("Div", distances, _op("Max", scale, 1)))
+    # Both are measured from the start of the span, in units of 1 / (2 side) of a source pixel.
+    sources = _whole("Mul", _op("Add", _odd_numbers(length), _op("Sub", span, length)), side)
+    targets = _op("Mul", span, constant(2 * kept[:, None] + 1, np.int64))
+    return kernel(_distance(sources, targets, _whole("Mul", _whole("Max", span, side), 2)))
+
+
+def _odd_numbers(count: Node) -> Node:
+    """Returns twice the centre of each of `count` pixels."""
+    return _whole("Range", 1, _whole("Mul", count, 2), 2)
+
+
+def _distance(first: Node, second: Node, unit: Node) -> Node:
+    gap, unit = (_op("Cast", x, to=TensorProto.FLOAT) for x in (_op("Sub", first, second), unit))
+    return _op("Div", _op("Abs", gap), unit)
 
 
 def _triangle(x: Node) -> Node:
@@ -95,6 +115,10 @@ def _cubic(x: Node) -> Node:
 def _as_levels(x: Node) -> Node:
     """Pillow keeps 8 bits after each of its two passes."""
     return _op("Clip", _op("Floor", _op("Add", x, 0.5)), 0, 255)
+
+
+def _whole(op: str, *operands: Node | int) -> Node:
+    return _op(op, *(one if isinstance(one, Node) else constant(one, np.int64) for one in operands))
 
 
 def _op(op: str, *operands: Node | float, **attributes: Any) -> Node:

@@ -164,8 +164,10 @@ def _levels(values: np.ndarray, low: float, high: float) -> np.ndarray:
 
 def _flattened(image: Image.Image, mode: str) -> Image.Image:
     """Returns the image opaque, and reduced to at most the model's `short_side`."""
-    scale = min(SETTINGS["short_side"] / min(image.size), 1)
-    width, height = (round(side * scale) for side in image.size)
+    shortest = min(image.size)
+    width, height = (
+        round(side / shortest * min(shortest, SETTINGS["short_side"])) for side in image.size
+    )
 
     def on(background: str) -> Image.Image:
         shown = image

@@ -47,7 +47,9 @@ def write(
 
     threshold = predictor.threshold() if predictor.held_out else None
     others = {
-        CLASSES: files.as_json_bytes({"classes": predictor.classes, "novelty_threshold": threshold}),
+        CLASSES: files.as_json_bytes(
+            {"classes": predictor.classes, "novelty_threshold": threshold}
+        ),
         DECODER: decoder,
         README: _readme(predictor, int8, agreements).encode(),
     }

@@ -5,12 +5,11 @@ import dataclasses
 import functools
 import hashlib
 import importlib.util
-import logging
 import math
 import pickle
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -22,10 +21,7 @@ from clvit.models import hub, vit
 from clvit.models.checkpoint import Checkpoint, Tensors, refusal
 from clvit.models.families import FAMILIES
 
-log = logging.getLogger(__name__)
-
 _WEIGHTS = "model.safetensors", "pytorch_model.bin"  # The first that is there is read.
-_RECIPES_OWN = "facebook/dinov2-small"  # The shipped recipes chose their crop for it.
 _LOADERS = {kind: one.load for one in FAMILIES.values() if one.load for kind in one.model_types}
 
 
@@ -41,22 +37,39 @@ class Pretrained:
     pinned: str
 
 
+class Framing(NamedTuple):
+    """How a picture becomes a square: `augment.eval_crop` and `augment.eval_stretch`."""
+
+    crop: float
+    stretch: bool
+
+
 def load(source: str, image_size: int) -> Pretrained:
     """Reads the backbone, with its position embeddings resized for `image_size`."""
     found = hub.Files(source)
     spec, params = _converted(found, image_size)
     with _reading(source):
-        processor = _processor(found, _config(found))
-        mean, std = _normalisation(processor)
-    if (crop := _central_crop(processor)) < 1 and source.partition("@")[0] != _RECIPES_OWN:
-        log.info(
-            "clvit crops by augment.eval_crop. The processor of %s would use %.3g.", source, crop
-        )
+        mean, std = _normalisation(_processor(found, _config(found)))
     return Pretrained(spec, params, mean, std, _digest(_weights(found)), found.pinned)
 
 
+def framing(source: str) -> Framing | None:
+    """Returns what the checkpoint's image processor does, or None if it does not say."""
+    found = hub.Files(source)
+    with _reading(source):
+        processor = _processor(found, _config(found))
+        if crop := processor.get("crop_pct"):  # timm's.
+            return Framing(min(float(crop), 1.0), processor.get("crop_mode") == "squash")
+        if not (size := processor.get("size")):
+            return None
+        crop_size = processor.get("crop_size") if processor.get("do_center_crop") else None
+        # A bare number is the short side if a crop follows, and otherwise both sides.
+        stretch = "height" in size if isinstance(size, dict) else not crop_size
+        return Framing(min(_side(crop_size or size) / _side(size), 1.0), stretch)
+
+
 def params_of(source: str, image_size: int) -> PyTree:
-    """Returns the parameters that `load` would, and says nothing of how images are prepared."""
+    """Returns the parameters that `load` would, without reading how images are prepared."""
     return _converted(hub.Files(source), image_size)[1]
 
 
@@ -174,10 +187,5 @@ def _normalisation(processor: dict[str, Any]) -> tuple[tuple[float, ...], tuple[
     return tuple(mean), tuple(std)
 
 
-def _central_crop(processor: dict[str, Any]) -> float:
-    """Returns the share of the resized image's side that the processor keeps."""
-    if not processor.get("do_center_crop"):
-        return float(processor.get("crop_pct") or 1)
-    sizes = (processor.get(key) or 0 for key in ("crop_size", "size"))
-    crop, size = (min(filter(None, s.values())) if isinstance(s, dict) else s for s in sizes)
-    return crop / size if crop and size else 1.0
+def _side(size: int | dict[str, int | None]) -> int:
+    return min(filter(None, size.values())) if isinstance(size, dict) else size

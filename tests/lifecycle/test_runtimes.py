@@ -96,7 +96,9 @@ def export(request, model_dir, pictures, tmp_path_factory):
 )
 def test_each_runtime_answers_as_predict_does(runtime, export, model_dir, pictures):
     shapes = json.dumps([(1, *picture.shape) for picture in pictures])
-    done = subprocess.run([*command_of(runtime), shapes], cwd=export, capture_output=True, text=True)
+    done = subprocess.run(
+        [*command_of(runtime), shapes], cwd=export, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr[-2000:]
     theirs = np.array(json.loads(done.stdout)["probabilities"])
     classes = json.loads((export / "classes.json").read_bytes())["classes"]

@@ -1,0 +1,41 @@
+"""Chooses how a new model fits pictures into its square, where `pixels.auto_crop` leaves it open."""
+
+import logging
+from collections.abc import Collection
+
+from ml_collections import ConfigDict
+
+from clvit.config import default_config, loading
+from clvit.models import pretrained
+
+log = logging.getLogger(__name__)
+
+KEYS = ("augment.eval_crop", "augment.eval_stretch")
+_LONG_ASPECT, _MANY_LONG = 2.0, 0.05  # Beyond 2:1, a square is less than half of the picture.
+_RECIPES_OWN = "facebook/dinov2-small"  # The shipped recipes were tuned with their crop for it.
+
+
+def for_new_model(recipe: ConfigDict, aspects: Collection[float]) -> ConfigDict:
+    """Returns the recipe with its `KEYS` chosen, given each picture's long side over its short."""
+    weights = recipe.model.weights
+    long = sum(aspect > _LONG_ASPECT for aspect in aspects)
+    if long and long >= _MANY_LONG * len(aspects):
+        log.info(
+            "%d picture(s) are longer than 2:1, so the model stretches and does not crop.", long
+        )
+        chosen: pretrained.Framing | None = pretrained.Framing(crop=1.0, stretch=True)
+    elif weights and weights.partition("@")[0] != _RECIPES_OWN:
+        chosen = pretrained.framing(weights)
+    else:
+        chosen = None
+    return _with_values(recipe, chosen) if chosen else recipe
+
+
+def reopened(recipe: ConfigDict) -> ConfigDict:
+    """Returns the recipe with the default `KEYS`, so that a rebuilt model chooses them again."""
+    usual = default_config().augment
+    return _with_values(recipe, pretrained.Framing(usual.eval_crop, usual.eval_stretch))
+
+
+def _with_values(recipe: ConfigDict, values: pretrained.Framing) -> ConfigDict:
+    return loading.overridden(recipe, dict(zip(KEYS, map(str, values), strict=True)))
