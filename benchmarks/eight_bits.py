@@ -27,6 +27,7 @@ from clvit import files
 from clvit.commands import options
 from clvit.config import load_config
 from clvit.graphs import sessions
+from clvit.inference import runtime
 from clvit.lifecycle import agreement, exports, onnx_exports, serving
 from clvit.lifecycle.agreement import Answer
 from clvit.lifecycle.predictor import Predictor
@@ -39,7 +40,7 @@ WEIGHTS = (
     "google/siglip2-base-patch16-224",
     "timm/vit_base_patch16_224.augreg_in21k",
 )
-_TURN = 16  # Images.
+_TURN = 10  # Images.
 
 
 def by_predictor(predictor: Predictor, on_jax: bool = False) -> Way:
@@ -81,15 +82,15 @@ def by_program(folder: Path, references: dict[Path, Answer]) -> Way:
 
 def in_turns(
     ways: dict[str, Way], paths: Sequence[Path]
-) -> tuple[dict[str, list[Answer]], dict[str, float]]:
-    """Returns each way's answers and its CPU seconds."""
+) -> tuple[dict[str, list[Answer]], dict[str, list[float]]]:
+    """Returns each way's answers and its CPU seconds in each turn."""
     answers: dict[str, list[Answer]] = {name: [] for name in ways}
-    seconds = dict.fromkeys(ways, 0.0)
+    seconds: dict[str, list[float]] = {name: [] for name in ways}
     for start in range(0, len(paths), _TURN):
         for name, way in ways.items():
             began = time.process_time()
             answers[name] += way(paths[start : start + _TURN])
-            seconds[name] += time.process_time() - began
+            seconds[name].append(time.process_time() - began)
     return answers, seconds
 
 
@@ -104,12 +105,12 @@ def of_8_bits(
 ) -> tuple[dict[str, Any], list[Answer]]:
     """Returns the figures of one set, and `predict`'s answers.
 
-    `--fast` starts afresh, so its time includes its start and all its checks.
+    `--fast` starts afresh, so the first turn holds its start and its first check.
     """
     fast = dataclasses.replace(predictor).fast()
     ways = {"predict": by_predictor(predictor), "fast": by_predictor(fast), "onnx_int8": export}
     answers, seconds = in_turns(ways, paths)
-    results: dict[str, Any] = {"seconds_per_image": round(seconds["predict"] / len(paths), 4)}
+    results: dict[str, Any] = {"seconds_per_image": round(sum(seconds["predict"]) / len(paths), 4)}
     for name, own in answers.items():
         labels = (predictor.classes[one.probabilities.argmax()] for one in own)
         results[name] = {
@@ -117,7 +118,8 @@ def of_8_bits(
                 label == path.parent.name for label, path in zip(labels, paths, strict=True)
             ),
             "unknown": sum(bool(one.novelty > predictor.threshold()) for one in own),
-            "speed": round(seconds["predict"] / seconds[name], 2),
+            "speed": round(sum(seconds["predict"][1:]) / sum(seconds[name][1:]), 2),
+            "speed_with_first_turn": round(sum(seconds["predict"]) / sum(seconds[name]), 2),
             **figures(answers["predict"], own),
         }
     return results, answers["predict"]
@@ -138,7 +140,6 @@ def of_the_others(predictor: Predictor, references: dict[Path, Answer], work: Pa
     if importlib.util.find_spec("openvino"):
         ways["openvino"] = lambda: by_onnx(work / "onnx", "f32")
         ways["openvino_bfloat16"] = lambda: by_onnx(work / "onnx", "bf16")
-        ways["openvino_int8"] = lambda: by_onnx(work / "int8", "f32")
     return {
         name: figures([*references.values()], start()([*references]))
         for name, start in ways.items()
@@ -155,7 +156,11 @@ def of_backbone(weights: str, sets: Sequence[Path], few: int, work: Path) -> dic
     model.save(work / "model")
     predictor, _ = serving.open_model(work / "model")
     megabytes, (samples,) = onnx_exports.write(predictor, work / "int8", int8=True)
-    results: dict[str, Any] = {"int8_megabytes": round(megabytes, 1), "int8_check": str(samples)}
+    results: dict[str, Any] = {
+        "int8_megabytes": round(megabytes, 1),
+        "int8_check": dataclasses.asdict(samples),
+    }
+    runtime.Runtime(predictor.backbone.network, predictor.backbone.params, int8=True)  # Caches it.
     export, references = by_onnx(work / "int8"), {}
     for folder in sets:
         paths = sorted((folder / "test").glob("*/*"))

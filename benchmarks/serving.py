@@ -2,12 +2,10 @@
 
 import abc
 import json
+import runpy
 import time
 from collections.abc import Sequence
 from pathlib import Path
-
-import numpy as np
-from PIL import Image, ImageOps
 
 from clvit.graphs import sessions
 from clvit.lifecycle import serving
@@ -77,16 +75,16 @@ class Export(Engine):
 
     def load(self) -> None:
         self.session = sessions.Session(self.work / self.folder / "model.onnx")
-        self.classes = json.loads(self.session.get_modelmeta().custom_metadata_map["classes"])
-        self.side = serving.open_model(self.work / "model")[0].backbone.decoding.short_side
+        self.classes = json.loads((self.work / self.folder / "classes.json").read_bytes())[
+            "classes"
+        ]
+        self.read_image = runpy.run_path(str(self.work / self.folder / "decode.py"))["read_image"]
 
     def labels(self, paths: Sequence[Path]) -> list[str]:
         return [*map(self._label, paths)]
 
     def _label(self, path: Path) -> str:
-        with Image.open(path) as image:
-            image.draft(None, (self.side, self.side))
-            pixels = np.asarray(ImageOps.exif_transpose(image).convert("RGB"))
+        pixels = self.read_image(path)
         return self.classes[self.session.run(None, {"image": pixels[None]})[0].argmax()]
 
 

@@ -38,20 +38,20 @@ def resized(image: Node, transform: Transform, short_side: int) -> Node:
         else:
             second = _resampling(reduced, reduced_shortest, side, kept, _cubic)
         weights = _times_reduction(second, length, reduced)
-        return _op("Div", weights, _op("ReduceSum", weights, integers([1])))
+        return _op("Div", weights, _op("ReduceSum", weights, integers([0])))
 
     planes = _op("Cast", _op("Transpose", image, perm=[0, 3, 1, 2]), to=TensorProto.FLOAT)
-    planes = _as_levels(_op("MatMul", planes, _op("Transpose", matrix(width))))
-    planes = _as_levels(_op("MatMul", matrix(height), planes))
+    planes = _as_levels(_op("MatMul", planes, matrix(width)))
+    planes = _as_levels(_op("MatMul", _op("Transpose", matrix(height)), planes))
     pixels = _op("Transpose", _op("Cast", planes, to=TensorProto.UINT8), perm=[0, 2, 3, 1])
     return dataclasses.replace(pixels, shape=(transform.size, transform.size, 3), dtype=image.dtype)
 
 
 def _times_reduction(matrix: Node, length: Node, reduced: Node) -> Node:
-    """Multiplies `matrix` by the one that takes a line of `length` pixels to `reduced` pixels.
+    """Returns R @ matrix, where R takes a row of `length` pixels to one of `reduced` pixels.
 
-    That one is never formed, since it would grow with the square of the length. Each of its columns
-    has only four entries.
+    R is never formed, since it would grow with the square of the length. Each of its rows has
+    only four entries.
     """
     # Pixel i has its centre at (i + 1/2) reduced / length - 1/2, here in units of 1 / (2 length).
     unit = _whole("Mul", length, 2)
@@ -61,8 +61,8 @@ def _times_reduction(matrix: Node, length: Node, reduced: Node) -> Node:
     inside = _op("Min", _whole("Max", taps, 0), _whole("Sub", reduced, 1))
     weights = _cubic(_distance(_op("Mul", taps, unit), centres, unit))
     weights = _op("Where", _op("Equal", taps, inside), weights, 0)
-    columns = _op("Gather", matrix, inside, axis=1)
-    return _op("ReduceSum", _op("Mul", columns, weights), integers([1]), keepdims=0)
+    rows = _op("Mul", _op("Gather", matrix, inside), _op("Unsqueeze", weights, integers([2])))
+    return _op("ReduceSum", rows, integers([0]), keepdims=0)
 
 
 def _length(image: Node, axis: int) -> Node:
@@ -80,13 +80,14 @@ def _rounded_quotient(dividend: Node, divisor: Node) -> Node:
 def _resampling(
     length: Node, span: Node, side: int, kept: np.ndarray, kernel: Callable[[Node], Node]
 ) -> Node:
-    """Returns the `kept` rows of the matrix that takes a line's middle `span` to `side` pixels.
+    """Returns the `kept` columns of the matrix that takes a row's middle `span` to `side` pixels.
 
-    The rows are not normalised yet.
+    The columns are not normalised yet.
     """
     # Both are measured from the start of the span, in units of 1 / (2 side) of a source pixel.
     sources = _whole("Mul", _op("Add", _odd_numbers(length), _op("Sub", span, length)), side)
-    targets = _op("Mul", span, constant(2 * kept[:, None] + 1, np.int64))
+    sources = _op("Unsqueeze", sources, integers([1]))
+    targets = _op("Mul", span, integers(2 * kept + 1))
     return kernel(_distance(sources, targets, _whole("Mul", _whole("Max", span, side), 2)))
 
 

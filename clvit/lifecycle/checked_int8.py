@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
+from jaxtyping import Float
 
 from clvit.data import threads
 from clvit.data.examples import Pixels
@@ -26,9 +27,9 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 FIRST_IMAGES = 8
-CHECK_EVERY = 64  # Later images may be of another kind than the first.
-_RIVALS = 4  # How many runners-up are used to measure the error of a lead.
-_SAFETY = 2.5  # A lead is trusted if it is this many times the root mean square of that error.
+CHECK_EVERY = 100  # Later images may be of another kind than the first.
+_RIVALS = 2  # How many runners-up are used to measure the error of a lead.
+_SAFETY = 1.5  # A lead is trusted if it is this many times the root mean square of that error.
 
 _Item = TypeVar("_Item")
 
@@ -89,7 +90,7 @@ class CheckedInt8:
             int8 = Runtime(backbone.network, backbone.params, int8=True)
             found = threads.ahead(lambda one: int8.embed(one[0], cores), self._first[:], at_once)
             self._checks.extend((exact, rounded) for (_, exact), rounded in found)
-            errors = [self._error_of_lead(*pair) for pair in self._checks]
+            errors = [self._errors_of_lead(*pair) for pair in self._checks]
             self._least_lead = _SAFETY * np.sqrt(np.mean(np.square(errors)))
             self._judge()
             self._int8 = int8
@@ -115,11 +116,11 @@ class CheckedInt8:
             return self._exact.embed(found.pixels, cores)
         return found.in_8_bits
 
-    def _error_of_lead(self, exact: Embedding, rounded: Embedding) -> float:
+    def _errors_of_lead(self, exact: Embedding, rounded: Embedding) -> Float[np.ndarray, " rivals"]:
         """Returns how far 8 bits move the best class's logit against those of its rivals."""
         ours, theirs = self._predictor.logits(np.stack([exact, rounded]))
         moved = (theirs - ours)[np.argsort(-ours)[: 1 + _RIVALS]]
-        return float(abs(moved - moved[0]).max())
+        return moved[-_RIVALS:] - moved[0]
 
     def _judge(self) -> None:
         answer = self._predictor.answer

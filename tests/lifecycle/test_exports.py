@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 
 import jax
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import safetensors.numpy
 
 import clvit
+from clvit.commands import main
 from clvit.lifecycle import serving
 from clvit.models import pretrained
 from tests.helpers import ROOT, TINY, same
@@ -74,6 +76,16 @@ def test_transformers_gives_the_same_answers(name, held_out, tmp_path):
     for path in sorted(held_out.rglob("100.png")):
         theirs = {one["label"]: one["score"] for one in classify(str(path))}
         assert theirs == pytest.approx(model.predict(path, top_k=3)[0].top, abs=1e-3)
+
+
+def test_an_export_names_no_path_and_records_its_jax(model_dir, tmp_path):
+    assert main(["export", str(model_dir), f"--out={tmp_path}"]) == 0
+    for path in tmp_path.iterdir():
+        for private in (ROOT, sys.prefix, model_dir, "site-packages"):
+            assert str(private).encode() not in path.read_bytes(), path.name
+    program = jax.export.deserialize(bytearray((tmp_path / "model.jaxexport").read_bytes()))
+    assert ".py" not in program.mlir_module()
+    assert json.loads((tmp_path / "model.jaxexport.json").read_bytes())["jax"] == jax.__version__
 
 
 def test_other_peoples_files_are_not_overwritten(model_dir, tmp_path):

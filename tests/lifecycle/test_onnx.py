@@ -54,6 +54,9 @@ def test_an_export_answers_as_jax_does(
     about = {entry.key: entry.value for entry in model.metadata_props}
     assert json.loads(about["classes"]) == [*"0146"]
     assert float(about["novelty_threshold"]) == predictor.threshold()
+    beside = json.loads((tmp_path / "classes.json").read_bytes())
+    assert beside == {"classes": [*"0146"], "novelty_threshold": predictor.threshold()}
+    assert "Resize" not in {node.op_type for node in model.graph.node}
 
     session = sessions.start(model.SerializeToString())
     probabilities, novelty = session.run(["probabilities", "novelty"], {"image": pictures})
@@ -122,15 +125,21 @@ def test_only_its_own_files_are_replaced(predictor, model_dir, tmp_path):
         onnx_exports.write(predictor, model_dir)
 
 
-def test_the_two_formats_are_not_taken_for_each_other(model_dir, tmp_path, caplog):
-    model = clvit.load(model_dir)
-    model.export(tmp_path, format="onnx")
+def test_an_onnx_export_is_not_taken_for_a_model(model_dir, tmp_path):
+    clvit.load(model_dir).export(tmp_path, format="onnx")
     for path in (tmp_path, tmp_path / "model.onnx"):
         with pytest.raises(clvit.UserError, match="is an ONNX export"):
             clvit.load(path)
-    assert "stays as it was" not in caplog.text
-    model.export(tmp_path)
-    assert "model.onnx stays as it was" in caplog.text
+
+
+@pytest.mark.parametrize(("first", "second"), [("onnx", "safetensors"), ("safetensors", "onnx")])
+def test_one_folder_holds_one_model(first, second, model_dir, tmp_path, capsys):
+    command = ["export", str(model_dir), f"--out={tmp_path}"]
+    assert main([*command, f"--format={first}"]) == 0
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert main([*command, f"--format={second}"]) == 2
+    assert f"holds model.{first}, and one folder holds one model" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def test_what_cannot_work_is_refused_early(predictor, model_dir, tmp_path, capsys):
@@ -143,13 +152,13 @@ def test_what_cannot_work_is_refused_early(predictor, model_dir, tmp_path, capsy
 
 def test_both_engines_give_the_same_embeddings(predictor, pictures, embeddings):
     backbone = predictor.backbone
-    assert backbone._runtime
+    assert backbone.cpu_runtime
     together = embedded(backbone.stream, backbone, pictures)
     np.testing.assert_allclose(together, embeddings, atol=1e-4)
     np.testing.assert_allclose(
         embedded(backbone.stream, backbone, pictures[:1]), together[:1], atol=1e-6
     )
-    gaps = embedded(backbone.fast.stream, backbone.fast, pictures) - together
+    gaps = embedded(predictor.fast().backbone.stream, backbone, pictures) - together
     assert 1e-4 < np.linalg.norm(gaps) / np.linalg.norm(together) < 0.05
 
 
