@@ -79,7 +79,7 @@ class CheckedInt8:
             yield item, self._chosen(found, cores, is_checked)
 
     def _images_lacking(self) -> int:
-        return max(FIRST_IMAGES - len(self._first), 0)
+        return 0 if self._int8 else max(FIRST_IMAGES - len(self._first), 0)
 
     def _start(self, cores: int, at_once: int) -> None:
         """Runs the first images in 8 bits, and measures the error."""
@@ -93,7 +93,7 @@ class CheckedInt8:
             errors = [self._errors_of_lead(*pair) for pair in self._checks]
             self._least_lead = _SAFETY * np.sqrt(np.mean(np.square(errors)))
             self._judge()
-            self._int8 = int8
+            self._int8, self._first = int8, []
 
     def _embedded(self, pixels: Pixels, cores: int, is_checked: bool) -> _Embedded:
         if self._has_failed or not self._int8:
@@ -120,7 +120,7 @@ class CheckedInt8:
         """Returns how far 8 bits move the best class's logit against those of its rivals."""
         ours, theirs = self._predictor.logits(np.stack([exact, rounded]))
         moved = (theirs - ours)[np.argsort(-ours)[: 1 + _RIVALS]]
-        return moved[-_RIVALS:] - moved[0]
+        return moved[1:] - moved[0] if len(moved) > 1 else np.zeros(1)
 
     def _judge(self) -> None:
         answer = self._predictor.answer

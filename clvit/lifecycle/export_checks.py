@@ -11,7 +11,7 @@ import numpy as np
 from PIL import ExifTags, Image
 from sklearn.datasets import load_sample_images
 
-from clvit.data import ranges
+from clvit.data import images, ranges
 from clvit.data.examples import Pixels
 from clvit.errors import UserError
 from clvit.graphs.sessions import Session
@@ -32,7 +32,8 @@ class Checker:
     Attributes:
         predictor: The model, in float32.
         read_image: The function of that name in the export's decoder.
-        samples: Sample files of several kinds, each with its embedding by JAX.
+        samples: Sample files of several kinds, each with its embedding by JAX. They belong to no
+            class, so their labels are often near ties, and only their probabilities are judged.
     """
 
     predictor: Predictor
@@ -41,7 +42,7 @@ class Checker:
 
     @classmethod
     def of(cls, predictor: Predictor, decoder: bytes) -> "Checker":
-        """Embeds the samples. `decoder` is the text of the file that the export ships."""
+        """Embeds the samples, and raises unless the text `decoder` reads them as clvit does."""
         if predictor.backbone.precision != "float32":
             exact = dataclasses.replace(predictor.backbone, precision="float32")
             predictor = dataclasses.replace(predictor, backbone=exact)
@@ -49,6 +50,13 @@ class Checker:
         shipped: dict[str, Any] = {}
         exec(decoder, shipped)
         files = sample_files(ranges.parse(backbone.decoding.pixel_range))
+        for content in files:
+            expected = images.read(content, backbone.decoding)
+            if not np.array_equal(shipped["read_image"](content), expected):
+                raise UserError(
+                    "The export's decoder does not read the sample files as clvit does, so nothing "
+                    f"was written.\n{_PLEASE_REPORT}"
+                )
         samples = [*backbone.stream_by_jax(files, backbone.pixels)]
         return cls(predictor, shipped["read_image"], samples)
 
@@ -63,10 +71,11 @@ class Checker:
 
     def in_float32(self, session: Session, paths: Sequence[Path]) -> list[Agreement]:
         """Compares on the samples and on the images at `paths`, and raises if either differ."""
-        agreements = [self._on_samples(session), *self._on_files(session, paths)]
-        for found in agreements:
+        sampled, own = self._on_samples(session), self._on_files(session, paths)
+        _require(sampled.is_close, "The export", sampled, _PLEASE_REPORT)
+        for found in own:
             _require(found.is_close and found.keeps_labels, "The export", found, _PLEASE_REPORT)
-        return agreements
+        return [sampled, *own]
 
     def in_8_bits(self, session: Session, paths: Sequence[Path]) -> list[Agreement]:
         """Does the same for an 8-bit graph. Enough images at `paths` take the samples' place."""
@@ -75,7 +84,6 @@ class Checker:
             _require(found.is_close and found.keeps_labels, what, found, f"{fix}.")
             if found.images >= len(self.samples):
                 return agreements
-        # The samples belong to no class, so their labels are often near ties and are not judged.
         found = self._on_samples(session)
         fix += f", or have it judged on {len(self.samples)} or more of your images with --check-on."
         _require(found.is_close, what, found, fix)

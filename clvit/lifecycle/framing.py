@@ -1,4 +1,4 @@
-"""Chooses how a new model fits pictures into its square, where `pixels.auto_crop` leaves it open."""
+"""Chooses how a new model fits pictures into its square, under `pixels.auto_crop`."""
 
 import logging
 from collections.abc import Collection

@@ -145,3 +145,6 @@ def test_the_other_networks_match_jax(build):
     expected = jax.jit(lambda params: model.using(params).embed(pixels))(params)
     output = fusions.with_attention_kernel(runtime.embedding(networks.describe(model), params))
     np.testing.assert_allclose(run(output, pixels=pixels), expected, atol=1e-4)
+    for int8, tolerance in ((False, 1e-4), (True, 0.05)):
+        embedding = runtime.Runtime(networks.describe(model), params, int8).embed(pixels[0], 1)
+        assert np.linalg.norm(embedding - expected[0]) < tolerance * np.linalg.norm(expected[0])

@@ -17,14 +17,12 @@ from tests.lifecycle.conftest import small_model, write_digits
 
 FAMILIES = sorted(path.name for path in (ROOT / "tests/golden/vit").iterdir())
 QUICK = ("dinov2", "siglip")
+SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES if name not in QUICK]
 # The digits 0 and 1 have two names each, so that the probabilities are not all 0 or 1.
 CLASSES = ["0", "0b", "1", "1b"]
 
 
-@pytest.fixture(
-    scope="module",
-    params=[name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES],
-)  # fmt: skip
+@pytest.fixture(scope="module", params=[*QUICK, *SLOW])
 def folder(request, tmp_path_factory):
     root = tmp_path_factory.mktemp(request.param)
     write_digits(root / "train", {"0": 12, "1": 12})

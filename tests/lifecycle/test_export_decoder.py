@@ -16,9 +16,7 @@ import clvit
 from clvit.commands import main
 from clvit.data import images, ranges
 from clvit.lifecycle import export_checks, serving, shipping
-from tests.helpers import ROOT
-
-AWKWARD = ROOT.parent / "shared/data/awkward"
+from tests.helpers import shared_data
 
 
 def tiff(values, **options):
@@ -60,13 +58,14 @@ def files_of_every_kind():
         tiff(np.float32(deep[..., 0] / 2**8)),
         b"P5 75 50 1023\n" + (deep[..., 0] >> 6).astype(">u2").tobytes(),
         *export_checks.sample_files(None)[3:],
-        *(path.read_bytes() for path in AWKWARD.glob("*") if path.suffix != ".txt"),
     ]
 
 
-@pytest.fixture(scope="module")
-def contents():
-    return files_of_every_kind()
+@pytest.fixture(scope="module", params=["made", "real"])
+def contents(request):
+    if request.param == "made":
+        return files_of_every_kind()
+    return [path.read_bytes() for path in shared_data("awkward").iterdir() if path.suffix != ".txt"]
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -125,4 +124,4 @@ read_image = lambda content: numpy.asarray(PIL.Image.open(io.BytesIO(content)).c
 """
     monkeypatch.setattr(shipping, "decoder", lambda predictor: plain)
     assert main(["export", str(model_dir), f"--out={tmp_path / 'out'}", "--format=onnx"]) == 2
-    assert "Sample photographs" in capsys.readouterr().err and not (tmp_path / "out").exists()
+    assert "decoder does not read" in capsys.readouterr().err and not (tmp_path / "out").exists()
