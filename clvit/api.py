@@ -136,7 +136,7 @@ class Model:
             unknown_rate: The share of known images that this may befall, 0.05 unless it is given.
                 Giving it implies `unknown`.
             coverage: Adds `candidates`, which hold the right class for this share of known images.
-            fast: Whether a CPU computes in 8 bits: about twice as fast, a little less accurately.
+            fast: Whether a CPU computes in 8 bits, once they are seen to agree with float32.
             sort_into: Takes a copy of each image, which must be a file, in its label's folder.
             link: Whether that takes links in place of copies.
         """

@@ -22,7 +22,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.data.feature_cache_mb = 1024
     config.model.update(weights="facebook/dinov2-small", image_size=224, embedding="auto")
     config.augment.update(crop="resized", policy="none")
-    config.pixels.update(colour_profiles=True, background="contrast")
+    config.pixels.update(colour_profiles=True, background="contrast", auto_crop=True)
     config.heads.update(carry=True, carry_ridge=3.0, fit_shrinkage=True, keep_features=True)
     config.average.update(floor=0.0, by_images=True)
     config.train.update(

@@ -1,10 +1,9 @@
 """Lists the likely wrong labels, the copies and the outliers among labelled images, as CSV."""
 
 import argparse
-import csv
-import sys
 
 from clvit.commands import options
+from clvit.commands.printing import print_csv
 from clvit.reports.formats import csv_text
 
 
@@ -29,8 +28,7 @@ def run(arguments: argparse.Namespace) -> None:
     source = reading.source_at(arguments.folder, hints, evaluation.known_names(predictor, model))
     predictor = predictor.with_pixel_range(arguments.pixel_range)
     findings = audits.audit(predictor, source, model, arguments.report)
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(["path", "label", "problem", "suggestion", "score"])
+    print_csv([["path", "label", "problem", "suggestion", "score"]])
     for one in findings:
         texts = one.path, one.label, one.problem, one.suggestion
-        writer.writerow([*map(csv_text, texts), f"{one.score:.4f}"])
+        print_csv([[*map(csv_text, texts), f"{one.score:.4f}"]])

@@ -118,7 +118,7 @@ def add_fast(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--fast",
         action="store_true",
-        help="in 8 bits on a CPU: about twice as fast, for a slight loss of accuracy",
+        help="in 8 bits on a CPU: faster, and checked against float32 as it goes",
     )
 
 

@@ -47,7 +47,12 @@ def default_config() -> ConfigDict:
                 "cache_joined": False,
                 "workers": 0,
             },
-            "pixels": {"range": "", "colour_profiles": False, "background": "white"},
+            "pixels": {
+                "range": "",
+                "colour_profiles": False,
+                "background": "white",
+                "auto_crop": False,
+            },
             "augment": {
                 "crop": "padded",
                 "padding": 4,

@@ -36,7 +36,7 @@ def of_pictures(looks: Mapping[ImageRef, Look], config: ConfigDict) -> None:
     if long and len(long) >= _MANY_LONG * len(looks) and not config.augment.eval_stretch:
         log.warning(
             "The centre crop cuts away %.0f%% of %d long image(s), such as %s. To keep the whole "
-            "picture, make a new model with --config.augment.eval_stretch=True%s.",
+            "picture, run `clvit rebuild` with --config.augment.eval_stretch=True%s.",
             100 * (1 - config.augment.eval_crop**2 / np.median([*long.values()])),
             len(long),
             next(iter(long)).name,

@@ -10,7 +10,7 @@ from clvit.data import ranges
 from clvit.data.images import Decoding
 from clvit.data.labelled import Classes, ImageRef
 from clvit.data.looks import Look, look_at
-from clvit.lifecycle import cautions, ledger
+from clvit.lifecycle import cautions, framing, ledger
 from clvit.lifecycle.saved import Trained
 
 
@@ -37,6 +37,8 @@ def take_in(model: Trained | None, recipe: ConfigDict, classes: Classes) -> Inta
     if not model and decoding.pixel_range == ranges.BY_TYPE:  # It has no earlier reading to keep.
         decoding = dataclasses.replace(decoding, pixel_range=ranges.AUTO)
     found, pixel_range = look_at([*unseen.values()], decoding)
+    if not model and recipe.pixels.auto_crop:
+        recipe = framing.for_new_model(recipe, [look.aspect for look in found])
     cautions.of_pictures(dict(zip(unseen.values(), found, strict=True)), recipe)
 
     looks = dict(zip(unseen, found, strict=True))

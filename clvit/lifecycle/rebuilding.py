@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from clvit.data import names, ranges, reading
 from clvit.data.labelled import ImageRef, Source, Split
 from clvit.errors import UserError
-from clvit.lifecycle import intake, ledger, lessons, recipes
+from clvit.lifecycle import framing, intake, ledger, lessons, recipes
 from clvit.lifecycle.lessons import Lesson
 from clvit.lifecycle.saved import Trained
 
@@ -27,7 +27,10 @@ def recipe_for(
     """Returns the `given` config, or else the model's own, with `overrides` of any key."""
     if pixel_range is None and "pixels.range" not in overrides:
         pixel_range = ranges.parse(model.recipe().pixels.range)  # It is a fact of the images.
-    return recipes.choose(None, given or recipes.own(model), overrides, pixel_range)
+    if not given:
+        own = recipes.own(model)
+        given = framing.reopened(own) if own.pixels.auto_crop else own
+    return recipes.choose(None, given, overrides, pixel_range)
 
 
 def rebuild(

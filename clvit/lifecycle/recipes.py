@@ -10,6 +10,7 @@ from clvit.config import checks, loading, stored
 from clvit.data import ranges
 from clvit.errors import UserError
 from clvit.heads import HEADS
+from clvit.lifecycle import framing
 from clvit.lifecycle.saved import Trained
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,8 @@ def choose(
     else:
         config = loading.load(given or _AUTO, overrides).config
     typed = loading.departures(config) | {*overrides}
+    if not model and typed & {*framing.KEYS}:
+        config.pixels.auto_crop = False
     config.other_heads = ()  # Only a run scores them.
     config.measure.update(drift=False, pictures=False)
     checks.check(_with_method(config, "seq_ft") if config.method == _AUTO else config)

@@ -121,12 +121,11 @@ def test_a_copy_of_a_learned_image_is_reported(tmp_path, run):
 def test_long_and_blank_pictures_and_small_classes_are_named(tmp_path, run):
     wide = write_noise(tmp_path / "wide", size=(16, 64), count=4)
     Image.new("RGBA", (9, 9)).save(wide / "a/clear.png")
-    said = run("learn", tmp_path / "cut", wide, *FLAGS)
+    said = run("learn", tmp_path / "cut", wide, *FLAGS, "--config.augment.eval_stretch=False")
     assert "cuts away 75% of 12" in said and "--config.augment.eval_stretch=True" in said
     assert "1 image(s) are blank" in said and "clear.png" in said
     assert "recognised reliably: b (4), c (4)." in said
-    flag = "--config.augment.eval_stretch=True"
-    assert "cuts away" not in run("learn", tmp_path / "whole", wide, *FLAGS, flag)
+    assert "cuts away" not in run("learn", tmp_path / "whole", wide, *FLAGS)
 
 
 def test_ordinary_images_get_no_warning(tmp_path, caplog):

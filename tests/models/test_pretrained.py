@@ -189,11 +189,28 @@ def test_the_processors_normalisation_is_followed(tmp_path, changes, mean, std):
     assert loaded.mean + loaded.std == pytest.approx((mean,) * 3 + (std,) * 3)
 
 
-def test_the_processors_crop_is_stated(tmp_path, caplog):
-    sizes = {"size": {"shortest_edge": 256}, "crop_size": {"height": 224, "width": 224}}
-    folder = with_json(tmp_path, "vit", "preprocessor_config.json", do_center_crop=True, **sizes)
-    pretrained.load(folder, 16)
-    assert "augment.eval_crop" in caplog.text and "0.875" in caplog.text
+SQUARE, CROPS = {"height": 224, "width": 224}, {"do_center_crop": True}
+
+
+@pytest.mark.parametrize(
+    ("processor", "expected"),
+    [
+        (CROPS | {"size": {"shortest_edge": 256}, "crop_size": SQUARE}, (0.875, False)),  # DINOv2
+        (CROPS | {"size": 224, "crop_size": 224}, (1, False)),  # CLIP
+        (CROPS | {"size": {"height": 256, "width": 256}, "crop_size": SQUARE}, (0.875, True)),
+        ({"size": SQUARE}, (1, True)),  # SigLIP
+        ({"size": 224}, (1, True)),  # ViT
+        ({}, None),
+    ],
+)
+def test_the_processors_resizing_is_read(tmp_path, processor, expected):
+    folder = with_json(tmp_path, "vit", "preprocessor_config.json", **processor)
+    assert pretrained.framing(folder) == expected
+
+
+def test_timms_crop_is_read(tmp_path):
+    folder = with_json(tmp_path, "timm", "config.json", pretrained_cfg={"crop_pct": 0.9})
+    assert pretrained.framing(folder) == (0.9, False)
 
 
 @pytest.mark.parametrize(
