@@ -1,9 +1,10 @@
 """The commands' work, from Python."""
 
+import dataclasses
 import itertools
 import logging
 import os
-import tempfile
+import threading
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from clvit.arguments import (
     AnySource,
     as_folder,
     as_hints,
+    as_path,
     as_paths,
     as_picture,
     as_source,
@@ -55,8 +57,26 @@ log = logging.getLogger(__name__)
 _Range = str | tuple[float, float] | None
 
 
+@dataclasses.dataclass(frozen=True)
+class _Version:
+    """A model at one moment. A change replaces it whole, so that readers need no lock."""
+
+    predictor: Predictor
+    trained: saved.Trained | None  # An export has none.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Save:
+    """What a folder held when a model last read or wrote it."""
+
+    commit: str
+    holds_forgotten: bool = False  # Whether the model has forgotten images since.
+
+
 class Model:
     """An image classifier that can always learn more classes.
+
+    Threads may share one. Its changes and saves take turns, and nothing that only reads it waits.
 
     Args:
         config: The recipe: a shipped config's name, a file or a `ConfigDict`. The default, "auto",
@@ -67,14 +87,20 @@ class Model:
         if isinstance(config, str) and workdir.has_save(Path(config)):
             raise UserError(f"{config} is a saved model, not a recipe. Open it with clvit.load.")
         self._config = config
-        self._trained: saved.Trained | None = None
-        self._predictor: Predictor | None = None
-        self._folders: set[str] = set()  # Those that it came from or was saved to.
+        self._version: _Version | None = None
+        self._saves: dict[str, _Save] = {}  # By the folders that it came from or was saved to.
+        self._turn = threading.RLock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_saves": dict(self._saves), "_turn": None}  # A lock cannot be copied.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _turn=threading.RLock())
 
     @property
     def classes(self) -> list[str]:
         """The names that it can answer with, in the order of learning."""
-        return [*self._predictor.classes] if self._predictor else []
+        return [*self._predictor.classes] if self._version else []
 
     def learn(
         self,
@@ -87,6 +113,7 @@ class Model:
         label_column: str | int | None = None,
         pixel_range: _Range = None,
         relabel: bool = False,
+        relearn: bool = False,
     ) -> Lesson:
         """Learns the images that are new to it. If that fails, nothing changes.
 
@@ -102,14 +129,17 @@ class Model:
             pixel_range: The values of black and white in images that are not 8-bit, as a pair or
                 as "LOW:HIGH". The model remembers it.
             relabel: Whether a learned image that is in another class now moves to it.
+            relearn: Whether images that were forgotten or removed are learned again.
         """
-        before = self._whole() if self._predictor else None
-        recipe = recipes.choose(before, self._config, {}, pixel_range)
-        hints = as_hints(layout, images, path_column, label_column)
-        source = as_source(folder, labels, hints, before.columns if before else ())
-        with tempfile.TemporaryDirectory() as scratch:
-            trained, lesson = lessons.teach(before, recipe, source, Path(scratch), relabel)
-        self._become(trained)
+        with self._turn:
+            before = self._trained if self._version else None
+            recipe = recipes.choose(before, self._config, {}, pixel_range)
+            hints = as_hints(layout, images, path_column, label_column)
+            source = as_source(folder, labels, hints, before.columns if before else ())
+            trained, lesson = lessons.teach(
+                before, recipe, source, relabel=relabel, relearn=relearn
+            )
+            self._become(trained)
         return lesson
 
     def predict(
@@ -140,7 +170,7 @@ class Model:
             sort_into: Takes a copy of each image, which must be a file, in its label's folder.
             link: Whether that takes links in place of copies.
         """
-        predictor = self._ready().with_pixel_range(pixel_range).fast(fast)
+        predictor = self._predictor.with_pixel_range(pixel_range).fast(fast)
         rate = answers.unknown_rate(unknown, unknown_rate)
         answer = answers.answerer(predictor, top_k, rate, coverage)
         given = as_paths(images) if sort_into else each_image(images)
@@ -171,13 +201,16 @@ class Model:
     ) -> Evaluation:
         """Scores it on whatever `learn` takes, or on the test split of that if it has one.
 
-        The folder `report` takes a page that shows the mistakes.
+        Images that it has learned, and their copies, are left out and counted. The folder `report`
+        takes a page that shows the mistakes.
         """
-        predictor, hints = self._ready(), as_hints(layout, images, path_column, label_column)
-        source = as_source(folder, labels, hints, evaluation.known_names(predictor, self._trained))
-        predictor = predictor.with_pixel_range(pixel_range).fast(fast)
+        now, hints = self._now(), as_hints(layout, images, path_column, label_column)
+        source = as_source(
+            folder, labels, hints, evaluation.known_names(now.predictor, now.trained)
+        )
+        predictor = now.predictor.with_pixel_range(pixel_range).fast(fast)
         return mistakes.evaluate(
-            predictor, source, self._trained, unknown_rate, coverage, as_folder(report)
+            predictor, source, now.trained, unknown_rate, coverage, as_folder(report)
         )
 
     def audit(
@@ -196,10 +229,12 @@ class Model:
 
         The folder `report` takes a page that shows them.
         """
-        predictor, hints = self._ready(), as_hints(layout, images, path_column, label_column)
-        source = as_source(folder, labels, hints, evaluation.known_names(predictor, self._trained))
-        predictor = predictor.with_pixel_range(pixel_range)
-        return audits.audit(predictor, source, self._trained, as_folder(report))
+        now, hints = self._now(), as_hints(layout, images, path_column, label_column)
+        source = as_source(
+            folder, labels, hints, evaluation.known_names(now.predictor, now.trained)
+        )
+        predictor = now.predictor.with_pixel_range(pixel_range)
+        return audits.audit(predictor, source, now.trained, as_folder(report))
 
     def discover(
         self,
@@ -216,7 +251,7 @@ class Model:
         A new folder `out` takes a folder of copies, or of links, for each group. `groups` is how
         many to look for, if that is known.
         """
-        predictor, given = self._ready().with_pixel_range(pixel_range), as_paths(paths)
+        predictor, given = self._predictor.with_pixel_range(pixel_range), as_paths(paths)
         serving.require_paths(given)
         return discovery.discover(predictor, given, as_folder(out), groups, unknown_rate, link)
 
@@ -224,8 +259,8 @@ class Model:
         self, images: AnyImage | Iterable[AnyImage], *, pixel_range: _Range = None
     ) -> list[Explanation]:
         """Says why each image that `predict` takes gets its answer."""
-        predictor = self._ready().with_pixel_range(pixel_range)
-        explainer, backbone = explanations.Explainer(predictor, self._trained), predictor.backbone
+        predictor = (now := self._now()).predictor.with_pixel_range(pixel_range)
+        explainer, backbone = explanations.Explainer(predictor, now.trained), predictor.backbone
         named = (
             (one.name if isinstance(one, os.PathLike) else "", backbone.pixels(one))
             for one in map(as_picture, each_image(images))
@@ -235,22 +270,32 @@ class Model:
 
     def rename(self, old: str, new: str) -> None:
         """Renames a class. A folder that has the old name goes on feeding it."""
-        self._become(naming.rename(self._whole(), old, new))
+        with self._turn:
+            self._become(naming.rename(self._trained, old, new))
 
     def merge(self, *names: str, into: str) -> None:
         """Makes one class of several, with no need of their images."""
-        self._become(editing.merge(self._whole(), names, into))
+        with self._turn:
+            self._become(editing.merge(self._trained, names, into))
 
     def remove(self, *names: str) -> None:
         """Drops classes. A backbone that trained on them has not unlearned them."""
-        self._become(editing.remove(self._whole(), names))
+        with self._turn:
+            self._become(editing.remove(self._trained, names))
 
-    def forget(self, images: AnyImage | Iterable[AnyImage]) -> Withdrawal:
-        """Withdraws learned images: any that `predict` takes, folders, or paths that are gone."""
-        model, withdrawal = withdrawing.forget(
-            self._whole(), [*map(as_target, itertools.count(), each_image(images))]
-        )
-        self._become(model)
+    def forget(self, images: AnyImage | Iterable[AnyImage], *, purge: bool = False) -> Withdrawal:
+        """Erases learned images: any that `predict` takes, folders, or paths that are gone.
+
+        Its next `save` to each of its folders erases the versions there that hold them. A marker
+        of each image stays, so that `learn` leaves it out, unless `purge` erases that too.
+        """
+        with self._turn:
+            targets = [*map(as_target, itertools.count(), each_image(images))]
+            if not targets:
+                raise UserError("There is no image to forget. Give at least one.")
+            model, withdrawal = withdrawing.forget(self._trained, targets, purge)
+            self._become(model)
+            self._saves = {key: _Save(save.commit, True) for key, save in self._saves.items()}
         return withdrawal
 
     def rebuild(
@@ -262,32 +307,54 @@ class Model:
         path_column: str | int | None = None,
         label_column: str | int | None = None,
         pixel_range: _Range = None,
+        drop_missing: bool = False,
     ) -> Lesson:
         """Finds its images in `folders`, and learns them from the start under another `config`.
 
-        Its renames, merges, corrections and withdrawals stay. The other arguments are `learn`'s.
+        Its renames, merges, corrections and withdrawals stay. If `folders` lack any of its images
+        it raises, unless it may `drop_missing`. The other arguments are `learn`'s.
         """
-        before, hints = self._whole(), as_hints(layout, images, path_column, label_column)
-        recipe = rebuilding.recipe_for(before, config or self._config, {}, pixel_range)
-        sources = [as_source(folder, None, hints, before.columns) for folder in folders]
-        with tempfile.TemporaryDirectory() as scratch:
-            trained, lesson = rebuilding.rebuild(before, recipe, sources, Path(scratch))
-        self._config = None  # It has the new one as its own.
-        self._become(trained)
+        with self._turn:
+            before, hints = self._trained, as_hints(layout, images, path_column, label_column)
+            recipe = rebuilding.recipe_for(before, config or self._config, {}, pixel_range)
+            sources = [as_source(folder, None, hints, before.columns) for folder in folders]
+            trained, lesson = rebuilding.rebuild(before, recipe, sources, drop_missing=drop_missing)
+            self._config = None  # It has the new one as its own.
+            self._become(trained)
         return lesson
 
-    def save(self, folder: AnyPath, *, purge: bool = False, slim: bool | None = None) -> None:
-        """Writes a MODEL_DIR. A model that is there stays for undo, unless `purge` deletes it.
+    def save(
+        self,
+        folder: AnyPath,
+        *,
+        purge: bool = False,
+        slim: bool | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        """Writes a MODEL_DIR. The version that is there stays for undo, unless `forget` was called.
 
-        A `slim` one names its public backbone in place of holding it. A folder stays slim.
+        Args:
+            folder: A new folder, or one that it was loaded from or saved to, and that nothing else
+                has changed since.
+            purge: Whether to erase the version before, and the markers of all withdrawn images.
+            slim: Whether it names its public backbone in place of holding it. A folder stays slim.
+            overwrite: Whether to replace whatever model the folder holds.
         """
-        trained, path = self._whole(), files.as_path(folder)
-        is_anothers = workdir.has_save(path) and os.path.realpath(path) not in self._folders
-        with workdir.claim(path):
-            saved.save(trained, path, purge, slim)
-        self._folders.add(os.path.realpath(path))
-        if is_anothers and not purge:
-            log.warning("%s", saved.advice_on_replacing(path))
+        path = as_path(folder)
+        with self._turn:
+            trained, last = self._trained, self._saves.get(_key(path), _Save(""))
+            with workdir.claim(path):
+                if purge:
+                    trained, _ = withdrawing.forget(trained, [], purge=True)
+                commit = saved.save(
+                    trained,
+                    path,
+                    started_from=None if overwrite else last.commit,
+                    history="erase" if purge or last.holds_forgotten else "add",
+                    slim=slim,
+                )
+            self._version = dataclasses.replace(self._now(), trained=trained)
+            self._saves[_key(path)] = _Save(commit)
 
     def export(
         self,
@@ -298,46 +365,61 @@ class Model:
         check_on: AnyPath | None = None,
     ) -> None:
         """Writes what `clvit export` does. How ONNX agrees with `predict` goes to the log."""
-        paths = [] if check_on is None else [files.as_path(check_on)]
-        account = shipping.export(self._ready(), files.as_path(folder), format, int8, paths)
+        paths = [] if check_on is None else [as_path(check_on)]
+        account = shipping.export(self._predictor, as_path(folder), format, int8, paths)
         log.info("%s", account)
 
     def _become(self, trained: saved.Trained) -> None:
-        self._trained, self._predictor = trained, predictor_of(trained)
+        self._version = _Version(predictor_of(trained), trained)
 
-    def _ready(self) -> Predictor:
-        if not self._predictor:
+    def _now(self) -> _Version:
+        if not self._version:
             raise UserError("This model has no classes yet. Call learn(folder) first.")
-        return self._predictor
+        return self._version
 
-    def _whole(self) -> saved.Trained:
-        self._ready()
-        if not self._trained:
+    @property
+    def _predictor(self) -> Predictor:
+        return self._now().predictor
+
+    @property
+    def _trained(self) -> saved.Trained:
+        if not (trained := self._now().trained):
             raise UserError("An export can only predict. Load the model that it was made from.")
-        return self._trained
+        return trained
 
 
 def load(path: AnyPath, config: str | ConfigDict | None = None) -> Model:
     """Reads a MODEL_DIR, a finished workdir or an export. `config` replaces its recipe."""
-    model = Model(config)
-    model._predictor, model._trained = serving.open_model(
-        files.as_path(path), only=None, needs_thresholds=True
-    )
-    model._folders.add(os.path.realpath(files.as_path(path)))
+    model, folder = Model(config), as_path(path)
+    predictor, trained = serving.open_model(folder, only=None, needs_thresholds=True)
+    model._version = _Version(predictor, trained)
+    if trained:
+        model._saves[_key(folder)] = _Save(trained.commit)
     return model
 
 
 def combine(*models: Model | AnyPath) -> Model:
-    """Returns a new model that knows all that these do. They must share a frozen backbone."""
-    combined = Model()
-    named = [
-        (f"model {number}", one._whole())
-        if isinstance(one, Model)
-        else (str(one), saved.load(files.as_path(one)))
-        for number, one in enumerate(models, start=1)
-    ]
-    combined._become(combining.combine(named))
+    """Returns a new model that knows all that these do. They must share a frozen backbone.
+
+    It may be saved over any of them. Its held-out accuracy and confused classes go to the log.
+    """
+    combined, named = Model(), []
+    for number, one in enumerate(models, start=1):
+        if isinstance(one, Model):
+            with one._turn:
+                named.append((f"model {number}", one._trained))
+                combined._saves |= one._saves
+        else:
+            named.append((str(one), trained := saved.load(as_path(one))))
+            combined._saves[_key(as_path(one))] = _Save(trained.commit)
+    trained, account = combining.combine(named)
+    log.info("%s", account)
+    combined._become(trained)
     return combined
+
+
+def _key(folder: Path) -> str:
+    return str(files.resolved(folder))
 
 
 def run(config: str | ConfigDict, workdir: AnyPath) -> dict[str, Any]:
@@ -352,7 +434,7 @@ def run(config: str | ConfigDict, workdir: AnyPath) -> dict[str, Any]:
     from clvit.data.workers import AUTO
     from clvit.reports.page import run_page
 
-    folder = files.as_path(workdir)
+    folder = as_path(workdir)
     config = load_config(config) if isinstance(config, str) else config
     if config.data.workers == AUTO:
         config = overridden(config, {"data.workers": "0"})

@@ -20,6 +20,13 @@ AnyImage = AnyPath | InMemory
 AnySource = AnyPath | Iterable[Any]
 
 
+def as_path(given: AnyPath) -> Path:
+    """Refuses an empty path, as from an unset variable. It would mean the current folder."""
+    if not os.fspath(given).strip():
+        raise UserError('A path cannot be empty. For the current folder, give ".".')
+    return files.as_path(given)
+
+
 def as_hints(layout: str, *others: AnyPath | int | None) -> Hints:
     """Takes them in the order of their fields. None is no hint."""
     return Hints(layout, *("" if value is None else str(value) for value in others))
@@ -32,7 +39,7 @@ def as_source(
     if labels is not None:
         return reading.source_in_memory(each_image(given), labels, hints)
     if isinstance(given, str | os.PathLike):
-        return reading.source_at(files.as_path(given), hints, known)
+        return reading.source_at(as_path(given), hints, known)
     return reading.source_in_memory(given, None, hints)
 
 
@@ -55,18 +62,20 @@ def as_paths(images: AnyImage | Iterable[AnyImage]) -> list[Path]:
     given = [*each_image(images)]
     if not all(isinstance(one, str | os.PathLike) for one in given):
         raise UserError("Only files can be put into folders. Give the images' paths.")
-    return [*map(files.as_path, given)]
+    return [*map(as_path, given)]
 
 
 def as_folder(path: AnyPath | None) -> Path | None:
     """Lets None through, for a folder that was not asked for."""
-    return None if path is None else files.as_path(path)
+    return None if path is None else as_path(path)
 
 
 def as_target(place: int, image: AnyImage) -> Path | ImageRef:
     """Returns what `forget` is to look for. An image in memory is named by its `place`."""
+    if isinstance(image, Path) and not image.parts:  # There is no telling Path("") from Path(".").
+        raise UserError("The path is empty. To forget the current folder, give its full path.")
     if isinstance(image, str | os.PathLike):
-        return files.as_path(image)
+        return as_path(image)
     content = image.read() if hasattr(image, "read") else image
     return ImageRef(f"images[{place}]", lambda: content)
 
@@ -75,6 +84,6 @@ def as_picture(image: AnyImage) -> Picture:
     """Refuses a folder, which would give several answers for one argument."""
     if not isinstance(image, str | os.PathLike):
         return image
-    if (path := files.as_path(image)).is_dir():
+    if (path := as_path(image)).is_dir():
         raise UserError(f"{path} is a folder. Give its files, so that answers line up with them.")
     return path

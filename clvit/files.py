@@ -16,6 +16,7 @@ from clvit.errors import UserError
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _PARTIAL = ".clvit-partial"
+_SCRATCH = "clvit-scratch-"
 
 
 def as_path(text: str | os.PathLike[str]) -> Path:
@@ -169,9 +170,45 @@ def on_disk(path: Path) -> Iterator[Path]:
     if not is_remote(path):
         yield path
         return
-    with tempfile.TemporaryDirectory() as scratch:
-        (copy := Path(scratch, path.name)).write_bytes(path.read_bytes())
+    with scratch_folder() as scratch:
+        (copy := scratch / path.name).write_bytes(path.read_bytes())
         yield copy
+
+
+@contextlib.contextmanager
+def using_temporary_space() -> Iterator[None]:
+    """Turns a lack of room into a message that names the temporary folder."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        raise UserError(
+            f"The temporary folder {tempfile.gettempdir()} is full: {_cause(error)}. "
+            "Make room there, or set TMPDIR to another folder."
+        ) from error
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Yields a temporary folder. It is locked, so that one left by a kill can be recognised."""
+    with (
+        using_temporary_space(),
+        tempfile.TemporaryDirectory(prefix=_SCRATCH) as name,
+        holding(Path(name), wait=True),
+    ):
+        yield Path(name)
+
+
+def remove_abandoned_scratch() -> None:
+    """Deletes this user's scratch folders whose process was killed."""
+    for folder in Path(tempfile.gettempdir()).glob(f"{_SCRATCH}*"):
+        with deleting(folder), contextlib.suppress(BlockingIOError, FileNotFoundError):
+            # An empty one holds nothing to erase, and its owner may be about to lock it.
+            if folder.lstat().st_uid == os.getuid() and is_real_folder(folder) and listing(folder):
+                with holding(folder, wait=False) as is_abandoned:
+                    if is_abandoned:
+                        shutil.rmtree(folder)
 
 
 def is_real_folder(path: Path) -> bool:
@@ -218,6 +255,20 @@ def reading(path: Path) -> Iterator[None]:
             raise
         fix = "its name and your credentials" if is_remote(path) else "its permissions"
         raise UserError(f"Cannot read {path}: {_cause(error)}. Check {fix}.") from error
+
+
+@contextlib.contextmanager
+def deleting(place: Path) -> Iterator[None]:
+    """Turns a failure to delete `place`, or anything in it, into a message."""
+    try:
+        yield
+    except Exception as error:
+        if not _is_failure(error, place):
+            raise
+        raise UserError(
+            f"Cannot delete {getattr(error, 'filename', None) or place}: {_cause(error)}. It may "
+            "hold data of the images, so make it writable and repeat the command."
+        ) from error
 
 
 @contextlib.contextmanager

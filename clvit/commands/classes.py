@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import shlex
 from pathlib import Path
 
 from clvit.commands import options
@@ -53,9 +54,9 @@ def _list(folder: Path) -> None:
 
     from clvit.lifecycle import saved
 
-    model = saved.load(folder, only=())
+    model, counts = saved.load_with_counts(folder)
     images: collections.Counter[str | None] = collections.Counter()
-    for name, count in zip(model.names, saved.image_counts(folder), strict=True):
+    for name, count in zip(model.names, counts, strict=True):
         images[name] += count
     once = collections.defaultdict(list)
     for old, column in model.former_names.items():
@@ -98,11 +99,13 @@ def _edit(folder: Path, action: str, names: list[str], into: str | None) -> None
             model = editing.merge(model, names, names[-1] if into is None else into)
         else:
             model = editing.remove(model, names)
-        saved.save(model, folder)
+        saved.save(model, folder, started_from=before.commit)
     print(f"{folder} has {len(model.classes)} class(es) after {model.change}.")
     if action == "remove":
         removed = withdrawing.of_classes(before, {*before.classes} - {*model.classes})
         remains = withdrawing.remains(before, removed) or [withdrawing.NOTHING_REMAINS]
-        print(*remains, saved.advice_to_purge(folder), sep="\n")
+        purge = shlex.join(["clvit", "forget", str(folder), "--purge"])
+        print(*remains, sep="\n")
+        print(f"The version before stays on the disk, for undo. `{purge}` erases it.")
         if (folder / "report.html").exists():
             print("report.html and attention.npz may still show their images.")

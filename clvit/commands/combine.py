@@ -30,7 +30,10 @@ def run(arguments: argparse.Namespace) -> None:
             "clvit combine OUT MODEL_DIR MODEL_DIR..., with a new folder as OUT."
         )
     with workdir.claim(out):
-        model = combining.combine([(str(folder), saved.load(folder)) for folder in folders])
-        saved.save(model, out)
+        models = [(str(folder), saved.load(folder)) for folder in folders]
+        commits = {files.resolved(f): m.commit for f, (_, m) in zip(folders, models, strict=True)}
+        model, account = combining.combine(models, str(out))
+        saved.save(model, out, started_from=commits.get(files.resolved(out), ""))
     images = len(model.state["learned"]["labels"])
     print(f"{out} knows {len(model.classes)} class(es), from {images:,} images.")
+    print(account)

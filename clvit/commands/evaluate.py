@@ -48,6 +48,8 @@ def run(arguments: argparse.Namespace) -> None:
         f"Accuracy is {result.accuracy:.1f}% and the calibration error "
         f"{result.calibration_error:.1f} points, on {result.images:,} images."
     )
+    if result.learned:
+        print(f"Another {result.learned:,} were left out: it has learned them, or copies of them.")
     if unknown := result.unknown:
         print(
             f"It caught {unknown.caught:.1f}% of {unknown.images:,} images of unknown classes. "

@@ -1,4 +1,4 @@
-"""Withdraws learned images from a model, whether or not their files still exist."""
+"""Erases learned images from a model for good, whether or not their files still exist."""
 
 import argparse
 
@@ -19,27 +19,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--purge",
         action="store_true",
-        help="delete the version before too, so that undo cannot bring them back. It needs no PATH",
+        help="also erase the markers that keep `learn` from learning them again. Without a PATH, "
+        "erase all markers and the version before",
     )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    """Withdraws the images, and says what remains of them."""
-    from clvit import workdir
+    """Erases the images, and says what remains of them."""
+    from clvit import store, workdir
     from clvit.lifecycle import attempts, saved, withdrawing
 
-    folder, paths = arguments.model, arguments.paths
-    if not paths and not arguments.purge:
+    folder, paths, purge = arguments.model, arguments.paths, arguments.purge
+    if not paths and not purge:
         raise UserError("Name the images to forget: clvit forget MODEL_DIR PATH...")
     saved.require(folder)
-    with workdir.claim(folder), attempts.tidying(folder / "learning"):
-        model = saved.load(folder)
-        model, withdrawal = withdrawing.forget(model, paths) if paths else (model, None)
-        saved.save(model, folder, arguments.purge)
-    if withdrawal:
+    with workdir.claim(folder):
+        store.Store(folder).finish()  # An erasure that was killed ends here, whatever follows.
+        before, earlier = saved.load(folder), saved.load_previous(folder, ["learned"])
+        is_interrupted = attempts.exist(folder / attempts.FOLDER)
+        model, withdrawal = withdrawing.forget(before, paths, purge, earlier, is_interrupted)
+        saved.save(model, folder, started_from=before.commit, history="erase")
+    if paths:
         print(withdrawal)
-    if any(path.exists() for path in paths):
-        print("`learn` would learn them again, so take them out of its source.")
-    print(
-        f"{folder} keeps no earlier version." if arguments.purge else saved.advice_to_purge(folder)
-    )
+    print(f"{folder} keeps no earlier version, so this cannot be undone.")
+    if not purge:
+        print("A hash of each image stays, so that `learn` leaves it out. --purge erases that too.")
+    else:
+        which = "them" if "withdrawn" in model.state else "any withdrawn image"
+        print(
+            f"It keeps no marker of {which}, so `learn` will learn those that a source still has."
+        )

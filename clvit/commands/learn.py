@@ -19,6 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="give each learned image that has moved its new class, and name those that are gone",
     )
+    parser.add_argument(
+        "--relearn", action="store_true", help="also learn images that were forgotten or removed"
+    )
     options.add_hints(parser)
     options.add_pixel_range(parser)
     parser.add_argument(
@@ -35,12 +38,12 @@ def run(arguments: argparse.Namespace) -> None:
     from clvit.errors import UserError
     from clvit.lifecycle import attempts, borrowing, exports, lessons, recipes, saved
 
-    target, scratch = arguments.model, arguments.model / "learning"
+    target, scratch = arguments.model, arguments.model / attempts.FOLDER
     if exports.is_export(target):
         raise UserError(
             f"{target} is a file or an export. MODEL_DIR is a model's folder, or a new one."
         )
-    known = saved.load(target, ["learned"]).columns if workdir.has_save(target) else {}
+    known = saved.load(target, only=()).columns if workdir.has_save(target) else {}
     source = reading.source_at(arguments.folder, options.hints(arguments), known)
     reading.refuse_among_classes(target, source)
     accelerators.warn_if_unused()
@@ -51,8 +54,28 @@ def run(arguments: argparse.Namespace) -> None:
         )
         if arguments.slim:  # A refusal must come before the work.
             borrowing.lender(recipe, before.network if before else None)
-        model, lesson = lessons.teach(before, recipe, source, scratch, arguments.relabel)
-        if model is not before or arguments.slim not in (None, "borrowed" in saved.record(target)):
-            saved.save(model, target, slim=arguments.slim)
+        model, lesson = lessons.teach(
+            before,
+            recipe,
+            source,
+            scratch,
+            relabel=arguments.relabel,
+            relearn=arguments.relearn,
+            typed=arguments.overrides,
+        )
+        flips_slim = bool(before) and arguments.slim not in (
+            None,
+            "borrowed" in saved.record(target),
+        )
+        if model is not before or flips_slim:
+            # New paths alone are not worth a version, which would take the place of the undo.
+            is_only_moved = before and not lesson.method and model.about() == before.about()
+            saved.save(
+                model,
+                target,
+                started_from=before.commit if before else "",
+                history="amend" if is_only_moved and not flips_slim else "add",
+                slim=arguments.slim,
+            )
     print(lesson)
     print(f"{target} knows {len(model.classes)} class(es).")

@@ -12,6 +12,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "sources", nargs="+", type=options.path, metavar="SOURCE", help="what it learned from"
     )
     options.add_config(parser, "as for learn (default: the model's own; auto is today's default)")
+    parser.add_argument(
+        "--drop-missing", action="store_true", help="go on without the images that no SOURCE has"
+    )
     options.add_hints(parser)
     options.add_pixel_range(parser)
 
@@ -22,17 +25,24 @@ def run(arguments: argparse.Namespace) -> None:
     from clvit.data import reading
     from clvit.lifecycle import attempts, rebuilding, saved
 
-    folder, scratch = arguments.model, arguments.model / "learning"
+    folder, scratch = arguments.model, arguments.model / attempts.FOLDER
     saved.require(folder)
     accelerators.warn_if_unused()
     with workdir.claim(folder), attempts.tidying(scratch):
-        before, hints = saved.load(folder, ["learned"]), options.hints(arguments)
+        before, hints = saved.load(folder, ["learned", "withdrawn"]), options.hints(arguments)
         recipe = rebuilding.recipe_for(
             before, arguments.config, arguments.overrides, arguments.pixel_range
         )
         sources = [reading.source_at(path, hints, before.columns) for path in arguments.sources]
-        model, lesson = rebuilding.rebuild(before, recipe, sources, scratch)
-        saved.save(model, folder)
+        model, lesson = rebuilding.rebuild(
+            before,
+            recipe,
+            sources,
+            scratch,
+            drop_missing=arguments.drop_missing,
+            typed=arguments.overrides,
+        )
+        saved.save(model, folder, started_from=before.commit)
     print(lesson)
     print(
         f"{folder} knows {len(model.classes)} class(es). `clvit classes MODEL_DIR undo` goes back."

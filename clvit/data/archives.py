@@ -11,8 +11,6 @@ import os
 import posixpath
 import shutil
 import tarfile
-import tempfile
-import weakref
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -20,6 +18,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Self, cast
 
 from clvit import files
+from clvit.data.spool import Spool
 from clvit.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -245,14 +244,12 @@ class _StrictHeader(tarfile.TarInfo):
 
 def _add_tar(index: _Index, packed_size: int) -> None:
     """A compressed tar has no random access, so its members are copied into a temporary file."""
-    links, stored = {}, index.path.resolve()
+    links = {}
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(index.path.open("rb"))
         tar = stack.enter_context(tarfile.open(fileobj=file, tarinfo=_StrictHeader))
-        copy = None
-        if tar.fileobj is not file:
-            copy = stack.enter_context(tempfile.NamedTemporaryFile(prefix="clvit-", delete=False))
-            weakref.finalize(index, (stored := Path(copy.name)).unlink, missing_ok=True)
+        copy = None if tar.fileobj is file else Spool()
+        read = copy.read if copy else functools.partial(_read_span, index.path.resolve())
         for entry in tar:
             index.count(entry.size, packed_size)
             if entry.isdir():
@@ -265,10 +262,10 @@ def _add_tar(index: _Index, packed_size: int) -> None:
             elif entry.issparse() and not copy:
                 log.warning("Passed over %s/%s: it is a sparse file.", index.path, entry.name)
             elif entry.isfile():
-                offset = copy.tell() if copy else entry.offset_data
+                offset = copy.size if copy else entry.offset_data
                 if copy:
                     shutil.copyfileobj(cast(IO[bytes], tar.extractfile(entry)), copy)
-                index.add(entry.name, functools.partial(_read_span, stored, offset, entry.size))
+                index.add(entry.name, functools.partial(read, offset, entry.size))
         cast(IO[bytes], tar.fileobj).read(2**20)  # The compression's checksum follows the padding.
     for name, target in links.items():
         if not target.startswith(("/", "../")) and (reader := index.readers.get(_parts(target))):

@@ -12,6 +12,13 @@ from clvit.data import images
 from clvit.data.examples import Examples, Pixels, digest
 
 
+class Changed(images.Unreadable):
+    """A file that no longer has the bytes by which it is known."""
+
+    def __str__(self) -> str:
+        return f"Cannot use {self.name}: {self.problem}. Repeat the command."
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class ImageRef:
     """One image, not decoded.
@@ -20,11 +27,18 @@ class ImageRef:
         name: Its path, or its place among images in memory.
         origin: A file or an archive's member, or else a function that gives the image in memory.
         digest: The 16 bytes by which it is known. Empty until a scan has read it.
+        file_digest: That of the bytes that the scan read. No other bytes are ever decoded for it.
+            A copy that differs only in metadata has its own, and its original's `digest`.
+        stamp: Changes whenever its file does. See `scans`.
+        decoded: Returns its pixels under a decoding, if they were kept from an earlier reading.
     """
 
     name: str
     origin: Path | Callable[[], images.InMemory]
     digest: bytes = b""
+    file_digest: bytes = b""
+    stamp: bytes = b""
+    decoded: Callable[[images.Decoding], Pixels | None] | None = None
 
     def picture(self) -> images.Picture:
         """Returns what `images.read` takes."""
@@ -32,13 +46,22 @@ class ImageRef:
 
     def read(self, decoding: images.Decoding) -> Pixels:
         """Decodes it, or raises `images.Unreadable`."""
-        if isinstance(self.origin, os.PathLike):
+        if self.decoded and (pixels := self.decoded(decoding)) is not None:
+            return pixels
+        if isinstance(self.origin, os.PathLike) and not self.file_digest:
             return images.decode(self.origin, decoding, self.name)
-        try:
-            picture = self.origin()
-        except OSError as error:  # A data set may open its files only now.
+        content = self.content()
+        if self.file_digest and isinstance(content, bytes) and digest(content) != self.file_digest:
+            raise Changed(self.name, "it has changed since this command first read it")
+        return images.from_memory(content, decoding, self.name)
+
+    def content(self) -> images.InMemory:
+        """Returns its file's bytes or its image in memory, or raises `images.Unreadable`."""
+        try:  # A data set may open its files only now.
+            origin = self.origin
+            return origin.read_bytes() if isinstance(origin, os.PathLike) else origin()
+        except OSError as error:
             raise images.Unreadable(self.name, error.strerror or str(error)) from error
-        return images.from_memory(picture, decoding, self.name)
 
     def identify(self) -> bytes:
         """Returns its digest: that of its file's bytes, or of its pixels if it has no file."""

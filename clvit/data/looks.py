@@ -1,24 +1,29 @@
 """Looks at images before they are learned: for the range of deep ones, and for what they show."""
 
+import contextlib
 import dataclasses
+import functools
 import logging
-import os
+import math
+import shutil
+import tempfile
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from jaxtyping import Float
 
-from clvit.data import copies, ranges
+from clvit.data import copies, ranges, threads
 from clvit.data.examples import Pixels, digest
 from clvit.data.images import Decoding, Unreadable
 from clvit.data.labelled import Classes, ImageRef
+from clvit.data.spool import Spool
 from clvit.errors import UserError
 
 log = logging.getLogger(__name__)
 
 _BLANK_LEVELS = 8  # A picture whose channels each span fewer shows nothing.
 _SAMPLED_IN_A_RUN = 128
+_MOST_KEPT_BYTES = 16 * 10**9  # About 20,000 photographs, for a model of 224 pixels.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,26 +48,106 @@ def pixel_digest(pixels: Pixels) -> bytes:
     return digest(repr(pixels.shape[:2]).encode() + pixels.tobytes())
 
 
-def look_at(images: Sequence[ImageRef], decoding: Decoding) -> tuple[list[Look], str]:
-    """Returns each image's look, and the pixel range, which deep images settle if it is `AUTO`."""
-    is_open = decoding.pixel_range == ranges.AUTO
-    found = _each(images, _with_range(decoding, ranges.MEASURE) if is_open else decoding)
-    if deep := [own for own in found if isinstance(own, ranges.Unknown)]:
-        extent = ranges.joined([own.extent for own in deep])
-        if not (settled := ranges.evident(extent, is_whole_set=True)):
-            raise ranges.Unknown(_such_as(deep), extent)
-        log.info(
-            "%s holds %s, so the model reads deep images in the range %s. --pixel-range sets "
-            "another.",
-            _such_as(deep),
-            extent,
-            settled,
+class Inspector:
+    """Decodes images for their looks, and keeps the pixels so that nothing decodes them again.
+
+    The pixels go to a temporary file without a name. Once that is as large as it may be, or its
+    disk is full, the remaining images are decoded again when they are needed.
+    """
+
+    def __init__(self, decoding: Decoding, keeps_pixels: bool = True):
+        self.decoding = decoding
+        self._found: dict[bytes, Look | ranges.Unknown] = {}
+        self._pixels = _KeptPixels() if keeps_pixels else None
+
+    def inspect(self, image: ImageRef) -> Look | ranges.Unknown:
+        """Decodes an image that has its digest, unless it has done so. Any thread may call it."""
+        if image.digest not in self._found:
+            self._found[image.digest] = self._look(image)
+        return self._found[image.digest]
+
+    def looks(self, images: Sequence[ImageRef]) -> list[Look]:
+        """Returns each image's look. Deep images settle the pixel range if it is `MEASURE`."""
+        unseen = (image for image in images if image.digest not in self._found)
+        for _ in threads.ahead(self.inspect, unseen, 4 * threads.cores()):
+            pass
+        found = [self._found[image.digest] for image in images]
+        if not (deep := [own for own in found if isinstance(own, ranges.Unknown)]):
+            return [own for own in found if isinstance(own, Look)]
+        self.decoding = _with_range(self.decoding, _settled_range(deep))
+        self._found = {key: own for key, own in self._found.items() if isinstance(own, Look)}
+        return self.looks(images)
+
+    def with_pixels(self, image: ImageRef) -> ImageRef:
+        """Returns the image, which from now on reads the pixels that were kept of it."""
+        if not self._pixels:
+            return image
+        # No other part of the decoding differs between the readings of one command.
+        kept = functools.partial(self._pixels.read, image.digest, self.decoding.short_side)
+        return dataclasses.replace(image, decoded=kept)
+
+    def _look(self, image: ImageRef) -> Look | ranges.Unknown:
+        try:
+            pixels = image.read(self.decoding)
+        except ranges.Unknown as unknown:
+            if self.decoding.pixel_range != ranges.MEASURE:
+                raise
+            return ranges.Unknown(unknown.name, unknown.extent)  # Its traceback holds the image.
+        if self._pixels:
+            self._pixels.write(image.digest, pixels)
+        sides = pixels.shape[:2]
+        return Look(
+            pixel_digest(pixels),
+            copies.fingerprint(pixels),
+            max(sides) / min(sides),
+            all(np.ptp(pixels[..., channel]) < _BLANK_LEVELS for channel in range(3)),
         )
-        decoding = _with_range(decoding, settled)
-        places = [place for place, own in enumerate(found) if isinstance(own, ranges.Unknown)]
-        for place, look in zip(places, _each([images[k] for k in places], decoding), strict=True):
-            found[place] = look
-    return [own for own in found if isinstance(own, Look)], decoding.pixel_range
+
+
+class _KeptPixels:
+    """Decoded images by digest. It takes at most half of the temporary folder's free space."""
+
+    def __init__(self) -> None:
+        self._places: dict[bytes, tuple[int, tuple[int, ...]]] = {}
+        self._room = 0
+        with contextlib.suppress(OSError, UserError):
+            self._spool = Spool()
+            self._room = min(shutil.disk_usage(tempfile.gettempdir()).free // 2, _MOST_KEPT_BYTES)
+
+    def write(self, key: bytes, pixels: Pixels) -> None:
+        try:
+            if self._room and self._spool.size + pixels.nbytes <= self._room:
+                self._places[key] = self._spool.write(pixels.tobytes()), pixels.shape
+        except UserError:
+            self._room = 0
+
+    def read(self, key: bytes, short_side: int, decoding: Decoding) -> Pixels | None:
+        if key not in self._places or decoding.short_side != short_side:
+            return None
+        offset, shape = self._places[key]
+        return np.frombuffer(self._spool.read(offset, math.prod(shape)), np.uint8).reshape(shape)
+
+
+def measuring(decoding: Decoding) -> Decoding:
+    """Lets an `Inspector` settle a pixel range that is still open."""
+    is_open = decoding.pixel_range == ranges.AUTO
+    return _with_range(decoding, ranges.MEASURE) if is_open else decoding
+
+
+def look_at(images: Sequence[ImageRef], decoding: Decoding) -> list[Look]:
+    """Returns each image's look."""
+    return Inspector(measuring(decoding), keeps_pixels=False).looks(images)
+
+
+def _settled_range(deep: Sequence[ranges.Unknown]) -> str:
+    extent = ranges.joined([own.extent for own in deep])
+    if not (settled := ranges.evident(extent, is_whole_set=True)):
+        raise ranges.Unknown(_such_as(deep), extent)
+    log.info(
+        "%s holds %s, so the model reads deep images in the range %s. --pixel-range sets another.",
+        *(_such_as(deep), extent, settled),
+    )
+    return settled
 
 
 def checked_for_run(classes: Classes, decoding: Decoding) -> Decoding:
@@ -100,23 +185,3 @@ def _with_range(decoding: Decoding, setting: str) -> Decoding:
 
 def _such_as(deep: Sequence[ranges.Unknown]) -> str:
     return f"The set of deep images, such as {deep[0].name}," if deep[1:] else deep[0].name
-
-
-def _each(images: Sequence[ImageRef], decoding: Decoding) -> list[Look | ranges.Unknown]:
-    def look(image: ImageRef) -> Look | ranges.Unknown:
-        try:
-            pixels = image.read(decoding)
-        except ranges.Unknown as unknown:
-            if decoding.pixel_range != ranges.MEASURE:
-                raise
-            return ranges.Unknown(unknown.name, unknown.extent)  # Its traceback holds the image.
-        sides = pixels.shape[:2]
-        return Look(
-            pixel_digest(pixels),
-            copies.fingerprint(pixels),
-            max(sides) / min(sides),
-            all(np.ptp(pixels[..., channel]) < _BLANK_LEVELS for channel in range(3)),
-        )
-
-    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as threads:
-        return [*threads.map(look, images)]

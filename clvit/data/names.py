@@ -65,7 +65,8 @@ def likeness(name: str) -> str:
 def twins(new: Iterable[str], known: Sequence[str]) -> dict[str, str]:
     """Returns, for each `new` name that is nearly a `known` or an earlier one, that other name."""
     first = {likeness(name): name for name in reversed(known)}
-    others = {name: first.setdefault(likeness(name), name) for name in new if name not in known}
+    taken = {*known}
+    others = {name: first.setdefault(likeness(name), name) for name in new if name not in taken}
     return {name: other for name, other in others.items() if other != name}
 
 

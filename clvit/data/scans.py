@@ -6,12 +6,11 @@ import functools
 import logging
 import mimetypes
 import os
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from clvit import files
-from clvit.data import archives, images, names, ranges
+from clvit.data import archives, images, names, ranges, threads
 from clvit.data.examples import digest
 from clvit.data.labelled import ImageRef
 from clvit.errors import UserError
@@ -20,6 +19,10 @@ log = logging.getLogger(__name__)
 
 MAX_DEPTH = 100
 
+Stamps = Mapping[bytes, bytes]  # The digests of files that are known to decode, by their stamps.
+Examine = Callable[[ImageRef], object]  # It raises `images.Unreadable` for a broken image.
+
+_LARGE_FILE = 64 * 2**20
 _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
 
 
@@ -94,67 +97,82 @@ def is_named_as_image(path: Path) -> bool:
     return _is_image_suffix(path.suffix.lower())
 
 
-def scan_folder(folder: Path) -> tuple[list[ImageRef], int]:
-    """Scans all files under `folder`. Those that are no images are passed over."""
-    paths = []
+def files_under(folder: Path) -> list[ImageRef]:
+    """Returns the files at any depth that may be images."""
+    found = []
     for path in walk(folder):
         if archives.is_named_as_archive(path):
             log.warning("Passed over %s: an archive inside a folder is not opened.", path)
         else:
-            paths.append(ImageRef(str(path), path))
-    return scan(paths, os.fspath(folder.resolve()), may_be_notes=True)
+            found.append(ImageRef(str(path), path))
+    return found
+
+
+def probe(image: ImageRef) -> None:
+    """Decodes the image at the smallest size, to see whether it is broken."""
+    with contextlib.suppress(ranges.Unknown):  # Any range would give a picture.
+        image.read(images.Decoding(8, ranges.MEASURE))
 
 
 def scan(
-    candidates: Sequence[ImageRef], key: str, may_be_notes: bool = False
-) -> tuple[list[ImageRef], int]:
-    """Returns the images that decode, with their digests, and how many were named and skipped.
+    candidates: Sequence[ImageRef], stamps: Stamps | None = None, examine: Examine = probe
+) -> list[ImageRef | images.Unreadable]:
+    """Returns each image with its digests, or the reason why it gives no picture, on all cores.
 
-    The cache remembers the good files under `key`, so one that has not changed is not read again.
+    A file is read once, and `examine` is given an image of those very bytes. So the digest is of
+    what was decoded, even if the file is replaced meanwhile. A file in `stamps` is not opened.
     """
-    memo = files.cache_dir() / "scans" / f"{digest(os.fsencode(key)).hex()}.json"
-    known: dict[str, str] = {}
-    with contextlib.suppress(OSError, ValueError):
-        known = files.read_json(memo)
 
-    def inspect(image: ImageRef) -> tuple[str, str] | images.Unreadable:
-        if (stamp := _stamp(image)) and stamp in known:
-            return stamp, known[stamp]
+    def inspect(image: ImageRef) -> ImageRef | images.Unreadable:
+        stamp, size = _stamp_and_size(image)
+        if known := (stamps or {}).get(stamp):
+            return dataclasses.replace(image, digest=known, file_digest=known, stamp=stamp)
         try:
-            with contextlib.suppress(ranges.Unknown):  # Any range would give a picture.
-                image.read(images.Decoding(8, ranges.MEASURE))
+            if size > _LARGE_FILE and not is_named_as_image(Path(image.name)):
+                probe(image)  # A video fails at its header, and so is never held in memory.
+            content = image.content()
+            is_file, loaded = isinstance(content, bytes), ImageRef(image.name, lambda: content)
+            if not is_file:  # Only a valid image has pixels to digest.
+                probe(loaded)
+            own = loaded.identify()
+            examine(dataclasses.replace(loaded, digest=own))
         except images.Unreadable as error:
-            return error
-        return stamp, image.identify().hex()
+            return images.Unreadable(error.name, error.problem)  # Its traceback holds the file.
+        return dataclasses.replace(
+            image, digest=own, file_digest=own if is_file else b"", stamp=stamp
+        )
 
-    good: dict[str, str] = {}
-    found, skipped = [], 0
-    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as threads:
-        for image, outcome in zip(candidates, threads.map(inspect, candidates), strict=True):
-            if isinstance(outcome, tuple):
-                found.append(dataclasses.replace(image, digest=bytes.fromhex(outcome[1])))
-                good |= {outcome[0]: outcome[1]} if outcome[0] else {}
-            elif not may_be_notes or is_named_as_image(Path(image.name)):
-                log.warning("Skipped %s: %s.", image.name, outcome.problem)
-                skipped += 1
-    if good != known:
-        with contextlib.suppress(OSError), files.locked(memo):  # It only saves time.
-            files.write_json(memo, good, indent=None)
-    return found, skipped
+    return [found for _, found in threads.ahead(inspect, candidates, 4 * threads.cores())]
 
 
-def _stamp(image: ImageRef) -> str:
-    """Names a file and its version, or is empty for an image that has no file."""
+def readable(
+    outcomes: Sequence[ImageRef | images.Unreadable], may_be_notes: bool = False
+) -> tuple[list[ImageRef], int]:
+    """Returns the images among `scan`'s outcomes, and names and counts the broken ones."""
+    broken = [
+        one
+        for one in outcomes
+        if isinstance(one, images.Unreadable)
+        and (not may_be_notes or is_named_as_image(Path(one.name)))
+    ]
+    for error in broken:
+        log.warning("Skipped %s: %s.", error.name, error.problem)
+    return [one for one in outcomes if isinstance(one, ImageRef)], len(broken)
+
+
+def _stamp_and_size(image: ImageRef) -> tuple[bytes, int]:
+    """Digests a file's name and version. An image that has no file has no stamp."""
     if not isinstance(path := image.origin, os.PathLike):
-        return ""
+        return b"", 0
     try:
         status = path.stat()
     except OSError:
-        return ""
+        return b"", 0
     if not isinstance(status, os.stat_result):  # A bucket's, or an archive's.
-        return f"{path} {status}"
+        return digest(os.fsencode(f"{path} {status}")), 0
     # Unlike the other times, a copy cannot preserve `st_ctime`.
-    return f"{path.name} {(status.st_size, status.st_ctime_ns, status.st_ino)}"
+    version = status.st_size, status.st_ctime_ns, status.st_ino
+    return digest(os.fsencode(f"{path.name} {version}")), status.st_size
 
 
 def _folders_in(folder: Path) -> list[Path]:

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from clvit import files
-from clvit.data import archives, images, listings, looks, names, reading
+from clvit.data import archives, images, listings, looks, names, reading, scan_cache
 from clvit.data.examples import Dataset, Examples, with_seeded_test_split
 from clvit.data.hints import Hints
-from clvit.data.labelled import Classes, Source, as_examples
+from clvit.data.labelled import Classes, Source, Split, as_examples
 from clvit.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -74,11 +74,11 @@ def _dataset(source: Source, decoding: images.Decoding, only: Collection[str]) -
         )
     for name, other in names.twins(sorted(source.train.classes), ()).items():
         log.warning("%r and %r are two classes. If they are one, spell them alike.", other, name)
-    train = _counted(reading.list_images(source.train, only))
+    train = _listed(source.train, only)
     order, decoding = tuple(train), looks.checked_for_run(train, decoding)
     if not source.test:
         return with_seeded_test_split(as_examples(train, order, decoding), order)
-    test = _counted(reading.list_images(source.test, only, for_scoring=True))
+    test = _listed(source.test, only, for_scoring=True)
     if unknown := sorted(set(test) - set(train)):
         raise UserError(
             f"{source.test.name} has classes that {source.train.name} lacks: "
@@ -87,7 +87,10 @@ def _dataset(source: Source, decoding: images.Decoding, only: Collection[str]) -
     return Dataset(order, *(as_examples(split, order, decoding) for split in (train, test)))
 
 
-def _counted(listing: reading.Listing) -> Classes:
+def _listed(split: Split, only: Collection[str], for_scoring: bool = False) -> Classes:
+    stamps = scan_cache.read(split.name)
+    listing = reading.list_images(split, only, for_scoring, stamps)
+    scan_cache.write(split.name, stamps, (one for own in listing.classes.values() for one in own))
     if listing.skipped:
         log.warning("%d file(s) were skipped.", listing.skipped)
     return listing.classes

@@ -37,5 +37,23 @@ def score(
     """
     if not arrays:
         return -logits.max(axis=1)
+    return 1 - similarities(arrays, embeddings).max(axis=1)
+
+
+def similarities(
+    arrays: Mapping[str, np.ndarray], embeddings: Features
+) -> Float[np.ndarray, "examples classes"]:
+    """Returns the whitened cosines with the classes' means, after any `rescaled`."""
     white = embeddings[:, : len(arrays["whitening"])] @ arrays["whitening"]
-    return 1 - (white @ arrays["directions"]).max(axis=1) / (white * white).sum(axis=1) ** 0.5
+    cosines = white @ arrays["directions"] / (white * white).sum(axis=1, keepdims=True) ** 0.5
+    return cosines + arrays["offsets"][None] if "offsets" in arrays else cosines
+
+
+def rescaled(
+    arrays: Mapping[str, np.ndarray],
+    scales: Float[np.ndarray, " classes"],
+    offsets: Float[np.ndarray, " classes"],
+) -> dict[str, np.ndarray]:
+    """Returns the detector under which a class's cosine c becomes `scales` * c + `offsets`."""
+    changed = {"directions": arrays["directions"] * scales, "offsets": offsets}
+    return {**arrays, **statistics.in_float32(changed)}

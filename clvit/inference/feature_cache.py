@@ -2,7 +2,8 @@
 
 A shard is a file of images' digests and their embeddings. It appears whole, under a name of its
 own, and never changes. So processes share the folder without locks, which a cluster may lack, and a
-shard that vanishes or fails its checksum is just a miss.
+shard that vanishes or fails its checksum is just a miss. Only runs use it: `learn` keeps nothing of
+an image outside the model's folder.
 """
 
 import contextlib
@@ -34,7 +35,6 @@ _ROWS_A_SHARD = 1024  # A pass that is stopped loses no more.
 _CODE = ("clvit/data", "clvit/models", "clvit/graphs", "clvit/inference")
 _LIBRARIES = ("imagecodecs", "onnxruntime", "pi-heif", "tifffile")
 _OURS = re.compile(r"\.?[0-9a-f]{32}-[0-9a-f]{32}\.npz.*")  # Also what a kill left half written.
-_UNREADABLE = (OSError, EOFError, KeyError, ValueError, NotImplementedError, zipfile.BadZipFile)
 
 
 @dataclasses.dataclass(eq=False)
@@ -87,7 +87,7 @@ class FeatureCache:
         if not self._can_write:
             return
         digests = np.frombuffer(b"".join(rows), np.uint8).reshape(len(rows), -1)
-        np.savez(content := io.BytesIO(), digests=digests, rows=np.stack([*rows.values()]))
+        np.savez(content := io.BytesIO(), images=digests, rows=np.stack([*rows.values()]))
         try:
             _folder().mkdir(parents=True, exist_ok=True)
             files.write_bytes(_folder() / f"{key}-{uuid.uuid4().hex}.npz", content.getvalue())
@@ -98,11 +98,13 @@ class FeatureCache:
 
 
 def purge(digests: Collection[bytes]) -> None:
-    """Deletes each shard that holds an embedding of one of these images, under any backbone."""
-    for path in _folder().glob("*-*.npz"):
-        with contextlib.suppress(*_UNREADABLE), np.load(path) as shard:
-            if not {*map(bytes, shard["digests"])}.isdisjoint(digests):
-                path.unlink()
+    """Deletes each shard that holds one of these images, or that cannot be read to tell."""
+    with files.deleting(_folder()):
+        for path in files.listing(_folder()):
+            if _OURS.fullmatch(path.name):
+                held = _array(path, "images")
+                if held is None or not {*map(bytes, held)}.isdisjoint(digests):
+                    path.unlink(missing_ok=True)
 
 
 def _folder() -> Path:
@@ -112,12 +114,24 @@ def _folder() -> Path:
 def _found(key: str, wanted: set[bytes]) -> _Found:
     found: _Found = {}
     for path in sorted(_folder().glob(f"{key}-*.npz")):
-        with contextlib.suppress(*_UNREADABLE), path.open("rb") as file, np.load(file) as shard:
-            held = [*map(bytes, shard["digests"])]
-            if places := [place for place, digest in enumerate(held) if digest in wanted]:
-                found |= zip((held[place] for place in places), shard["rows"][places], strict=True)
+        images = _array(path, "images")
+        held = [] if images is None else [*map(bytes, images)]
+        places = [place for place, digest in enumerate(held) if digest in wanted]
+        if places and (rows := _array(path, "rows")) is not None:
+            found |= zip((held[place] for place in places), rows[places], strict=True)
+            with contextlib.suppress(OSError):
                 os.utime(path)
     return found
+
+
+def _array(shard: Path, name: str) -> np.ndarray | None:
+    """Returns one of the shard's arrays, or None if it is damaged or gone."""
+    try:
+        with zipfile.ZipFile(shard) as archive:
+            # Reading all of it checks the checksum before NumPy parses the header.
+            return np.load(io.BytesIO(archive.read(f"{name}.npy")))
+    except Exception:  # Damage raises errors of many kinds, which share no narrower base.
+        return None
 
 
 def _in_shards(batches: Iterable[_Rows]) -> Iterator[_Rows]:

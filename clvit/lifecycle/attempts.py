@@ -11,6 +11,8 @@ from pathlib import Path
 from clvit import files, store, workdir
 from clvit.errors import UserError
 
+FOLDER = "learning"  # The scratch folder, within a model's.
+
 _MARK = b"This folder holds the saves of a `clvit learn` that has not finished.\n"
 
 
@@ -39,6 +41,20 @@ def tidying(scratch: Path) -> Iterator[None]:
                 if is_done or not workdir.has_save(folder):
                     _discard(folder)
             files.remove_if_empty(scratch)
+
+
+def exist(scratch: Path) -> bool:
+    """Whether any attempt has left its folder."""
+    with files.reading(scratch):
+        return bool(_attempts(scratch))
+
+
+def discard_all(scratch: Path) -> None:
+    """Discards the attempts, or raises with the place that cannot be deleted."""
+    with files.deleting(scratch):
+        for folder in _attempts(scratch):
+            _discard(folder)
+        files.remove_if_empty(scratch)
 
 
 def _attempts(scratch: Path) -> list[Path]:

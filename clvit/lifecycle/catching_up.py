@@ -1,14 +1,14 @@
 """Gives a model what it did not keep of its images, when it is shown them again.
 
-A run, a model of format 1 and one without `heads.keep_features` lack paths and most features.
+A run, a model of format 1 and one without `heads.keep_features` lack paths and features.
 """
 
 import logging
-import os
 from collections.abc import Collection, Mapping
 
 import numpy as np
 
+from clvit.data.examples import rank_in_class
 from clvit.data.images import Decoding
 from clvit.data.labelled import ImageRef
 from clvit.data.looks import look_at
@@ -24,17 +24,15 @@ log = logging.getLogger(__name__)
 Present = Mapping[bytes, ImageRef]  # Learned images that are at hand, by their digest in the model.
 
 
-def with_paths(model: Trained, present: Present) -> Trained:
-    """Notes where the images are, unless they are still where they were."""
-    learned, before = model.state["learned"], ledger.paths(model)
-    found = ledger.located(present)
-    after = [
-        old if (new := found.get(key, old)) == old or os.path.lexists(old) else new
-        for key, old in zip(rows.keys(learned["digests"]), before, strict=True)
-    ]
-    if after == before:
+def with_probes(model: Trained, present: Present) -> Trained:
+    """Works out the features of enough of the `present` images to calibrate on their classes."""
+    if model.has_trained or not present:  # Its statistics are of an earlier backbone's features.
         return model
-    return model.with_entries(learned=learned | {"paths": ledger.as_path_rows(after)})
+    learned = model.state["learned"]
+    at_hand = rows.chosen(learned, rows.are_among(learned["digests"], rows.as_digests(present)))
+    at_hand = rows.chosen(at_hand, np.lexsort(at_hand["digests"].T))
+    is_probe = rank_in_class(at_hand["labels"]) < features.quota(len(model.classes))
+    return completed(model, present, rows.keys(at_hand["digests"][is_probe]))
 
 
 def completed(model: Trained, present: Present, wanted: Collection[bytes]) -> Trained:
@@ -72,9 +70,9 @@ def _with_looks(model: Trained, present: Present, is_wanted: Mask) -> Trained:
     has_look = learned["pixel_digests"].any(axis=1) if "pixel_digests" in learned else np.False_
     if not (is_lacking := is_wanted & ~has_look).any():
         return model
-    looks, _ = look_at(_images(model, present, is_lacking), Decoding.of(model.recipe()))
+    looks = look_at(_images(model, present, is_lacking), Decoding.of(model.recipe()))
     digests, labels = learned["digests"][is_lacking], learned["labels"][is_lacking]
-    seen = ledger.described(digests, labels, dict(zip(rows.keys(digests), looks, strict=True)), {})
+    seen = ledger.described(digests, labels, dict(zip(rows.keys(digests), looks, strict=True)))
     learned = dict(learned)
     for name in ("pixel_digests", "fingerprints"):
         blank = np.zeros((len(is_lacking), seen[name].shape[1]), seen[name].dtype)

@@ -2,7 +2,7 @@
 
 import collections
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -22,6 +22,12 @@ _FEWEST_MISTAKES, _OFTEN = 2, 0.3
 _MOST_NAMED = 5
 
 
+def are_many_long(looks: Collection[Look]) -> bool:
+    """Whether a centre crop would lose most of a good part of these pictures."""
+    long = sum(look.aspect > _LONG_ASPECT for look in looks)
+    return long > 0 and long >= _MANY_LONG * len(looks)
+
+
 def of_pictures(looks: Mapping[ImageRef, Look], config: ConfigDict) -> None:
     """Names the images that show nothing, and says how much of long ones the crop cuts."""
     if blank := [image.name for image, look in looks.items() if look.is_blank]:
@@ -33,10 +39,10 @@ def of_pictures(looks: Mapping[ImageRef, Look], config: ConfigDict) -> None:
             names.listed(blank, 3),
         )
     long = {image: look.aspect for image, look in looks.items() if look.aspect > _LONG_ASPECT}
-    if long and len(long) >= _MANY_LONG * len(looks) and not config.augment.eval_stretch:
+    if are_many_long(looks.values()) and not config.augment.eval_stretch:
         log.warning(
             "The centre crop cuts away %.0f%% of %d long image(s), such as %s. To keep the whole "
-            "picture, make a new model with --config.augment.eval_stretch=True%s.",
+            "picture, run `clvit rebuild` with --config.augment.eval_stretch=True%s.",
             100 * (1 - config.augment.eval_crop**2 / np.median([*long.values()])),
             len(long),
             next(iter(long)).name,
@@ -71,17 +77,6 @@ def of_copies(model: Trained | None, new: Classes, looks: Mapping[bytes, Look]) 
             "%d such image(s) will be learned, since their pixels differ. If a label is wrong, "
             "correct it, run `clvit classes MODEL_DIR undo`, and learn again.",
             len(clashes),
-        )
-
-
-def of_scored_copies(model: Trained, prints: Sequence[np.ndarray]) -> None:
-    """Counts the images to score, given by their fingerprints, that are copies of learned ones."""
-    if (earlier := model.state["learned"].get("fingerprints")) is None:
-        return
-    firsts = copies.groups(np.vstack([earlier, *prints]))[len(earlier) :]
-    if count := int((firsts < len(earlier)).sum()):
-        log.warning(
-            "%d of these images are near-copies of learned ones, so the scores are too high.", count
         )
 
 

@@ -1,7 +1,6 @@
 """Makes one model of several that share a backbone: what learning their folders in turn gives."""
 
 import dataclasses
-import functools
 import logging
 import shlex
 from collections.abc import Sequence
@@ -12,9 +11,10 @@ from clvit.config.loading import values_of
 from clvit.data import names, ranges
 from clvit.errors import UserError
 from clvit.heads.base import Kept
-from clvit.lifecycle import features, ledger, rows, withdrawing
+from clvit.lifecycle import features, ledger, locations, markers, rows, withdrawing
 from clvit.lifecycle.calibration import calibrated
 from clvit.lifecycle.saved import Trained
+from clvit.lifecycle.scores import Scores
 from clvit.store import trees
 
 log = logging.getLogger(__name__)
@@ -25,18 +25,43 @@ _SHAPE_FEATURES = ("head", "augment.eval_crop", "augment.eval_stretch")
 _READ_PIXELS = ("pixels.colour_profiles", "pixels.background")
 
 
-def combine(models: Sequence[Named]) -> Trained:
-    """Pools the classes of one name, and counts an image once. The recipe is the first model's."""
+def combine(models: Sequence[Named], out: str = "MODEL_DIR") -> tuple[Trained, str]:
+    """Pools the classes of one name, and counts an image once. The recipe is the first model's.
+
+    Returns:
+        The model, and an account of how well its classes are told apart. The commands in that
+        account name the folder `out`.
+    """
     if len(models) < 2:
         raise UserError("Combining takes two models or more.")
     for other in models[1:]:
         _require_alike(models[0], other)
-    whole = functools.reduce(_joined, models[1:], models[0][1])
+    whole, twins = models[0][1], list[tuple[str, str]]()
+    for named in models[1:]:
+        twins += _twins(ledger.present_names(whole), named[1])
+        whole = markers.inherited(_joined(whole, named), named[1])
     config = whole.config | {"pixels": {**whole.recipe().pixels, "range": _pixel_range(models)}}
-    change = f"combining {', '.join(name for name, _ in models)}"
+    change = f"combining {len(models)} models"
     was_trained = any(model.has_trained for _, model in models)
     whole = dataclasses.replace(whole, config=config, change=change, was_trained=was_trained)
-    return calibrated(whole.with_entries(drift=None, diagnosis=None, gallery=None))[0]
+    whole, scores = calibrated(whole.with_entries(drift=None, diagnosis=None, gallery=None))
+    return features.trimmed(whole), _account(whole, scores, twins, out)
+
+
+def _account(model: Trained, scores: Scores | None, twins: list[tuple[str, str]], out: str) -> str:
+    """Gives the held-out accuracy, and a command for each pair of classes that may be one."""
+    lines = ["The models keep no features, so there is no held-out accuracy."]
+    reasons = dict.fromkeys(twins, "have nearly the same name, or once had the same")
+    if scores:
+        lines = [f"Accuracy is {scores.accuracy:.1f}% on {len(scores):,} held-out images."]
+        for first, second, mistakes, images in scores.confused_pairs():
+            reasons.pop((second, first), None)
+            reasons[first, second] = f"are taken for each other ({mistakes} of {images} images)"
+    for (first, second), reason in reasons.items():
+        if first in model.columns and second in model.columns:
+            merge = shlex.join(["clvit", "classes", out, "merge", first, second, f"--into={first}"])
+            lines += [f"{first} and {second} {reason}. If they are one class, run:", f"  {merge}"]
+    return "\n".join(lines)
 
 
 def _require_alike(first: Named, second: Named) -> None:
@@ -96,8 +121,8 @@ def _pixel_range(models: Sequence[Named]) -> str:
 
 def _joined(whole: Trained, named: Named) -> Trained:
     known = ledger.present_names(whole)
-    _warn_of_twins(known, named)
-    other = _without_shared(whole, named)
+    other = _without_withdrawn(whole, named)
+    other = _without_shared(whole, (named[0], other)) if other.classes else other
     if not other.classes:
         return whole
     added = [[name for name in own if name not in known] for own in other.additions]
@@ -133,6 +158,29 @@ def _lined_up(other: Trained, labels: np.ndarray) -> tuple[Kept, np.ndarray]:
     return kept, lined_up
 
 
+def _without_withdrawn(whole: Trained, named: Named) -> Trained:
+    """Takes the images that `whole` has forgotten or removed out of the other model."""
+    (name, other), marked = named, markers.of(whole)
+    theirs = other.state["learned"]
+    keys, pixels = (
+        rows.keys(theirs.get(k, theirs["digests"])) for k in ("digests", "pixel_digests")
+    )
+    is_marked = np.array(
+        [markers.is_marked(marked, *own) for own in zip(keys, pixels, strict=True)]
+    )
+    if not is_marked.any():
+        return other
+    if not features.are_kept(other)[is_marked].all():
+        raise UserError(
+            f"{name} has {is_marked.sum():,} image(s) that a model before it has withdrawn. "
+            "Run `clvit forget` on them there too."
+        )
+    log.info("Left out %s withdrawn image(s) of %s.", f"{is_marked.sum():,}", name)
+    return withdrawing.without(
+        other, withdrawing.by_digest(rows.keys(theirs["digests"][is_marked]))
+    )
+
+
 def _without_shared(whole: Trained, named: Named) -> Trained:
     """Takes the images that `whole` has too out of the other model."""
     (name, other), ours = named, whole.state["learned"]
@@ -162,7 +210,12 @@ def _without_shared(whole: Trained, named: Named) -> Trained:
 
 def _report_conflicts(whole: Trained, named: Named, places: np.ndarray) -> None:
     (name, other), known, conflicts = named, ledger.present_names(whole), []
-    rows_of_other = zip(other.state["learned"]["labels"], ledger.paths(other), places, strict=True)
+    rows_of_other = zip(
+        other.state["learned"]["labels"],
+        locations.paths(other.state["learned"]),
+        places,
+        strict=True,
+    )
     for label, path, place in rows_of_other:
         given, first = str(other.names[label]), whole.names[whole.state["learned"]["labels"][place]]
         if place >= 0 and known.get(given, given) != first:
@@ -175,18 +228,9 @@ def _report_conflicts(whole: Trained, named: Named, places: np.ndarray) -> None:
         )
 
 
-def _warn_of_twins(known: dict[str, str], named: Named) -> None:
-    name, other = named
-    new = [own for own in other.classes if own not in known]
+def _twins(known: dict[str, str], other: Trained) -> list[tuple[str, str]]:
+    """Pairs known classes with the other model's new ones that have or had nearly their name."""
+    new = dict.fromkeys(own for own in other.classes if own not in known)
     once = {now: old for old, now in ledger.present_names(other).items() if old in known}
-    for own, twin in (names.twins(new, [*known]) | once).items():
-        if own in new and twin in known:
-            log.warning(
-                "%r of %s stays a class of its own, beside %r. If they are one, run: %s",
-                *(
-                    own,
-                    name,
-                    known[twin],
-                    shlex.join(["clvit", "classes", "OUT", "merge", own, known[twin]]),
-                ),
-            )
+    pairs = (names.twins(new, [*known]) | once).items()
+    return [(known[twin], own) for own, twin in pairs if own in new and twin in known]

@@ -49,12 +49,7 @@ class CopyGroups:
         order = np.lexsort(pixels.T)  # The order of learning then changes nothing.
         digests, pixels, labels = learned["digests"][order], pixels[order], learned["labels"][order]
         first = copies.groups(learned["fingerprints"][order])
-        sizes = np.bincount(first)[first]
-        # One camera on one scene makes a group of a whole class, and none of it could be scored.
-        is_most = (sizes > _MOST_COPIES) & (
-            2 * _in_class(first, labels) > np.bincount(labels)[labels]
-        )
-        is_look = np.isin(first, first[is_most])
+        sizes, is_look = np.bincount(first)[first], _are_look_alikes(first, labels)
         joined = np.flatnonzero((sizes > 1) & ~is_look)
         keys = {digests[k].tobytes(): pixels[first[k]].tobytes() for k in joined}
         by_pixels = {own.tobytes(): row.tobytes() for own, row in zip(digests, pixels, strict=True)}
@@ -108,6 +103,21 @@ class CopyGroups:
     @functools.cached_property
     def _sizes(self) -> collections.Counter[bytes]:
         return collections.Counter(self.keys.values())
+
+
+def are_copies_of(learned: Arrays, prints: Sequence[np.ndarray]) -> list[bool]:
+    """Whether each fingerprint is that of a near-copy of an image in a state's "learned" entry."""
+    if (earlier := learned.get("fingerprints")) is None:
+        return [False] * len(prints)
+    own, others = np.split(copies.groups(np.vstack([earlier, *prints])), [len(earlier)])
+    return np.isin(others, own[~_are_look_alikes(own, learned["labels"])]).tolist()
+
+
+def _are_look_alikes(groups: Indices, labels: Indices) -> Bool[np.ndarray, " examples"]:
+    """One camera on one scene makes a group of a whole class, and none of it could be scored."""
+    is_large = np.bincount(groups)[groups] > _MOST_COPIES
+    is_most = 2 * _in_class(groups, labels) > np.bincount(labels)[labels]
+    return np.isin(groups, groups[is_large & is_most])
 
 
 def _in_class(groups: Indices, labels: Indices) -> Int[np.ndarray, " examples"]:

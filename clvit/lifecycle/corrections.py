@@ -3,8 +3,8 @@
 import dataclasses
 import logging
 
-from clvit.lifecycle import catching_up, features, intake, ledger, withdrawing
-from clvit.lifecycle.calibration import calibrated
+from clvit.lifecycle import catching_up, features, intake, locations, withdrawing
+from clvit.lifecycle.calibration import refitted
 from clvit.lifecycle.intake import Intake
 from clvit.lifecycle.saved import Trained
 
@@ -28,16 +28,12 @@ def mend(before: Trained, taken: Intake, source: str, relabel: bool) -> Mended:
     If there is nothing to do, the model is `before` itself.
     """
     triage, keeps = taken.triage, taken.recipe.heads.keep_features
-    gone = ledger.gone(before, triage.present, source) if relabel else []
+    gone = locations.gone(before.state["learned"], triage.present, source) if relabel else []
     for path in gone:
         log.warning("%s was learned, and is gone.", path)
     model, notes = _keeping(before, taken) if keeps else _not_keeping(before)
-    # Files that were only renamed are not worth a version, which would take the place of the undo.
-    if keeps and (relabel or notes or triage.new):
-        located = catching_up.with_paths(model, triage.present)
-        if located is not model and not (notes or triage.new or triage.moved):
-            notes = ["It has noted where its images are now."]
-        model = located
+    if not keeps and (triage.new or (relabel and triage.moved)):
+        model = catching_up.with_probes(model, triage.present)
     moved = {image.digest for image in triage.moved} if relabel else set()
     if moved:
         model = catching_up.completed(model, triage.present, moved)
@@ -49,7 +45,7 @@ def mend(before: Trained, taken: Intake, source: str, relabel: bool) -> Mended:
             notes.append(f"No image is left of {', '.join(emptied)}, so it is no class any more.")
         model = rest
     if model is not before and not taken.triage.new:
-        model = dataclasses.replace(calibrated(model)[0], change="noting its images")
+        model = dataclasses.replace(refitted(model), change="noting its images")
     return Mended(model, taken, len(moved), gone, notes)
 
 
@@ -70,8 +66,7 @@ def _keeping(before: Trained, taken: Intake) -> tuple[Trained, list[str]]:
 def _not_keeping(before: Trained) -> tuple[Trained, list[str]]:
     if not before.recipe().heads.keep_features:
         return before, []
-    note = "It now keeps no paths, and only some features. `forget --purge` deletes the others."
-    return _switched(before, False), [note]
+    return _switched(before, False), ["It now keeps no paths or features, and no earlier version."]
 
 
 def _switched(model: Trained, keeps: bool) -> Trained:

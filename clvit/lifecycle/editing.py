@@ -7,8 +7,8 @@ import numpy as np
 
 from clvit.errors import UserError
 from clvit.learners import memory
-from clvit.lifecycle import naming, withdrawing
-from clvit.lifecycle.calibration import calibrated
+from clvit.lifecycle import markers, naming, rows, withdrawing
+from clvit.lifecycle.calibration import refitted
 from clvit.lifecycle.saved import Trained
 from clvit.store import Arrays
 
@@ -39,7 +39,7 @@ def merge(model: Trained, names: Sequence[str], into: str) -> Trained:
         stored = _relabelled(memory.by_merit(merged.state["memory"]), columns, columns[0])
         merged = dataclasses.replace(merged, state=merged.state | {"memory": stored})
     change = f"merging {', '.join(names)} into {into}"
-    return dataclasses.replace(calibrated(merged)[0], change=change)
+    return dataclasses.replace(refitted(merged), change=change)
 
 
 def remove(model: Trained, names: Sequence[str]) -> Trained:
@@ -48,8 +48,10 @@ def remove(model: Trained, names: Sequence[str]) -> Trained:
     if len(names) == len(model.classes):
         raise UserError("A model needs at least one class. To be rid of it, delete its folder.")
     rest = withdrawing.without(model, choice := withdrawing.of_classes(model, names))
-    withdrawing.uncache(model, choice)
-    return dataclasses.replace(calibrated(rest)[0], change=f"removing {', '.join(names)}")
+    images = rows.chosen(model.state["learned"], choice(model.state["learned"]))
+    withdrawing.uncache(markers.digests_of(images))
+    rest = markers.added(rest, images)
+    return dataclasses.replace(refitted(rest), change=f"removing {', '.join(names)}")
 
 
 def _relabelled(entry: Arrays, sources: Sequence[int], target: int) -> Arrays:

@@ -3,16 +3,17 @@
 import collections
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from clvit.data import copies, names, reading
+from clvit.data import names, reading
 from clvit.data.examples import Pixels
 from clvit.data.labelled import ImageRef, Source, Split
+from clvit.data.looks import Inspector, Look
 from clvit.errors import UserError
-from clvit.lifecycle import answers, cautions, ledger, unknowns
+from clvit.lifecycle import answers, copy_groups, ledger, locations, unknowns
 from clvit.lifecycle.answers import Prediction
 from clvit.lifecycle.predictor import Predictor
 from clvit.lifecycle.saved import Trained
@@ -41,6 +42,7 @@ class Evaluation:
             classes or a rate was given.
         coverage: If one was asked for, the percentage of known images whose class was a candidate.
         candidates: How many candidates those images had, on average.
+        learned: How many images were left out, because the model has learned them or their copies.
     """
 
     accuracy: float
@@ -55,6 +57,7 @@ class Evaluation:
     known_rejected: float | None = None
     coverage: float | None = None
     candidates: float | None = None
+    learned: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +68,7 @@ class Observed:
     images: list[ImageRef]
     labels: list[str]
     predictions: list[Prediction]
+    learned: int = 0  # How many were left out, as in `Evaluation`.
 
     def where(self, is_known: bool) -> "Observed":
         """Returns the images of the model's classes, or else the others."""
@@ -121,34 +125,56 @@ def _observed(
     """Without a `rate`, it leaves out the classes that the model does not know."""
     known, answer = known_names(predictor, model), answers.answerer(predictor, 1, rate, coverage)
     _report_unknown(split, known, is_left_out=rate is None)
-    listing = reading.list_images(split, only=known if rate is None else (), for_scoring=True)
+    backbone, learned = predictor.backbone, ledger.learned_as(model) if model else {}
+    inspector = Inspector(backbone.decoding)
+    listing = reading.list_images(
+        split,
+        only=known if rate is None else (),
+        for_scoring=True,
+        stamps=locations.stamps(model),
+        examine=lambda image: image.digest in learned or inspector.inspect(image),
+    )
     if listing.skipped:
         log.warning("%d file(s) were skipped.", listing.skipped)
-    if not any(own for name, own in listing.classes.items() if name in known):
+    given = {image: known.get(name, name) for name, own in listing.classes.items() for image in own}
+    unseen = [image for image in given if image.digest not in learned]
+    if model and unseen:
+        are_copies = _are_copies(model, inspector.looks(unseen))
+        unseen = [image for image, is_copy in zip(unseen, are_copies, strict=True) if not is_copy]
+    truth, left_out = _without_doubled({i: given[i] for i in unseen}), len(given) - len(unseen)
+    if not any(name in known for name in truth.values()):
+        if left_out:
+            raise UserError(
+                f"The model has learned the images of its classes in {split.name}, or copies of "
+                "them, so a score would say nothing. Give images that it has not learned."
+            )
         raise UserError(f"{split.name} holds no image of a class that the model knows.")
-    truth = {image: known.get(name, name) for name, own in listing.classes.items() for image in own}
-    learned = ledger.learned_as(model) if model else {}
-    if seen := sum(image.digest in learned for image in truth):
-        log.warning("The model has learned %d of these images, so its scores are too high.", seen)
-    labels = collections.Counter(digest for digest, _ in {(i.digest, k) for i, k in truth.items()})
-    if doubled := [image.name for image in truth if labels[image.digest] > 1]:
-        log.warning(
-            "Some images stand in two classes, and count in both: %s.", names.listed(doubled)
-        )
-
-    backbone, prints = predictor.backbone, []
+    if left_out:
+        log.warning("Left out %d image(s) that the model has learned, or copies of them.", left_out)
 
     def load(image: ImageRef) -> Pixels:
-        pixels = image.read(backbone.decoding)
-        if learned and image.digest not in learned:
-            prints.append(copies.fingerprint(pixels))
-        return backbone.transform.plain(pixels)
+        return backbone.transform.plain(inspector.with_pixels(image).read(backbone.decoding))
 
     stream = backbone.stream(truth, load)
     predictions = [answer(embedding) for _, embedding in progress.counted(stream, len(truth))]
-    if model:
-        cautions.of_scored_copies(model, prints)
-    return Observed(predictor.classes, [*truth], [*truth.values()], predictions)
+    return Observed(predictor.classes, [*truth], [*truth.values()], predictions, left_out)
+
+
+def _are_copies(model: Trained, looks: Sequence[Look]) -> list[bool]:
+    """Whether each image has the pixels of a learned one, or is a near-copy of one."""
+    by_pixels = ledger.by_pixels(model)
+    are_near = copy_groups.are_copies_of(model.state["learned"], [one.fingerprint for one in looks])
+    return [
+        near or one.pixel_digest in by_pixels for one, near in zip(looks, are_near, strict=True)
+    ]
+
+
+def _without_doubled(truth: dict[ImageRef, str]) -> dict[ImageRef, str]:
+    """Leaves out each image that stands in two classes, since one of its labels must be wrong."""
+    labels = collections.Counter(digest for digest, _ in {(i.digest, k) for i, k in truth.items()})
+    if doubled := [image.name for image in truth if labels[image.digest] > 1]:
+        log.warning("Left out images that stand in two classes: %s.", names.listed(doubled))
+    return {image: name for image, name in truth.items() if labels[image.digest] == 1}
 
 
 def _report_unknown(split: Split, known: Mapping[str, str], is_left_out: bool) -> None:
@@ -182,19 +208,22 @@ def summary(observed: Observed, model: Trained | None) -> Evaluation:
         sets = [one.candidates or [] for one in known.predictions]
         extras["coverage"] = 100 * sum(map(list.__contains__, sets, known.labels)) / len(sets)
         extras["candidates"] = sum(map(len, sets)) / len(sets)
-    by_class = {name: own for name in scores.classes if (own := scores.of([name]))}
+    sizes = np.bincount(scores.truth).tolist()
+    right = np.bincount(scores.truth, scores.answers == scores.truth).tolist()
+    scored = [(scores.classes[k], size, right[k]) for k, size in enumerate(sizes) if size]
     by_task = {str(k): own for k, task in enumerate(tasks, start=1) if (own := scores.of(task))}
     return Evaluation(
         scores.accuracy,
         scores.calibration_error,
         len(scores),
-        by_class={name: own.accuracy for name, own in by_class.items()},
+        by_class={name: 100 * (count / size) for name, size, count in scored},
         by_addition={number: own.accuracy for number, own in by_task.items()},
-        images_by_class={name: len(own) for name, own in by_class.items()},
+        images_by_class={name: size for name, size, _ in scored},
         images_by_addition={number: len(own) for number, own in by_task.items()},
         confusions=[
             {"label": label, "taken_for": answer, "images": count}
             for label, answer, count in scores.confusions(len(scores))
         ],
+        learned=observed.learned,
         **extras,
     )

@@ -1,7 +1,8 @@
 """The state's "features": what the head read of each image, by the image's digest.
 
 With `heads.keep_features` a closed-form head's model has those of all its images, and so can take
-any of them out again. Every other model has only its probes, a sample that it did not train on.
+any of them out again. A trained head's has only its probes, a sample that it did not train on.
+Without `heads.keep_features`, features last only until the change that needed them is calibrated.
 """
 
 import numpy as np
@@ -12,7 +13,7 @@ from clvit.heads.carrying import AffineMap
 from clvit.heads.statistics import Features, Labels
 from clvit.inference.evaluator import Evaluator
 from clvit.inference.surveys import Survey
-from clvit.lifecycle import ledger, rows
+from clvit.lifecycle import ledger, locations, rows
 from clvit.lifecycle.copy_groups import CopyGroups
 from clvit.lifecycle.rows import Digests, Mask, Rows
 from clvit.lifecycle.saved import Trained
@@ -36,12 +37,16 @@ def are_kept(model: Trained) -> Mask:
     return rows.are_among(digests, kept["digests"] if kept else digests[:0])
 
 
-def trimmed(model: Trained, probes: Rows) -> Trained:
-    """Drops the paths, and all features but the `probes`, unless the model is to keep them."""
-    if not (head := model.head()).config.heads.keep_features:
-        learned = model.state.get("learned", {})
-        model = model.with_entries(learned={k: v for k, v in learned.items() if k != "paths"})
-    return model if keeps_all(head) else model.with_entries(features=probes)
+def trimmed(model: Trained) -> Trained:
+    """Drops the features and the paths that the model is not to keep."""
+    if keeps_all(head := model.head()):
+        return model
+    learned = model.state.get("learned", {})
+    if head.config.heads.keep_features:
+        kept = probes(model.state.get("features", {}), CopyGroups.of(learned))
+        return model.with_entries(features=kept)
+    learned = {name: own for name, own in learned.items() if name not in locations.COLUMNS}
+    return model.with_entries(learned=learned, features=None)
 
 
 def keeps_all(head: Head) -> bool:
@@ -92,5 +97,9 @@ def probes(kept: Rows, groups: CopyGroups) -> Rows:
     order = np.lexsort([*kept["digests"].T, *groups.keys_of(kept["digests"]).T])
     order = order[~kept["was_trained_on"][order]]
     labels = kept["labels"][order]
-    quota = np.clip(_PROBES_IN_ALL // len(np.unique(labels)), *_PROBES_PER_CLASS)
-    return rows.chosen(kept, order[rank_in_class(labels) < quota])
+    return rows.chosen(kept, order[rank_in_class(labels) < quota(len(np.unique(labels)))])
+
+
+def quota(classes: int) -> int:
+    """Returns how many probes each of so many classes has at most."""
+    return int(np.clip(_PROBES_IN_ALL // classes, *_PROBES_PER_CLASS))

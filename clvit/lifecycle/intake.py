@@ -1,17 +1,21 @@
 """Looks at the images that a model is about to learn, and sorts them by what they show."""
 
 import dataclasses
-from collections.abc import Sequence
+import logging
+from collections.abc import Collection, Sequence
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from clvit.config import loading
-from clvit.data import ranges
+from clvit.data import looks, ranges, reading
 from clvit.data.images import Decoding
-from clvit.data.labelled import Classes, ImageRef
-from clvit.data.looks import Look, look_at
-from clvit.lifecycle import cautions, ledger
+from clvit.data.labelled import Classes, ImageRef, Split
+from clvit.data.looks import Inspector, Look, look_at
+from clvit.lifecycle import cautions, ledger, locations, markers
 from clvit.lifecycle.saved import Trained
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,56 +23,123 @@ class Intake:
     """A source's images, looked at.
 
     Attributes:
-        recipe: With the pixel range that they settled, if they did.
+        recipe: With the pixel range and the crop that they settled, if they did.
         triage: In it, two files with the same pixels are one image.
         looks: Of the new images, by digest.
+        broken: How many files gave no picture, or had no label.
+        withdrawn: How many were left out because the model has withdrawn them.
     """
 
     recipe: ConfigDict
     triage: ledger.Triage
     looks: dict[bytes, Look]
+    broken: int
+    withdrawn: int
 
 
-def take_in(model: Trained | None, recipe: ConfigDict, classes: Classes) -> Intake:
-    """Decodes each image that `model` has not learned, and warns of what it finds."""
+def take_in(
+    model: Trained | None,
+    recipe: ConfigDict,
+    given: Split | Classes,
+    relearn: bool = False,
+    typed: Collection[str] = (),
+) -> Intake:
+    """Decodes each image that `model` has not learned, once, and warns of what it finds.
+
+    Args:
+        model: The model so far.
+        recipe: Its config.
+        given: A split to read, or images that have their digests, whose order the classes keep.
+        relearn: Whether withdrawn images count as new.
+        typed: The config keys that the user has set, which the images do not settle.
+    """
     learned = ledger.learned_as(model) if model else {}
-    unseen = {i.digest: i for own in classes.values() for i in own if i.digest not in learned}
-    decoding = Decoding.of(recipe)
-    if not model and decoding.pixel_range == ranges.BY_TYPE:  # It has no earlier reading to keep.
-        decoding = dataclasses.replace(decoding, pixel_range=ranges.AUTO)
-    found, pixel_range = look_at([*unseen.values()], decoding)
-    cautions.of_pictures(dict(zip(unseen.values(), found, strict=True)), recipe)
+    marked = set() if relearn else markers.of(model)
+    inspector = Inspector(_decoding(model, recipe))
 
-    looks = dict(zip(unseen, found, strict=True))
+    def is_unseen(image: ImageRef) -> bool:
+        return image.digest not in learned and not markers.is_marked(marked, image.digest)
+
+    listing = (
+        reading.list_images(
+            given,
+            stamps=locations.stamps(model),
+            examine=lambda image: is_unseen(image) and inspector.inspect(image),
+        )
+        if isinstance(given, Split)
+        else reading.Listing(given, 0)
+    )
+    images = [image for own in listing.classes.values() for image in own]
+    unseen = {image.digest: image for image in images if is_unseen(image)}
+    seen = {
+        key: look
+        for key, look in zip(unseen, inspector.looks([*unseen.values()]), strict=True)
+        if not markers.is_marked(marked, look.pixel_digest)
+    }
+    if (pixel_range := inspector.decoding.pixel_range) == ranges.MEASURE:
+        pixel_range = ranges.AUTO
+    recipe = loading.overridden(recipe, {"pixels.range": pixel_range})
+    if not model and "augment.eval_stretch" not in typed:
+        recipe = _with_whole_pictures(recipe, [*seen.values()])
+    cautions.of_pictures({unseen[key]: look for key, look in seen.items()}, recipe)
+
     by_pixels = ledger.by_pixels(model) if model else {}
-    originals = {own: by_pixels.setdefault(look.pixel_digest, own) for own, look in looks.items()}
+    originals = {key: by_pixels.setdefault(look.pixel_digest, key) for key, look in seen.items()}
     classes = {
-        name: [dataclasses.replace(i, digest=originals.get(i.digest, i.digest)) for i in own]
-        for name, own in classes.items()
+        name: [
+            dataclasses.replace(inspector.with_pixels(i), digest=originals.get(i.digest, i.digest))
+            for i in own
+            if i.digest in learned or i.digest in seen
+        ]
+        for name, own in listing.classes.items()
     }
     triage = ledger.triage(model, classes)
     if triage.new:
-        cautions.of_copies(model, triage.new, looks)
-    return Intake(loading.overridden(recipe, {"pixels.range": pixel_range}), triage, looks)
+        cautions.of_copies(model, triage.new, seen)
+    withdrawn = len(images) - sum(map(len, classes.values()))
+    return Intake(recipe, triage, seen, listing.skipped, withdrawn)
 
 
 def with_moved(taken: Intake) -> Intake:
     """Counts the images that moved as new ones of their present class, and no longer as moved."""
-    triage, moved = taken.triage, [*taken.triage.moved]
-    found, _ = look_at(moved, Decoding.of(taken.recipe))
-    looks = {image.digest: look for image, look in zip(moved, found, strict=True)}
+    triage, inspector = taken.triage, Inspector(looks.measuring(Decoding.of(taken.recipe)))
+    moved = [*triage.moved]
+    seen = {i.digest: look for i, look in zip(moved, inspector.looks(moved), strict=True)}
     new = {
-        name: [*triage.new.get(name, ()), *triage.moved_to.get(name, ())]
+        name: [
+            *triage.new.get(name, ()),
+            *map(inspector.with_pixels, triage.moved_to.get(name, ())),
+        ]
         for name in sorted({*triage.new, *triage.moved_to})
     }
-    return Intake(taken.recipe, dataclasses.replace(triage, new=new, moved={}), taken.looks | looks)
+    triage = dataclasses.replace(triage, new=new, moved={})
+    return dataclasses.replace(taken, triage=triage, looks=taken.looks | seen)
 
 
 def recognised(model: Trained, images: Sequence[ImageRef]) -> dict[ImageRef, bytes]:
     """Returns those that the model has learned, as files or as pixels, with its digest of each."""
     learned, by_pixels = ledger.learned_as(model), ledger.by_pixels(model)
     others = [image for image in images if image.digest not in learned] if by_pixels else []
-    looks, _ = look_at(others, Decoding.of(model.recipe()))
-    alike = {i: by_pixels.get(look.pixel_digest) for i, look in zip(others, looks, strict=True)}
+    found = look_at(others, Decoding.of(model.recipe()))
+    alike = {i: by_pixels.get(look.pixel_digest) for i, look in zip(others, found, strict=True)}
     digests = {image: alike.get(image) or image.digest for image in images}
     return {image: digest for image, digest in digests.items() if digest in learned}
+
+
+def _decoding(model: Trained | None, recipe: ConfigDict) -> Decoding:
+    decoding = Decoding.of(recipe)
+    if not model and decoding.pixel_range == ranges.BY_TYPE:  # It has no earlier reading to keep.
+        decoding = dataclasses.replace(decoding, pixel_range=ranges.AUTO)
+    return looks.measuring(decoding)
+
+
+def _with_whole_pictures(recipe: ConfigDict, found: Sequence[Look]) -> ConfigDict:
+    """Stretches the pictures to the model's square, if a crop would lose much of them."""
+    if recipe.augment.eval_stretch or not cautions.are_many_long(found):
+        return recipe
+    log.info(
+        "The pictures are up to %.1f times as long as wide, so the model sees each one whole, "
+        "stretched to a square. --config.augment.eval_stretch=False crops them instead.",
+        np.max([look.aspect for look in found]),
+    )
+    return loading.overridden(recipe, {"augment.eval_stretch": "True"})

@@ -2,11 +2,9 @@
 
 import collections
 import dataclasses
-import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
-from jaxtyping import UInt8
 
 from clvit.data.examples import Examples
 from clvit.data.labelled import Classes, ImageRef
@@ -44,74 +42,21 @@ def digests_of(examples: Examples) -> rows.Digests:
 
 
 def with_images(
-    state: Arrays,
-    examples: Examples,
-    looks: Mapping[bytes, Look] | None = None,
-    paths: Mapping[bytes, str] | None = None,
+    state: Arrays, examples: Examples, looks: Mapping[bytes, Look] | None = None
 ) -> Arrays:
-    """Adds the examples to the state's "learned" entry, with `looks` and `paths` by digest."""
-    new = described(digests_of(examples), examples.labels, looks or {}, paths or {})
-    # Images from a run or from format 1 have no looks and no paths. Zeros match nothing.
+    """Adds the examples to the state's "learned" entry, with `looks` by digest."""
+    new = described(digests_of(examples), examples.labels, looks or {})
+    # Images from a run or from format 1 have no looks. Zeros match nothing.
     return state | {"learned": rows.joined(state.get("learned", {}), new)}
 
 
-def described(
-    digests: rows.Digests, labels: Labels, looks: Mapping[bytes, Look], paths: Mapping[bytes, str]
-) -> rows.Rows:
+def described(digests: rows.Digests, labels: Labels, looks: Mapping[bytes, Look]) -> rows.Rows:
     """Returns the images' rows of the "learned" entry."""
     new, keys = {"digests": digests, "labels": labels}, [digest.tobytes() for digest in digests]
     if looks:
         new["pixel_digests"] = rows.as_digests(looks[key].pixel_digest for key in keys)
         new["fingerprints"] = np.stack([looks[key].fingerprint for key in keys])
-    if paths:
-        new["paths"] = as_path_rows([paths.get(key, "") for key in keys])
     return new
-
-
-def as_path_rows(paths: Sequence[str]) -> UInt8[np.ndarray, "images longest"]:
-    """Returns each path's bytes, padded with zeros."""
-    return np.array([*map(os.fsencode, paths)], "S").view(np.uint8).reshape(len(paths), -1)
-
-
-def paths(model: Trained) -> list[str]:
-    """Returns where each learned image was, in the "learned" entry's order, or "" if unknown."""
-    learned = model.state["learned"]
-    if "paths" not in learned:
-        return [""] * len(learned["labels"])
-    return [os.fsdecode(row.tobytes().rstrip(b"\0")) for row in learned["paths"]]
-
-
-def absolute(path: os.PathLike[str] | str) -> str:
-    """Returns a path as it is kept. A link to an image keeps its own name."""
-    text = os.fspath(path)
-    return text if "://" in text else os.path.abspath(text)  # noqa: PTH100
-
-
-def located(images: Mapping[bytes, ImageRef]) -> dict[bytes, str]:
-    """Returns the paths of those that are files."""
-    return {k: absolute(i.origin) for k, i in images.items() if isinstance(i.origin, os.PathLike)}
-
-
-def lineage(path: str) -> Iterator[str]:
-    """Yields a kept path, and then each folder above it."""
-    while path:
-        yield path
-        path = path.rpartition(os.sep)[0]
-
-
-def gone(model: Trained, present: Collection[bytes], source: str) -> list[str]:
-    """Returns the paths of the learned images that were in a source, and are not `present` now.
-
-    Those lay under it, or beside an image that it still has, since it may have been moved.
-    """
-    pairs = [*zip(rows.keys(model.state["learned"]["digests"]), paths(model), strict=True)]
-    root, folders = absolute(source), {_folder(path) for key, path in pairs if key in present}
-    lacking = (path for key, path in pairs if path and key not in present)
-    return [path for path in lacking if root in lineage(path) or _folder(path) in folders]
-
-
-def _folder(path: str) -> str:
-    return path.rpartition(os.sep)[0]
 
 
 def by_pixels(model: Trained) -> dict[bytes, bytes]:

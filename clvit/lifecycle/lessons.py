@@ -3,21 +3,24 @@
 import dataclasses
 import logging
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from ml_collections import ConfigDict
 
 from clvit.config.loading import as_json, method_name
 from clvit.data import names, reading
-from clvit.data.labelled import Source
+from clvit.data.labelled import ImageRef, Source
 from clvit.errors import UserError
 from clvit.lifecycle import (
     cautions,
     corrections,
     evaluation,
+    features,
     intake,
     ledger,
+    locations,
+    markers,
     next_task,
     recipes,
     trials,
@@ -44,6 +47,7 @@ class Lesson:
         skipped: How many files were broken, had moved class or stood in two.
         method: What learned them, such as "frozen". Empty if there was nothing new.
         accuracy: In percent, on images that the model was not fitted to. None if there were none.
+            On held-out images each class weighs the same, whatever its size.
         calibration_error: In points, on the same images.
         scored: How many images those were.
         scored_on: Which they were, in words.
@@ -51,6 +55,7 @@ class Lesson:
         gone: When relabelling, the paths of learned images that the source no longer has.
         notes: In sentences, what else changed, what remains of a relabelled image's old class,
             and whether training was kept.
+        withdrawn: How many images were left out because they had been forgotten or removed.
     """
 
     new_classes: dict[str, int]
@@ -65,6 +70,7 @@ class Lesson:
     relabelled: int = 0
     gone: list[str] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
+    withdrawn: int = 0
 
     def __str__(self) -> str:
         kinds = {
@@ -87,6 +93,11 @@ class Lesson:
         left = {"already learned": self.known, "skipped": self.skipped}
         if counts := [f"{count:,} {reason}" for reason, count in left.items() if count]:
             lines.append(f"Other images: {', '.join(counts)}.")
+        if self.withdrawn:
+            lines.append(
+                f"Left out {self.withdrawn:,} image(s) that were forgotten or removed. --relearn "
+                "learns them again."
+            )
         if self.gone:
             lines.append(
                 f"{len(self.gone):,} learned image(s) are gone from the source, and still in the "
@@ -96,27 +107,39 @@ class Lesson:
 
 
 def teach(
-    before: Trained | None, recipe: ConfigDict, source: Source, scratch: Path, relabel: bool = False
-) -> tuple[Trained, Lesson]:
-    """Learns what is new in `source` as one task. If nothing changes, it returns `before`."""
-    reading.announce(source)
-    _warn_of_twins(before, sorted(source.train.classes))
-    return teach_listed(before, recipe, source, reading.list_images(source.train), scratch, relabel)
-
-
-def teach_listed(
     before: Trained | None,
     recipe: ConfigDict,
     source: Source,
-    listing: reading.Listing,
-    scratch: Path,
+    scratch: Path | None = None,
+    *,
+    relabel: bool = False,
+    relearn: bool = False,
+    typed: Collection[str] = (),
+) -> tuple[Trained, Lesson]:
+    """Learns what is new in `source` as one task. If nothing changes, it returns `before`.
+
+    Training saves under `scratch`, if given. `typed` has the config keys that the user has set.
+    """
+    source = reading.without_placeholders(source, before.classes if before else ())
+    reading.announce(source)
+    _warn_of_twins(before, sorted(source.train.classes))
+    taken = intake.take_in(before, recipe, source.train, relearn, typed)
+    return teach_taken(before, taken, source, [source.name], scratch, relabel)
+
+
+def teach_taken(
+    before: Trained | None,
+    taken: intake.Intake,
+    source: Source,
+    roots: Sequence[str],
+    scratch: Path | None,
     relabel: bool = False,
 ) -> tuple[Trained, Lesson]:
-    """Does the same with the source's `listing`, whose order the new classes keep."""
-    taken = intake.take_in(before, recipe, listing.classes)
+    """Does the same with images that have been looked at. Paths are kept relative to `roots`."""
+    unchanged = before
     recipe, sizes = taken.recipe, {name: len(own) for name, own in taken.triage.new.items()}
     improved = {name: sizes[name] for name in (before.classes if before else ()) if name in sizes}
-    lesson = Lesson({}, improved, taken.triage.known, 0)
+    lesson = Lesson({}, improved, taken.triage.known, 0, withdrawn=taken.withdrawn)
     if before:
         mended = corrections.mend(before, taken, source.name, relabel)
         before, taken = mended.model, mended.taken
@@ -126,11 +149,15 @@ def teach_listed(
     triage, known = taken.triage, {*(before.classes if before else ())}
     _report_conflicts(triage)
     counts = {name: len(images) for name, images in triage.new.items() if name not in known}
-    skipped = listing.skipped + len(triage.moved) + sum(map(len, triage.doubled))
+    skipped = taken.broken + len(triage.moved) + sum(map(len, triage.doubled))
     lesson = dataclasses.replace(lesson, new_classes=counts, skipped=skipped)
     if not triage.new:
         if before:
-            return before, lesson
+            located = _located(before, triage.present, roots)
+            if before is not unchanged or _paths(located) == _paths(before):
+                return (before if before is unchanged else located), lesson
+            notes = ["It has noted where its images are now."]
+            return located, dataclasses.replace(lesson, notes=notes)
         raise UserError(f"Every image in {source.name} stands in two classes. Keep each in one.")
     if not before and len(counts) == 1:
         log.warning(
@@ -139,7 +166,10 @@ def teach_listed(
             *counts,
         )
 
-    config = recipes.for_addition(recipe, [*counts.values()])
+    at_hand = triage.present | {image.digest: image for own in triage.new.values() for image in own}
+    config = recipes.for_addition(
+        recipe, [*counts.values()], lambda: trials.unchecked(before, at_hand) if before else []
+    )
     total = sum(map(len, triage.new.values()))
     log.info(
         "Learning %s images by %s on %s, under the %s head, on %s in %s.",
@@ -153,12 +183,13 @@ def teach_listed(
     model, held_out = next_task.learn(before, config, triage.new, taken.looks, scratch)
     if rival := recipes.to_beat(recipe, config):
         frozen, its_scores = next_task.learn(before, rival, triage.new, taken.looks, scratch)
-        verdict = trials.judge(model, frozen, triage.new)
+        verdict = trials.judge(model, frozen, at_hand)
         lesson = dataclasses.replace(lesson, notes=[*lesson.notes, str(verdict)])
         if not verdict.has_helped:
             model, held_out, config = frozen, its_scores, rival
     change = f"learning {total:,} images from {Path(source.name).resolve().name}"
     model = dataclasses.replace(model, config=as_json(recipe), change=change)
+    model = features.trimmed(markers.inherited(_located(model, at_hand, roots)))
     lesson = dataclasses.replace(lesson, method=method_name(config))
     if test := source.test:
         try:
@@ -172,9 +203,18 @@ def teach_listed(
     if not held_out:
         return model, lesson
     covered = len(set(held_out.truth.tolist()))
-    return model, _scored(
-        lesson, held_out, f"held-out images of {covered} of the {len(model.classes)} classes"
-    )
+    images = f"held-out images of {covered} of the {len(model.classes)} classes, weighed equally"
+    return model, _scored(lesson, held_out, images)
+
+
+def _located(model: Trained, at_hand: Mapping[bytes, ImageRef], roots: Sequence[str]) -> Trained:
+    if not model.recipe().heads.keep_features:
+        return model
+    return model.with_entries(learned=locations.noted(model.state["learned"], at_hand, roots))
+
+
+def _paths(model: Trained) -> list[str]:
+    return locations.paths(model.state["learned"])
 
 
 def _warn_of_twins(model: Trained | None, given: Sequence[str]) -> None:

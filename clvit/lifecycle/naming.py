@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from clvit.data.names import class_name
+from clvit.data.placeholders import is_placeholder
 from clvit.errors import UserError, did_you_mean
 from clvit.lifecycle.saved import Trained
 
@@ -37,7 +38,9 @@ def known(model: Trained, names: Sequence[str]) -> list[str]:
 
 
 def valid(name: str) -> str:
-    """Returns a new name as a model spells it, or raises if it is blank."""
+    """Returns a new name as a model spells it, or raises if it is blank or a placeholder."""
     if not name.strip():
         raise UserError("A class needs a name that is not blank.")
+    if is_placeholder(name):
+        raise UserError(f"clvit gives the name {name} to images without a class. Choose another.")
     return class_name(name)

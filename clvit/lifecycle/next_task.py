@@ -21,7 +21,7 @@ from clvit.learners import memory
 from clvit.learners.base import Learner, Setup
 from clvit.learners.finetune import Finetune, Joint
 from clvit.learners.task_heads import SeqFT
-from clvit.lifecycle import attempts, calibration, features, growth, ledger
+from clvit.lifecycle import attempts, calibration, features, growth, ledger, locations
 from clvit.lifecycle.copy_groups import CopyGroups
 from clvit.lifecycle.saved import Trained
 from clvit.lifecycle.scores import Scores
@@ -41,14 +41,15 @@ def learn(
     config: ConfigDict,
     new: labelled.Classes,
     looks: Mapping[bytes, Look],
-    scratch: Path,
+    scratch: Path | None,
 ) -> tuple[Trained, Scores | None]:
     """Returns the model with the `new` images, and its scores on images that it held out.
 
-    Training saves under `scratch`, and goes on from there if it is asked for the same again.
+    Training saves under `scratch`, if given, and goes on from there when it is asked for the same
+    again. The model still has the features that `features.trimmed` would drop.
     """
-    if not config.heads.keep_features:  # Then the cache is not to keep them either.
-        config = overridden(config, {"data.feature_cache_mb": "0"})
+    # Nothing of an image is to be written outside the model's folder.
+    config = overridden(config, {"data.feature_cache_mb": "0"})
     model, learner = _with_room(before, config, [*new])
     first_columns = [
         name if model.columns.get(name or "") == k else None for k, name in enumerate(model.names)
@@ -58,8 +59,7 @@ def learn(
     head, trains = learner.setup.heads[0], learning.trains(learner, _task(model, examples))
     if not trains:  # All its work is then to embed the images.
         learner.setup = dataclasses.replace(learner.setup, on_runtime=True)
-    paths = ledger.located({image.digest: image for own in new.values() for image in own})
-    learned = ledger.with_images(model.state, examples, looks, paths)["learned"]
+    learned = ledger.with_images(model.state, examples, looks)["learned"]
     groups = CopyGroups.of(learned)
     groups.report()
     # What nothing trains on needs no holding out: a closed-form head is cross-validated.
@@ -86,7 +86,7 @@ def learn(
     stages = learning.learn_task(
         learner, task, counted, own, features.carried, fits=not head.is_closed_form
     )
-    saves = attempts.begin(scratch, _identity(model, taught)) if trains else None
+    saves = attempts.begin(scratch, _identity(model, taught)) if trains and scratch else None
     state = _run(stages, learner.setup, task, state, saves) | {"learned": learned}
     return calibration.calibrated(dataclasses.replace(model, state=state))
 
@@ -201,7 +201,8 @@ def _identity(model: Trained, examples: Examples) -> str:
     """Digests all that training depends on."""
     config = {key: value for key, value in flatten(model.config).items() if key not in OPERATIONAL}
     digest = hashlib.sha256(repr([config, model.names, model.task_sizes]).encode())
-    learned = model.state.get("learned", {}).values()
+    known = model.state.get("learned", {})
+    learned = [known[name] for name in sorted(known) if name not in locations.COLUMNS]
     for rows in (*learned, ledger.digests_of(examples), examples.labels):
         digest.update(rows.tobytes())
     return digest.hexdigest()[:16]

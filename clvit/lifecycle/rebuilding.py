@@ -3,15 +3,15 @@
 import collections
 import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from clvit.data import names, ranges, reading
+from clvit.data import names, ranges, reading, scans
 from clvit.data.labelled import ImageRef, Source, Split
 from clvit.errors import UserError
-from clvit.lifecycle import intake, ledger, lessons, recipes
+from clvit.lifecycle import intake, ledger, lessons, locations, markers, recipes
 from clvit.lifecycle.lessons import Lesson
 from clvit.lifecycle.saved import Trained
 
@@ -31,26 +31,38 @@ def recipe_for(
 
 
 def rebuild(
-    model: Trained, recipe: ConfigDict, sources: Sequence[Source], scratch: Path
+    model: Trained,
+    recipe: ConfigDict,
+    sources: Sequence[Source],
+    scratch: Path | None = None,
+    *,
+    drop_missing: bool = False,
+    typed: Collection[str] = (),
 ) -> tuple[Trained, Lesson]:
     """Finds the model's images in `sources`, and learns them under the labels that it has.
 
-    So renames, merges and corrections stay, and nothing that was withdrawn comes back.
+    So renames, merges and corrections stay, and nothing that was withdrawn comes back. It raises
+    if any image is missing, unless it may `drop_missing`. The rest is as in `lessons.teach`.
     """
-    images = []
+    images, learned = [], ledger.learned_as(model)
     for source in sources:
         reading.announce(source)
-        images += [one for own in reading.list_images(source.train).classes.values() for one in own]
+        listing = reading.list_images(
+            source.train,
+            stamps=locations.stamps(model),
+            examine=lambda image: image.digest in learned or scans.probe(image),
+        )
+        images += [one for own in listing.classes.values() for one in own]
     digest_of = intake.recognised(model, images)
     present = {key: image for image, key in reversed(digest_of.items())}
-    classes = _by_class(model, present)
+    classes = _by_class(model, present, drop_missing)
     if others := len(images) - len(digest_of):
         log.info("Left out %s image(s) that it has not learned. `learn` adds them.", f"{others:,}")
     name = ", ".join(source.name for source in sources)
     known = Source(name, "the images that the model has learned", Split(name, classes))
-    rebuilt, lesson = lessons.teach_listed(
-        None, recipe, known, reading.Listing(classes, 0), scratch
-    )
+    taken = intake.take_in(None, recipe, classes, typed=typed)
+    rebuilt, lesson = lessons.teach_taken(None, taken, known, [s.name for s in sources], scratch)
+    rebuilt = markers.inherited(rebuilt, model)
     columns, once = rebuilt.columns, ledger.present_names(model)
     former = {old: columns[now] for old, now in once.items() if old != now and now in columns}
     rebuilt = dataclasses.replace(rebuilt, former_names=former, change="rebuilding")
@@ -63,7 +75,9 @@ def rebuild(
     return rebuilt, lesson
 
 
-def _by_class(model: Trained, present: Mapping[bytes, ImageRef]) -> dict[str, list[ImageRef]]:
+def _by_class(
+    model: Trained, present: Mapping[bytes, ImageRef], drop_missing: bool
+) -> dict[str, list[ImageRef]]:
     classes, missing = collections.defaultdict(list), collections.Counter[str]()
     learned = ledger.learned_as(model)
     for key, name in learned.items():
@@ -71,15 +85,14 @@ def _by_class(model: Trained, present: Mapping[bytes, ImageRef]) -> dict[str, li
             classes[name].append(present[key])
         else:
             missing[name] += 1
-    if absent := [name for name in model.classes if name not in classes]:
+    if not classes:
+        raise UserError("None of the model's images are there. Give the sources that it learned.")
+    counts = names.listed((f"{name} ({count:,})" for name, count in missing.items()), 10)
+    if missing and not drop_missing:
         raise UserError(
-            f"None of the images that the model learned as {names.listed(absent)} are there.\n"
-            "Give all its sources, or first run `clvit classes MODEL_DIR remove` on such a class."
+            f"{missing.total():,} of the model's {len(learned):,} images are not there: {counts}.\n"
+            "Give all its sources, or add --drop-missing to rebuild it without them."
         )
     if missing:
-        log.warning(
-            "%s learned image(s) are not there, and the new model will lack them: %s.",
-            f"{missing.total():,}",
-            names.listed((f"{name} ({count:,})" for name, count in missing.items()), 10),
-        )
-    return {name: classes[name] for name in model.classes}
+        log.warning("Dropped %s missing image(s): %s.", f"{missing.total():,}", counts)
+    return {name: classes[name] for name in model.classes if name in classes}

@@ -1,13 +1,13 @@
 """Settles the config with which a model learns, and refuses one that cannot work."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import jax
 from ml_collections import ConfigDict
 
 from clvit.config import checks, loading, stored
-from clvit.data import ranges
+from clvit.data import names, ranges
 from clvit.errors import UserError
 from clvit.heads import HEADS
 from clvit.lifecycle.saved import Trained
@@ -56,8 +56,13 @@ def own(model: Trained) -> ConfigDict:
     return model.recipe()
 
 
-def for_addition(recipe: ConfigDict, new_class_sizes: Sequence[int]) -> ConfigDict:
-    """Returns the config for one addition. The method "auto" trains only where that pays."""
+def for_addition(
+    recipe: ConfigDict, new_class_sizes: Sequence[int], unchecked: Callable[[], list[str]] = list
+) -> ConfigDict:
+    """Returns the config for one addition. The method "auto" trains only where that pays.
+
+    `unchecked` finds the known classes that have no image left on which forgetting would show.
+    """
     if recipe.method != _AUTO:
         return recipe
     if not _can_alternate(recipe):
@@ -66,6 +71,8 @@ def for_addition(recipe: ConfigDict, new_class_sizes: Sequence[int]) -> ConfigDi
         reason = f"training wants two new classes of {_FEWEST_TO_TRAIN_ON} images or more"
     elif not _has_accelerator():
         reason = "on a CPU, training takes about six times as long"
+    elif blind := unchecked():
+        reason = f"no image of {names.listed(blind)} is at hand to show what training would forget"
     else:
         log.info(
             "The backbone trains, since there are an accelerator and enough images. "

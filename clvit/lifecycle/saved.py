@@ -1,9 +1,10 @@
 """A trained model as a value, and as a folder. Opening one imports no JAX."""
 
 import bisect
+import contextlib
 import dataclasses
+import functools
 import itertools
-import shlex
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +16,7 @@ from clvit import store, workdir
 from clvit.config import default_config, stored
 from clvit.config.loading import as_json, flatten
 from clvit.errors import UserError
-from clvit.lifecycle import borrowing, recovery
+from clvit.lifecycle import attempts, borrowing, locations, recovery
 
 if TYPE_CHECKING:
     from clvit.heads.base import Head
@@ -43,6 +44,7 @@ class Trained:
         change: What made this version, such as "renaming a to b", for messages.
         was_trained: Whether `learn` has trained its backbone. See `has_trained`.
         state: The parameters, and what the learner and the head keep.
+        commit: The commit that `load` read it from, if it did. It is not stored.
     """
 
     config: dict[str, Any]
@@ -56,13 +58,14 @@ class Trained:
     change: str = ""
     was_trained: bool = False
     state: store.Arrays = dataclasses.field(default_factory=dict)
+    commit: str = ""
 
     @property
     def classes(self) -> list[str]:
         """The names that it can answer with, in the order of learning."""
         return [name for name in dict.fromkeys(self.names) if name is not None]
 
-    @property
+    @functools.cached_property
     def columns(self) -> dict[str, int]:
         """The column that a folder of each present or former name belongs to."""
         present = {name: column for column, name in reversed([*enumerate(self.names)]) if name}
@@ -99,7 +102,8 @@ class Trained:
 
     def about(self) -> dict[str, Any]:
         """Returns all but the arrays, as the record holds it."""
-        return {name: value for name, value in vars(self).items() if name != "state"}
+        names = (field.name for field in dataclasses.fields(self))
+        return {name: getattr(self, name) for name in names if name not in ("state", "commit")}
 
     def recipe(self) -> ConfigDict:
         """Returns the config. A key that is newer than the model has its default."""
@@ -128,12 +132,45 @@ def about_run(
 
 def load(folder: Path, only: Collection[str] | None = None) -> Trained:
     """Reads the model in `folder`, with all its state or `only` some entries."""
+    return _newest(folder, only)[0]
+
+
+def load_with_counts(folder: Path) -> tuple[Trained, list[int]]:
+    """Reads the model without its state, and how many images each column has learned."""
+    model, found = _newest(folder, only=())
+    if "images" in found:  # Only a run and format 1 note none.
+        return model, found["images"]
+    return (model := load(folder, ["learned"])), _counted(model)
+
+
+def load_previous(folder: Path, only: Collection[str]) -> Trained | None:
+    """Reads the version that undo would bring back, if there is a whole one."""
+    kept = store.Store(folder)
+    with contextlib.suppress(store.Damaged):
+        if kept.has_two_versions() and "model" in (found := kept.record(store.PREVIOUS) or {}):
+            return _opened(folder, found, only)
+    return None
+
+
+def _newest(folder: Path, only: Collection[str] | None) -> tuple[Trained, dict[str, Any]]:
+    """Readers take no lock. If a writer deletes the arrays meanwhile, it reads the new commit."""
     found = record(folder)
     with recovery.advising(folder):
-        state = store.Store(folder).arrays(found, only)
+        while True:
+            try:
+                return _opened(folder, found, only), found
+            except UserError:
+                if found == (found := record(folder)):
+                    raise
+
+
+def _opened(folder: Path, found: dict[str, Any], only: Collection[str] | None) -> Trained:
+    state = store.Store(folder).arrays(found, only)
     if "borrowed" in found and "params" in state:
         state["params"] = borrowing.joined(state["params"], found["borrowed"])
-    return Trained(**found["model"], state=state)
+    if "learned" in state:
+        state["learned"] = locations.opened(state["learned"], found.get("sources", ()), folder)
+    return Trained(**found["model"], state=state, commit=store.commit_of(found))
 
 
 def record(folder: Path) -> dict[str, Any]:
@@ -146,56 +183,79 @@ def record(folder: Path) -> dict[str, Any]:
     return found
 
 
-def image_counts(folder: Path) -> list[int]:
-    """Returns how many images each column has learned. Only a run and format 1 note none."""
-    return record(folder).get("images") or _counted(load(folder, ["learned"]))
-
-
-def save(model: Trained, folder: Path, purge: bool = False, slim: bool | None = None) -> None:
+def save(
+    model: Trained,
+    folder: Path,
+    *,
+    started_from: str | None = None,
+    history: store.History = "add",
+    slim: bool | None = None,
+) -> str:
     """Makes `model` the newest version in `folder`, which the caller has claimed.
 
-    With `purge` it is the only one, and no file there holds what an earlier one kept of any image.
-    A `slim` one leaves out what its public backbone has. By default it is as the last version was.
+    Args:
+        model: The model.
+        folder: Its folder.
+        started_from: The commit that it may replace, or "" for none. With None it replaces any.
+        history: What is left for undo. After "erase", no file in the folder holds anything of an
+            earlier version. A model that stops keeping features always erases.
+        slim: Whether to leave out what its public backbone has. By default, as the last version.
+
+    Returns:
+        The new commit.
     """
     kept = store.Store(folder)
     with recovery.advising(folder):
         before = kept.record() or {}
     if before and "model" not in before:
         raise UserError(f"{folder} holds a run that has not finished. Choose a new folder.")
+    if before and started_from not in (None, store.commit_of(before)):
+        raise _moved_on(folder, before, is_related=bool(started_from))
     notes = {"run": before["run"]} if "run" in before else {}  # A workdir's report needs it.
     notes |= {"model": model.about(), "images": _counted(model)}
     was_slim, state = "borrowed" in before, dict(model.state)
+    state["learned"], notes["sources"] = locations.stored(state["learned"], folder)
     if slim or (slim is None and was_slim and "weights" in model.network):
         weights, size = borrowing.lender(model.config, model.network), model.network["image_size"]
         state["params"], notes["borrowed"] = borrowing.split(state["params"], weights, size)
         notes["model"]["network"] = model.network | {"weights": weights}
-    turns_slim = slim and not was_slim  # The checkpoint with the whole backbone must be able to go.
-    kept.commit(notes, state, reused=[] if turns_slim else ["params"] if purge else None)
-    if purge:
-        kept.drop_previous()
+    if before and _keeps_features(before["model"]) and not _keeps_features(notes["model"]):
+        history = "erase"
+    if history == "erase":
+        attempts.discard_all(folder / attempts.FOLDER)
+    # A checkpoint that is reused may hold other arrays too, which must then be able to go.
+    is_afresh = history == "erase" or (slim and not was_slim)
+    kept.commit(notes, state, [] if is_afresh else None, history)
+    return store.commit_of(record(folder))
 
 
 def revise(model: Trained, folder: Path) -> None:
     """Saves `model` with the arrays that `folder` has, which the caller has claimed."""
     kept, before = store.Store(folder), record(folder)
+    if model.commit != store.commit_of(before):
+        raise _moved_on(folder, before, is_related=True)
     notes = {key: value for key, value in before.items() if key not in ("format", "arrays")}
     with recovery.advising(folder):
         state = kept.arrays(before)
+    learned = locations.opened(state["learned"], before.get("sources", ()), folder)
+    state["learned"], notes["sources"] = locations.stored(learned, folder)
     kept.commit(notes | {"model": model.about()}, state)
 
 
-def advice_to_purge(folder: Path) -> str:
-    """Says that undo can bring withdrawn images back, and how to prevent that."""
-    command = shlex.join(["clvit", "forget", str(folder), "--purge"])
-    return f"The version before stays on the disk, for undo. `{command}` deletes it."
+def _keeps_features(about: dict[str, Any]) -> bool:
+    return about["config"]["heads"].get("keep_features", False)
 
 
-def advice_on_replacing(folder: Path) -> str:
-    """Says that a model took the place of another, which can still be brought back."""
-    command = shlex.join(["clvit", "classes", str(folder), "undo"])
-    return (
-        f"{folder} held another model, which this one replaces. `{command}` brings it back. "
-        "To add to a model, open it with clvit.load."
+def _moved_on(folder: Path, newest: dict[str, Any], is_related: bool) -> UserError:
+    if is_related:
+        return UserError(
+            f"{folder} has changed since this model was loaded or saved, last by "
+            f"{newest['model']['change']}. Saving would undo that.\n"
+            "Load it again and repeat your change. In Python, overwrite=True replaces it."
+        )
+    return UserError(
+        f"{folder} holds another model. To add to it, open it with clvit.load. To replace it, "
+        "save with overwrite=True."
     )
 
 

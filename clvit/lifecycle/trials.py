@@ -1,26 +1,32 @@
 """Whether training helped: a model that trained on an addition, against one that did not.
 
-Both answer for the same held-out images, old classes' too, with those taken out of their heads.
+Both answer for the same images, old classes' too, with those taken out of their heads. Each image
+is read again: kept features move with the statistics, and so cannot show forgetting.
 """
 
+import collections
 import contextlib
 import dataclasses
+import functools
 import math
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from clvit.data.examples import Pixels, rank_in_class
-from clvit.data.images import Unreadable
-from clvit.data.labelled import Classes, ImageRef
-from clvit.lifecycle import features, ledger, rows
+from clvit import files
+from clvit.data import archives
+from clvit.data.examples import Pixels
+from clvit.data.labelled import ImageRef
+from clvit.errors import UserError
+from clvit.lifecycle import features, locations, rows
 from clvit.lifecycle.copy_groups import CopyGroups
 from clvit.lifecycle.predictor import backbone_of
-from clvit.lifecycle.rows import Digests, Mask
+from clvit.lifecycle.rows import Mask
 from clvit.lifecycle.saved import Trained
 
 _MOST_OF_A_CLASS = 20
+
+AtHand = Mapping[bytes, ImageRef]  # Images of the present source, by their digest in the model.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,80 +37,103 @@ class Verdict:
         images: How many those are.
         mended: How many only the trained model gets right.
         spoiled: How many only the frozen one does.
-        absent: How many could not be read again. Their kept features stand in for them.
+        unchecked: The classes of which no image could be read.
     """
 
     images: int
     mended: int
     spoiled: int
-    absent: int = 0
+    unchecked: tuple[str, ...] = ()
 
     @property
     def has_helped(self) -> bool:
         """Whether the gain passes its standard error, were each change the toss of a coin."""
-        return self.mended - self.spoiled > math.sqrt(self.mended + self.spoiled)
+        gain = self.mended - self.spoiled
+        return not self.unchecked and gain > math.sqrt(self.mended + self.spoiled)
 
     def __str__(self) -> str:
-        counts = f"mended {self.mended:,} and spoiled {self.spoiled:,} of {self.images:,} held-out"
+        counts = f"fixed {self.mended:,} and broke {self.spoiled:,} of {self.images:,} held-out"
+        if self.unchecked:
+            return f"The training was undone: no image of {self.unchecked[0]} was left to check it."
         if not self.has_helped:
             return f"The training was undone: it {counts} answers, which shows no gain."
-        blind = f" {self.absent:,} of those images are gone, so it may have forgotten more of them."
-        return f"The training was kept: it {counts} answers.{blind if self.absent else ''}"
+        return f"The training was kept: it {counts} answers."
 
 
-def judge(trained: Trained, frozen: Trained, new: Classes) -> Verdict:
-    """Compares two closed-form models of the same images, the `new` ones among them."""
-    digests = _held_out(trained, frozen)
-    at_hand = _still_there(trained, digests)
-    at_hand |= {image.digest: image for own in new.values() for image in own}
-    (after, absent), (before, _) = (_tried(model, digests, at_hand) for model in (trained, frozen))
-    return Verdict(len(digests), int((after & ~before).sum()), int((before & ~after).sum()), absent)
+def unchecked(model: Trained, at_hand: AtHand) -> list[str]:
+    """Returns the classes of which no image can be read again."""
+    return _lacking(model, _sample(model, at_hand, most=1))
 
 
-def _held_out(trained: Trained, frozen: Trained) -> Digests:
-    """Returns some images that nothing trained on, and never more than half of a class."""
-    learned = trained.state["learned"]
-    groups = CopyGroups.of(learned)
-    probes = features.probes(trained.state.get("features", {}), groups)
-    if not probes or "features" not in frozen.state:
-        return learned["digests"][:0]
-    most = np.minimum(np.bincount(learned["labels"]) // 2, _MOST_OF_A_CLASS)
-    digests = probes["digests"][rank_in_class(probes["labels"]) < most[probes["labels"]]]
-    digests = digests[rows.are_among(digests, frozen.state["features"]["digests"])]
-    return digests[groups.are_whole(digests)]
+def judge(trained: Trained, frozen: Trained, at_hand: AtHand) -> Verdict:
+    """Compares two closed-form models of the same images."""
+    sample = _sample(trained, at_hand, _MOST_OF_A_CLASS)
+    if lacking := _lacking(trained, sample):
+        return Verdict(0, 0, 0, tuple(lacking))
+    after, before = (_are_right(model, sample) for model in (trained, frozen))
+    return Verdict(len(sample), int((after & ~before).sum()), int((before & ~after).sum()))
 
 
-def _still_there(model: Trained, digests: Digests) -> dict[bytes, ImageRef]:
-    """Finds those of the learned images whose files are where they were, unchanged."""
-    paths = dict(
-        zip(rows.keys(model.state["learned"]["digests"]), ledger.paths(model), strict=True)
-    )
-    found = {}
-    for digest in rows.keys(digests):
-        image = ImageRef(paths[digest], Path(paths[digest]))
-        with contextlib.suppress(OSError):
-            if image.identify() == digest:
-                found[digest] = image
-    return found
+def _lacking(model: Trained, sample: AtHand) -> list[str]:
+    learned = model.state["learned"]
+    labels = learned["labels"][rows.are_among(learned["digests"], rows.as_digests(sample))]
+    covered = {model.names[label] for label in labels}
+    return [name for name in model.classes if name not in covered]
 
 
-def _tried(model: Trained, digests: Digests, at_hand: Mapping[bytes, ImageRef]) -> tuple[Mask, int]:
-    """Returns which of the images the model gets right, and how many it could not read."""
-    if not len(digests):
-        return np.zeros(0, bool), 0
-    head, backbone, kept = model.head(), backbone_of(model), model.state["features"]
-    own, keys = rows.chosen(kept, rows.places(digests, kept["digests"])), rows.keys(digests)
-    rest = head.remove(model.state["statistics"][head.name], own["embeddings"], own["labels"])
+def _sample(model: Trained, at_hand: AtHand, most: int) -> dict[bytes, ImageRef]:
+    """Finds up to `most` images of each class that have features, and at most half of it.
 
-    def load(row: int) -> Pixels | None:
-        with contextlib.suppress(KeyError, Unreadable):
-            return backbone.transform.plain(at_hand[keys[row]].read(backbone.decoding))
+    They are probes, which nothing trained on. A class with no probe to be found gives one other
+    image, which is enough to show that it has been forgotten.
+    """
+    learned, kept = model.state["learned"], model.state.get("features")
+    if not kept:
+        return {}
+    groups, find = CopyGroups.of(learned), _finder(model, at_hand)
+    if probes := features.probes(kept, groups):
+        probes = rows.chosen(probes, groups.are_whole(probes["digests"]))
+    half = np.clip(np.bincount(learned["labels"]) // 2, 1, most)
+    sample, counts = {}, collections.Counter[int]()
+    for images, quota in ((probes, half), (kept, np.ones_like(half))):
+        for key, label in zip(images.get("digests", ()), images.get("labels", ()), strict=True):
+            if counts[label] < quota[label] and (image := find(key.tobytes())):
+                sample[key.tobytes()] = image
+                counts[label] += 1
+    return sample
+
+
+def _finder(model: Trained, at_hand: AtHand) -> Callable[[bytes], ImageRef | None]:
+    """Returns what finds an image in the present source, or unchanged where it was learned."""
+    learned, enter = model.state["learned"], functools.cache(archives.enter)
+    paths = dict(zip(rows.keys(learned["digests"]), locations.paths(learned), strict=True))
+
+    def find(key: bytes) -> ImageRef | None:
+        if key in at_hand or not paths[key]:
+            return at_hand.get(key)
+        with contextlib.suppress(OSError, UserError):
+            path = files.as_path(paths[key])
+            if archive := archives.around(path):
+                path = enter(archive) / str(path.relative_to(archive))
+            if ImageRef(paths[key], path).identify() == key:
+                return ImageRef(paths[key], path, key, file_digest=key)
         return None
 
-    # Carried features move with the statistics, so only the image itself can show forgetting.
-    inputs, again = own["embeddings"].copy(), dict(backbone.stream(range(len(keys)), load))
-    for row, embedding in again.items():
-        inputs[row] = head.inputs(embedding[None])[0]
+    return find
+
+
+def _are_right(model: Trained, sample: AtHand) -> Mask:
+    """Returns which of the images the model gets right once its head has left them out."""
+    head, backbone, kept = model.head(), backbone_of(model), model.state["features"]
+    own = rows.chosen(kept, rows.places(rows.as_digests(sample), kept["digests"]))
+    rest = model.state["statistics"][head.name]
+    if leaving := rows.chosen(own, rest["counts"][own["labels"]] > 1):  # A class must remain.
+        rest = head.remove(rest, leaving["embeddings"], leaving["labels"])
+
+    def load(image: ImageRef) -> Pixels:
+        return backbone.transform.plain(image.read(backbone.decoding))
+
+    inputs = head.inputs(np.stack([row for _, row in backbone.stream(sample.values(), load)]))
     columns = np.array(model.live_columns)
     answers = columns[head.logits(head.fit(rest, {}, 0), inputs)[:, columns].argmax(axis=1)]
-    return answers == own["labels"], len(keys) - len(again)
+    return answers == own["labels"]

@@ -9,18 +9,21 @@ from pathlib import Path
 
 import numpy as np
 
-from clvit.data import archives, names, scans
+from clvit import files
+from clvit.data import archives, names, scan_cache, scans
 from clvit.data.examples import rank_in_class
+from clvit.data.images import Decoding
 from clvit.data.labelled import ImageRef
-from clvit.data.looks import pixel_digest
+from clvit.data.looks import look_at, pixel_digest
 from clvit.errors import UserError
 from clvit.inference import feature_cache
 from clvit.learners import memory
-from clvit.lifecycle import catching_up, features, intake, ledger, rows
-from clvit.lifecycle.calibration import calibrated
+from clvit.lifecycle import catching_up, features, ledger, locations, markers, rows
+from clvit.lifecycle.calibration import refitted
 from clvit.lifecycle.rows import Mask, Rows
 from clvit.lifecycle.saved import Trained
 
+_FORGETTING = "forgetting images"  # The change that `forget` makes. It names nothing.
 NOTHING_REMAINS = "The model is now as if it had never seen them."
 
 Choice = Callable[[Rows], Mask]  # Picks rows of any entry by their "digests" or their "labels".
@@ -42,6 +45,8 @@ class Withdrawal:
     remains: list[str]
 
     def __str__(self) -> str:
+        if not self.images:
+            return "The model holds none of these images any more, so none was withdrawn."
         counts = names.listed((f"{name} ({count:,})" for name, count in self.images.items()), 10)
         lines = [f"Withdrew {sum(self.images.values()):,} image(s): {counts}."]
         if self.removed_classes:
@@ -49,24 +54,80 @@ class Withdrawal:
         return "\n".join([*lines, *(self.remains or [NOTHING_REMAINS])])
 
 
-def forget(model: Trained, targets: Sequence[Path | ImageRef]) -> tuple[Trained, Withdrawal]:
-    """Withdraws the learned images among `targets`: files, folders, or paths that are gone."""
-    if not targets:
-        raise UserError("There is no image to forget. Give at least one.")
-    present, digests = _identified(model, targets)
-    model, choice = catching_up.completed(model, present, present), by_digest(digests)
+@dataclasses.dataclass(frozen=True)
+class _Target:
+    """What one argument of `forget` holds now: each image, and the digests that it is known by."""
+
+    given: Path | ImageRef
+    images: dict[ImageRef, set[bytes]]
+
+    @property
+    def digests(self) -> set[bytes]:
+        return {own for digests in self.images.values() for own in digests}
+
+
+def forget(
+    model: Trained,
+    given: Sequence[Path | ImageRef],
+    purge: bool = False,
+    earlier: Trained | None = None,
+    is_interrupted: bool = False,
+) -> tuple[Trained, Withdrawal]:
+    """Withdraws images from the model and from this machine's caches. Saving it must then erase.
+
+    Args:
+        model: The model.
+        given: Files, folders, paths that are gone, and images in memory.
+        purge: Whether the images lose their markers too. If there is no telling which markers are
+            meant, all of them go.
+        earlier: The version that undo would bring back, whose images are recognised too.
+        is_interrupted: Whether an unfinished `learn` may hold images that neither version has.
+    """
+    targets, marked = _read(model, given), markers.of(model)
+    versions = [one.state["learned"] for one in (model, earlier) if one]
+    matches = [_matches(learned, targets) for learned in versions]
+    # After an erasure nothing can show that a path was ever learned, and repeating it must work.
+    may_be_erased = purge and bool(marked or is_interrupted or model.change == _FORGETTING)
+    purges_all = purge and not targets
+    for target, *found in zip(targets, *matches, strict=True):
+        if not any(found) and not markers.is_marked(marked, *target.digests):
+            if not may_be_erased or _is_doubtful(model, target):
+                raise _not_learned(model, target.given, bool(marked) or is_interrupted)
+            purges_all |= not target.images
+    meant = {key for found in matches for own in found for key in own}
+    choice = by_digest(meant)
+    rest, withdrawal = _withdrawn(model, choice, targets)
+    digests = {own for target in targets for own in target.digests}
+    for learned in versions:
+        images = rows.chosen(learned, choice(learned))
+        rest, digests = markers.added(rest, images), digests | markers.digests_of(images)
+    if purge:
+        rest = rest.with_entries(withdrawn=None) if purges_all else markers.removed(rest, digests)
+    if earlier:  # Its other images go with it, as after an undo or a rebuild.
+        digests |= markers.digests_of(versions[1]) - markers.digests_of(versions[0])
+    uncache(digests)
+    return dataclasses.replace(rest, change=_FORGETTING), withdrawal
+
+
+def _withdrawn(
+    model: Trained, choice: Choice, targets: Sequence[_Target]
+) -> tuple[Trained, Withdrawal]:
     is_leaving = choice(model.state["learned"])
+    if not is_leaving.any():
+        return model, Withdrawal({}, [], [])
     if is_leaving.all():
         raise UserError("Those are all of its images. To be rid of a model, delete its folder.")
+    learned = {key: key for key in ledger.learned_as(model)} | ledger.by_pixels(model)
+    images = (pair for target in targets for pair in target.images.items())
+    present = {
+        learned[own]: image for image, digests in images for own in digests if own in learned
+    }
+    model = catching_up.completed(model, present, present)
     lost = (str(model.names[label]) for label in model.state["learned"]["labels"][is_leaving])
     rest = without(model, choice)
-    uncache(model, choice)
     removed = sorted({*model.classes} - {*rest.classes})
-    change = f"forgetting {is_leaving.sum():,} image(s)"
-    return (
-        dataclasses.replace(calibrated(rest)[0], change=change),
-        Withdrawal(dict(collections.Counter(lost)), removed, remains(model, choice)),
-    )
+    withdrawal = Withdrawal(dict(collections.Counter(lost)), removed, remains(model, choice))
+    return refitted(rest), withdrawal
 
 
 def by_digest(digests: Collection[bytes]) -> Choice:
@@ -112,10 +173,11 @@ def without(model: Trained, choice: Choice, spared: Collection[str] = ()) -> Tra
     )
 
 
-def uncache(model: Trained, choice: Choice) -> None:
-    """Deletes the chosen images' features from this machine's cache. Undo does not need them."""
-    learned = model.state["learned"]
-    feature_cache.purge({*rows.keys(learned["digests"][choice(learned)])})
+def uncache(digests: Collection[bytes]) -> None:
+    """Deletes what runs have cached of these images on this machine, and what kills have left."""
+    feature_cache.purge(digests)
+    scan_cache.purge(digests)
+    files.remove_abandoned_scratch()
 
 
 def remains(model: Trained, choice: Choice) -> list[str]:
@@ -124,7 +186,7 @@ def remains(model: Trained, choice: Choice) -> list[str]:
     if model.has_trained:
         lines.append(
             "The backbone has not unlearned what it was trained on. `clvit rebuild` trains a new "
-            "one, on the images that are left."
+            "one on the images that are left, and `forget --purge` then erases the old one."
         )
     if not head.is_closed_form:
         lines.append(f"The {head.name} head was trained, and keeps what they taught it.")
@@ -155,51 +217,77 @@ def _exemplars_left(model: Trained, is_leaving: Mask, emptied: list[int]) -> Row
     return memory.without(stored, np.array(emptied, int))[0]
 
 
-def _identified(
-    model: Trained, targets: Sequence[Path | ImageRef]
-) -> tuple[dict[bytes, ImageRef], set[bytes]]:
-    """Returns the learned images that are at hand, and the digests of all that are meant."""
-    paths = iter(archives.enter_all(one for one in targets if not isinstance(one, ImageRef)))
-    targets = [one if isinstance(one, ImageRef) else next(paths) for one in targets]
-    contents = [*map(_contents, targets)]
-    digest_of = intake.recognised(model, [image for own in contents for image in own])
-    by_place: dict[str, set[bytes]] = collections.defaultdict(set)
-    places = {ledger.absolute(one) for one in targets if not isinstance(one, ImageRef)}
-    for key, path in zip(
-        rows.keys(model.state["learned"]["digests"]), ledger.paths(model), strict=True
-    ):
-        for place in places.intersection(ledger.lineage(path)):
-            by_place[place].add(key)
-    meant: set[bytes] = set()
-    for target, images in zip(targets, contents, strict=True):
-        own = {digest_of[image] for image in images if image in digest_of}
-        # A file that holds a learned image means that one, whatever once had its name.
-        if not isinstance(target, ImageRef) and (target.is_dir() or not own):
-            own |= by_place[ledger.absolute(target)]
-        if not own:
-            raise _not_learned(model, target)
-        meant |= own
-    return {key: image for image, key in digest_of.items()}, meant
+def _read(model: Trained, given: Sequence[Path | ImageRef]) -> list[_Target]:
+    paths = iter(archives.enter_all(one for one in given if not isinstance(one, ImageRef)))
+    given = [one if isinstance(one, ImageRef) else next(paths) for one in given]
+    learned, stamps = ledger.learned_as(model), locations.stamps(model)
+    contents = [_contents(one, stamps) for one in given]
+    others = [image for own in contents for image in own if image.digest not in learned]
+    looks = look_at(others, Decoding.of(model.recipe()))
+    pixels = {image: {look.pixel_digest} for image, look in zip(others, looks, strict=True)}
+    return [
+        _Target(one, {image: {image.digest, *pixels.get(image, ())} for image in own})
+        for one, own in zip(given, contents, strict=True)
+    ]
 
 
-def _contents(target: Path | ImageRef) -> list[ImageRef]:
+def _contents(target: Path | ImageRef, stamps: scans.Stamps) -> list[ImageRef]:
     if isinstance(target, ImageRef):
-        return scans.scan([target], "forget")[0]
+        return scans.readable(scans.scan([target], stamps))[0]
     if target.is_dir():
-        return scans.scan_folder(target)[0]
-    return _contents(ImageRef(str(target), target)) if target.is_file() else []
+        return scans.readable(scans.scan(scans.files_under(target), stamps), may_be_notes=True)[0]
+    return _contents(ImageRef(str(target), target), stamps) if target.is_file() else []
 
 
-def _not_learned(model: Trained, target: Path | ImageRef) -> UserError:
+def _matches(learned: Rows, targets: Sequence[_Target]) -> list[set[bytes]]:
+    """Returns, for each target, the digests of the learned images that it means."""
+    keys = rows.keys(learned["digests"])
+    pixels = rows.keys(learned.get("pixel_digests", learned["digests"]))
+    known = dict(zip([*keys, *pixels], [*keys, *keys], strict=True))
+    paths = (one.given for one in targets if not isinstance(one.given, ImageRef))
+    by_place, found = locations.learned_from(learned, {*map(locations.absolute, paths)}), []
+    for target in targets:
+        own, given = {known[key] for key in target.digests if key in known}, target.given
+        # A file that holds a learned image means that one, whatever once had its name.
+        if not isinstance(given, ImageRef) and (given.is_dir() or not own):
+            own |= by_place[locations.absolute(given)]
+        found.append(own)
+    return found
+
+
+def _namesakes(model: Trained, path: Path) -> list[str]:
+    paths = locations.paths(model.state["learned"])
+    return [own for own in paths if os.path.split(own)[1] == path.name]
+
+
+def _is_doubtful(model: Trained, target: _Target) -> bool:
+    """Whether a path that holds no image may mean one that the model still has."""
+    if isinstance(target.given, ImageRef) or target.images:
+        return not target.images
+    # Files of one name in several classes are common, so only the same class and name count.
+    ending = os.path.join(os.sep, target.given.parent.name, target.given.name)  # noqa: PTH118
+    paths = locations.paths(model.state["learned"])
+    return not all(paths) or any(path.endswith(ending) for path in paths)
+
+
+def _not_learned(model: Trained, target: Path | ImageRef, may_need_purge: bool) -> UserError:
+    advice = ""
     if isinstance(target, ImageRef) or target.exists():
         name = target.name if isinstance(target, ImageRef) else target
-        return UserError(f"The model has learned no image in {name}, so nothing was forgotten.")
-    paths = ledger.paths(model)
-    alike = [path for path in paths if os.path.split(path)[1] == target.name]
-    advice = f" It learned one from {names.listed(alike, 3)}." if alike else ""
-    if not all(paths):
-        advice += "\nIt lacks the paths of some images. Give a copy of the file, under any name."
-    return UserError(
-        f"{target} does not exist, and the model knows of no image that was there. Nothing was "
-        f"forgotten.{advice}"
-    )
+        cause = f"The model has learned no image in {name}, so nothing was forgotten."
+    else:
+        cause = (
+            f"{target} does not exist, and the model knows of no image that was there. Nothing was "
+            "forgotten."
+        )
+        if alike := _namesakes(model, target):
+            advice += f" It learned one from {names.listed(alike, 3)}."
+        if not all(locations.paths(model.state["learned"])):
+            advice += (
+                "\nIt lacks the paths of some images. Give a copy of the file, under any name."
+            )
+    if may_need_purge:
+        advice += (
+            "\nTo erase what an earlier change left of it, run `clvit forget MODEL_DIR --purge`."
+        )
+    return UserError(cause + advice)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from clvit import files
-from clvit.data import scans
+from clvit.data import placeholders, scans
 from clvit.data.labelled import ImageRef
 from clvit.errors import UserError
 from clvit.heads.statistics import Features
@@ -73,7 +73,7 @@ def discover(
     groups, members = [], {}
     for number in range(found.max() + 1):
         own = _typical_first(np.flatnonzero(found == number), inputs)
-        name = f"group-{number + 1:0{max(2, len(str(found.max() + 1)))}}"
+        name = placeholders.group_name(number + 1, found.max() + 1)
         members[name] = [images[k] for k in own]
         nearest = predictor.classes[np.bincount(answers[own]).argmax()]
         groups.append(Group(name, [*map(str, members[name])], nearest))

@@ -11,10 +11,10 @@ from jaxtyping import Float
 
 from clvit import files
 from clvit.data.examples import Pixels
+from clvit.data.placeholders import numbered
 from clvit.errors import UserError
 from clvit.lifecycle.predictor import Predictor
 from clvit.lifecycle.saved import Trained
-from clvit.review import sorting
 from clvit.review.neighbours import Learned
 
 log = logging.getLogger(__name__)
@@ -92,7 +92,7 @@ def write(picture: bytes, image: Path, out: Path, taken: set[str]) -> Path:
 
     Its name is not in `taken`, to which it is added. It replaces only an earlier picture of ours.
     """
-    names = sorting.numbered(image.stem.encode(errors="replace").decode(), ENDING)
+    names = numbered(image.stem.encode(errors="replace").decode(), ENDING)
     with files.writing_to(out):
         name = next(name for name in names if name.casefold() not in taken and _is_free(out / name))
         files.write_bytes(out / name, picture)

@@ -11,7 +11,7 @@ from clvit.data import copies, reading
 from clvit.data.examples import Indices, Pixels
 from clvit.data.labelled import ImageRef, Source
 from clvit.heads.statistics import Features
-from clvit.lifecycle import evaluation, ledger
+from clvit.lifecycle import evaluation, locations
 from clvit.lifecycle.predictor import Predictor
 from clvit.lifecycle.saved import Trained
 from clvit.review.neighbours import Learned, is_there
@@ -39,13 +39,13 @@ class Item:
 
 def take(predictor: Predictor, source: Source, model: Trained | None) -> list[Item]:
     """Returns the model's other images, then the source's training images, then its test images."""
-    reading.announce(source)
-    known = evaluation.known_names(predictor, model)
+    known, stamps = evaluation.known_names(predictor, model), locations.stamps(model)
+    reading.announce(source := reading.without_placeholders(source, predictor.classes))
     items = [
         Item(image, known.get(name, name), place)
         for place, split in ((TRAIN, source.train), (TEST, source.test))
         if split
-        for name, own in reading.list_images(split, for_scoring=True).classes.items()
+        for name, own in reading.list_images(split, (), True, stamps).classes.items()
         for image in own
     ]
     others = _with_what_is_kept(items, model) if model else []
@@ -126,7 +126,7 @@ def _apart_from(items: Sequence[Item], learned: Learned) -> list[int]:
 
 
 def _real(path: os.PathLike[str] | str) -> str:
-    return os.path.realpath(ledger.absolute(path))
+    return os.path.realpath(locations.absolute(path))
 
 
 def _complete(items: Sequence[Item], predictor: Predictor) -> None:

@@ -14,7 +14,7 @@ from clvit.data.examples import digest
 from clvit.data.labelled import ImageRef
 from clvit.errors import UserError
 from clvit.heads.statistics import Features
-from clvit.lifecycle import features, ledger
+from clvit.lifecycle import features, locations
 from clvit.lifecycle.saved import Trained
 from clvit.review.left_out import unit
 
@@ -25,7 +25,7 @@ class Learned:
     """A model's images, by their rows in its "learned" entry."""
 
     def __init__(self, model: Trained):
-        self._model, self.paths = model, ledger.paths(model)
+        self._model, self.paths = model, locations.paths(model.state["learned"])
         self.labels = [model.names[label] for label in model.state["learned"]["labels"]]
         self.digests = [row.tobytes() for row in model.state["learned"]["digests"]]
         self._enter = functools.cache(archives.enter)

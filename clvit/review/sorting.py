@@ -1,25 +1,17 @@
 """Copies or links images into a folder for each label. It replaces nothing and moves nothing."""
 
 import hashlib
-import itertools
 import logging
 import os
-import re
-import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from clvit import files
 from clvit.data import archives
+from clvit.data.placeholders import folder_names, numbered
 from clvit.errors import UserError
 
 log = logging.getLogger(__name__)
-
-UNKNOWN = "_unknown"
-
-_LONGEST_NAME = 200  # Bytes. File systems allow 255, and a number and an ending follow.
-# What Windows or a path would read otherwise, and a start that would hide the folder.
-_UNSAFE = re.compile(r'[\x00-\x1f/\\:*?"<>|]|^\.|[. ]$')
 
 
 class Sorter:
@@ -58,20 +50,6 @@ def prepare(out: Path, paths: Iterable[Path], link: bool) -> None:
             raise PermissionError("Permission denied")
 
 
-def folder_names(classes: Iterable[str]) -> dict[str, str]:
-    """Returns each class's folder, and that of no class. They differ whatever a disk ignores.
-
-    >>> folder_names(["cat", "Cat", "AC/DC", ".."])
-    {'': '_unknown', 'cat': 'cat', 'Cat': 'Cat-2', 'AC/DC': 'AC%2FDC', '..': '%2E%2E'}
-    """
-    found, taken = {"": UNKNOWN}, {UNKNOWN}
-    for name in classes:
-        safe = _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", name)
-        found[name] = next(one for one in numbered(safe) if _folded(one) not in taken)
-        taken.add(_folded(found[name]))
-    return found
-
-
 def place(images: Iterable[tuple[Path, str]], out: Path, link: bool) -> None:
     """Puts each image into its folder in `out`.
 
@@ -84,13 +62,6 @@ def place(images: Iterable[tuple[Path, str]], out: Path, link: bool) -> None:
             if (key := (folder, image.name)) not in known:
                 known[key] = _Namesakes(out / folder, image)
             known[key].add(image, link)
-
-
-def numbered(stem: str, ending: str = "") -> Iterator[str]:
-    """Yields a file's name, cut to a length that every disk takes, and then it with 2, 3..."""
-    if len(os.fsencode(stem)) > _LONGEST_NAME:
-        stem = os.fsencode(stem)[:_LONGEST_NAME].decode(errors="ignore")
-    return (f"{stem}{f'-{k}' if k > 1 else ''}{ending}" for k in itertools.count(1))
 
 
 class _Namesakes:
@@ -122,7 +93,3 @@ def _put(image: Path, content: bytes, path: Path, link: bool) -> None:
     if isinstance(image, Path) and isinstance(path, Path):  # Photographs are sorted by their dates.
         status = image.stat()
         os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
-
-
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()

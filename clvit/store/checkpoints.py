@@ -6,8 +6,8 @@ each with its own credentials, and with writes that the others' cached listings 
 Reading goes straight to TensorStore, in which Orbax keeps the arrays, and so needs no JAX.
 """
 
+import os
 import re
-import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -27,10 +27,10 @@ _ORBAX_FILES = re.compile(
 def write(folder: Path, arrays: dict[str, np.ndarray]) -> None:
     """Makes the checkpoint `folder`."""
     if not files.is_remote(folder):
-        _checkpointer().save(folder, arrays)
+        _save(folder, arrays)
         return
-    with tempfile.TemporaryDirectory() as scratch:
-        _checkpointer().save(local := Path(scratch, folder.name), arrays)
+    with files.scratch_folder() as scratch:
+        _save(local := scratch / folder.name, arrays)
         for name in _files_in(local):
             files.write_bytes(folder / name, (local / name).read_bytes())
 
@@ -40,8 +40,8 @@ def read(folder: Path, keys: Collection[str]) -> dict[str, np.ndarray]:
     if not files.is_remote(folder):
         return _restored(folder, folder, keys)
     # A bucket that cannot be reached is not damage, and must not send a run back to an older save.
-    with files.reading(folder), tempfile.TemporaryDirectory() as scratch:
-        local = Path(scratch, folder.name)
+    with files.reading(folder), files.scratch_folder() as scratch:
+        local = scratch / folder.name
         for name in _files_in(folder):
             (local / name).parent.mkdir(parents=True, exist_ok=True)
             (local / name).write_bytes((folder / name).read_bytes())
@@ -51,6 +51,18 @@ def read(folder: Path, keys: Collection[str]) -> dict[str, np.ndarray]:
 def remove(folder: Path) -> None:
     """Deletes Orbax's files in `folder`, and the folder unless something else was put there."""
     files.remove_matching(folder, _ORBAX_FILES)
+
+
+def _save(local: Path, arrays: dict[str, np.ndarray]) -> None:
+    try:
+        _checkpointer().save(local, arrays)
+    except ValueError as error:  # TensorStore gives the system's error only as text.
+        for number in files.NO_ROOM:
+            if os.strerror(number) in str(error):
+                raise OSError(number, os.strerror(number), str(local)) from error
+        raise
+    if (note := local / "commit_success.txt").exists():
+        note.write_bytes(b"")  # Orbax needs only the file, into which it writes the absolute path.
 
 
 def _restored(local: Path, folder: Path, keys: Collection[str]) -> dict[str, np.ndarray]:

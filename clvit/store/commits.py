@@ -5,7 +5,8 @@
 3. `RECORD` is replaced. This is the step: the noted record counts as `PREVIOUS` from here on.
 4. That is written out, the noted checkpoints that neither record needs go, and so does `PENDING`.
 
-After a kill, the next change begins with the fourth part.
+After a kill, the next change begins with the fourth part. A commit that erases notes its own record
+in `PENDING`, so that the same single step also puts the earlier versions out of undo's reach.
 """
 
 import collections
@@ -14,7 +15,7 @@ import hashlib
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -26,6 +27,8 @@ from clvit.store.records import Damaged, Json
 RECORD, PREVIOUS, PENDING = "record.json", "previous.json", "record.pending.json"
 
 Arrays = dict[str, Any]  # Entries, each a nested dict of arrays on the host.
+# What a commit leaves for undo: the commit that it replaces, the one before that, or nothing.
+History = Literal["add", "amend", "erase"]
 
 
 class Store:
@@ -68,7 +71,13 @@ class Store:
             self._whole = record["arrays"]
         return migrations.entries(entries, record)
 
-    def commit(self, notes: Json, entries: Arrays, reused: Collection[str] | None = None) -> None:
+    def commit(
+        self,
+        notes: Json,
+        entries: Arrays,
+        reused: Collection[str] | None = None,
+        history: History = "add",
+    ) -> None:
         """Makes `notes` and `entries` the newest commit, and deletes what only older ones need.
 
         A checkpoint stays whole while any array in it is needed. `reused` limits that to some
@@ -80,14 +89,18 @@ class Store:
                 self.arrays(newest)
         flats = {name: _flattened(name, tree) for name, tree in entries.items()}
         places, new = self._placed(flats, reused)
+        content = records.encode({"format": records.FORMAT, **notes, "arrays": places})
         # A damaged commit is just replaced, and the one before it stays.
-        keeps_newest = newest is not None and newest["arrays"] == self._whole
-        with self._changing(keeps_newest, new):
+        keeps_newest = history == "add" and newest is not None and newest["arrays"] == self._whole
+        erases = history == "erase"
+        ours = {*new, *(self._checkpoints_of_entries(flats) if erases else ())}
+        with self._changing(keeps_newest, ours, content if erases else None):
             for folder, arrays in new.items():
                 checkpoints.write(self._root / folder, arrays)
-            record = {"format": records.FORMAT, **notes, "arrays": places}
-            files.write_bytes(self._folder / RECORD, records.encode(record))
+            files.write_bytes(self._folder / RECORD, content)
             self._whole = places
+        if erases:
+            self.finish()
         live = {id(leaf) for flat in flats.values() for leaf in flat.values()}
         self._digests = {key: pair for key, pair in self._digests.items() if key in live}
 
@@ -103,12 +116,11 @@ class Store:
         with self._changing(keeps_newest=True):
             files.write_bytes(self._folder / RECORD, content)
 
-    def drop_previous(self) -> None:
-        """Deletes the commit before the newest, by making it a copy of that."""
-        content = self._content(RECORD)
-        assert content is not None
-        with self._changing(keeps_newest=False):
-            files.write_bytes(self._folder / PREVIOUS, content)
+    def finish(self) -> None:
+        """Deletes what a killed change left behind, or raises with the place that cannot go."""
+        with files.deleting(self._folder):
+            if failures := self._settle():
+                raise failures[0]
 
     def erase(self) -> None:
         """Deletes every commit. The caller must know that clvit made the folder for them alone."""
@@ -144,18 +156,28 @@ class Store:
         return places, new
 
     @contextlib.contextmanager
-    def _changing(self, keeps_newest: bool, new: Collection[str] = ()) -> Iterator[None]:
-        """Surrounds the writing of `new` checkpoints and of `RECORD`."""
+    def _changing(
+        self, keeps_newest: bool, ours: Collection[str] = (), only_version: bytes | None = None
+    ) -> Iterator[None]:
+        """Surrounds the writing of checkpoints and of `RECORD`.
+
+        Args:
+            keeps_newest: Whether the record that is replaced becomes `PREVIOUS`.
+            ours: Further checkpoints to delete afterwards, unless a record needs them.
+            only_version: The new record, if it is to replace `PREVIOUS` too.
+        """
         try:
             self._settle()
-            outgoing = self._content(RECORD) if keeps_newest else None
-            pending = {
-                "outgoing": None if outgoing is None else outgoing.decode("latin-1"),
-                "checkpoints": sorted({*self._needed(), *new}),
-            }
-            files.write_json(self._folder / PENDING, pending, indent=None)
+            undeleted = (self._pending() or {}).get("checkpoints", ())
+            self._note(
+                {*self._needed(), *ours, *undeleted},
+                outgoing=self._content(RECORD) if keeps_newest else None,
+                only_version=only_version,
+            )
             yield
-        except Exception as error:  # TensorStore reports a full disk as a ValueError.
+        except UserError:
+            raise
+        except Exception as error:  # TensorStore reports any failure as a ValueError.
             if not (isinstance(error, OSError | ValueError) or files.is_remote(self._folder)):
                 raise
             cause = getattr(error, "strerror", None) or str(error).partition(" [")[0]
@@ -169,35 +191,57 @@ class Store:
             with contextlib.suppress(UserError), files.reading(self._folder):
                 self._settle()
 
-    def _settle(self) -> None:
+    def _note(self, ours: Collection[str], **contents: bytes | None) -> None:
+        texts = {key: content and content.decode("latin-1") for key, content in contents.items()}
+        pending = {"outgoing": None, **texts, "checkpoints": sorted(ours)}
+        files.write_json(self._folder / PENDING, pending, indent=None)
+
+    def _settle(self) -> list[OSError]:
+        """Ends a pending change. What cannot be deleted stays noted, for the next one to try."""
         if not (pending := self._pending()):
-            return
-        if (outgoing := self._replaced(pending)) is not None:
-            files.write_bytes(self._folder / PREVIOUS, outgoing)
-        unneeded = set(pending["checkpoints"]) - self._needed()
+            return []
+        if (previous := self._next_previous(pending)) is not None:
+            files.write_bytes(self._folder / PREVIOUS, previous)
+        unneeded, failures = set(pending["checkpoints"]) - self._needed(), {}
         for path in files.listing(self._root):
-            if path.name.removesuffix(checkpoints.UNFINISHED) in unneeded:
-                with contextlib.suppress(OSError):  # It only takes room.
+            if (name := path.name.removesuffix(checkpoints.UNFINISHED)) in unneeded:
+                try:
                     checkpoints.remove(path)
+                except OSError as error:
+                    failures[name] = error
         files.remove_if_empty(self._root)
-        (self._folder / PENDING).unlink()
+        if failures:
+            self._note(failures)
+        else:
+            (self._folder / PENDING).unlink()
+        return [*failures.values()]
 
     def _pending(self) -> Json | None:
         with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError):
             pending = files.read_json(self._folder / PENDING)
-            return {key: pending[key] for key in ("outgoing", "checkpoints")}
+            return pending | {key: pending[key] for key in ("outgoing", "checkpoints")}
         return None
 
-    def _replaced(self, pending: Json | None) -> bytes | None:
-        """Returns the record that a pending change has replaced, if it has come that far."""
-        if not pending or pending["outgoing"] is None:
+    def _next_previous(self, pending: Json | None) -> bytes | None:
+        """Returns what a pending change has made the previous record, if it has come that far."""
+        if not pending:
             return None
-        outgoing = pending["outgoing"].encode("latin-1")
-        return outgoing if outgoing != self._content(RECORD) else None
+        newest = self._content(RECORD)
+        if only_version := pending.get("only_version"):
+            return newest if only_version.encode("latin-1") == newest else None
+        outgoing = pending["outgoing"] and pending["outgoing"].encode("latin-1")
+        return outgoing if outgoing != newest else None
+
+    def _checkpoints_of_entries(self, entries: Collection[str]) -> set[str]:
+        """Finds them by name, since a damaged record no longer says which checkpoints it had."""
+        names = {*entries, *(self._readable(RECORD) or {}).get("arrays", ())}
+        with files.reading(self._folder):
+            found = [p.name.removesuffix(checkpoints.UNFINISHED) for p in files.listing(self._root)]
+        return {one for one in found if re.sub(r"-\d+$", "", one) in names}
 
     def _content(self, name: str) -> bytes | None:
-        if name == PREVIOUS and (outgoing := self._replaced(self._pending())) is not None:
-            return outgoing
+        if name == PREVIOUS and (previous := self._next_previous(self._pending())) is not None:
+            return previous
         return files.read_if_there(self._folder / name)
 
     def _readable(self, name: str) -> Json | None:

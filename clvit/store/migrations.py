@@ -13,8 +13,16 @@ def stored_names(entries: Collection[str]) -> set[str]:
 
 def entries(stored: dict[str, Any], record: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a record's entries, or some of them, in the current layout."""
-    if record["format"] > 1:
-        return stored
+    if record["format"] < 2:
+        stored = _from_format_1(stored, record)
+    if record["format"] < 3 and "paths" in (learned := stored.get("learned", {})):
+        # Paths were absolute, and did not say where their source began. Most are class/image.
+        depths = np.full(len(learned["labels"]), 2, np.uint8)
+        stored = stored | {"learned": learned | {"depths": depths}}
+    return stored
+
+
+def _from_format_1(stored: dict[str, Any], record: Mapping[str, Any]) -> dict[str, Any]:
     if probes := stored.get("probes"):  # Only images that nothing trained on had their features.
         stored = {name: entry for name, entry in stored.items() if name != "probes"}
         stored["features"] = probes | {"was_trained_on": np.zeros(len(probes["labels"]), bool)}

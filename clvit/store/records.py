@@ -21,7 +21,7 @@ class Damaged(UserError):
 def encode(record: Json) -> bytes:
     """Returns the content of a record's file."""
     as_read = json.loads(json.dumps(record))
-    return files.as_json_bytes(as_read | {"sha256": _digest(as_read)}, indent=None)
+    return files.as_json_bytes(as_read | {"sha256": commit_of(as_read)}, indent=None)
 
 
 def decode(content: bytes, path: Path) -> Json:
@@ -39,7 +39,7 @@ def decode(content: bytes, path: Path) -> Json:
     if version == 1 and "sha256" not in record:
         if fault := format_1.fault(record, path.parent):
             raise Damaged(f"{path} is damaged: {fault}.")
-    elif record.pop("sha256", None) != _digest(record):
+    elif record.pop("sha256", None) != commit_of(record):
         raise Damaged(f"{path} is damaged: it has changed since it was written.")
     return record
 
@@ -49,5 +49,6 @@ def checkpoints_of(record: Json) -> set[str]:
     return {name for keys in record["arrays"].values() for name, _ in keys.values()}
 
 
-def _digest(record: Json) -> str:
+def commit_of(record: Json) -> str:
+    """Returns the digest that tells this commit from every other."""
     return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()

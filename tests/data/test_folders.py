@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from clvit.data import images, reading, scans, sources
+from clvit.data import images, reading, sources
 from clvit.data.hints import Hints
 from clvit.data.images import Decoding
 from clvit.errors import UserError
@@ -66,16 +66,29 @@ def test_links_are_followed_but_not_in_circles(tmp_path, caplog):
         assert caplog.text.count(f"Passed over {tmp_path}/set/{link}: it links back") == 1
 
 
-def test_a_file_is_read_again_only_when_it_has_changed(tmp_path, monkeypatch):
-    write_images(tmp_path, {"a": 2})
-    (before, _), decoded, decode = scans.scan_folder(tmp_path), [], images.decode
-    monkeypatch.setattr(
-        images, "decode", lambda path, *rest: decoded.append(path.name) or decode(path, *rest)
-    )
-    (tmp_path / "a/0.png").unlink()
-    shutil.copy2(tmp_path / "a/1.png", tmp_path / "a/0.png")
-    assert {image.digest for image in scans.scan_folder(tmp_path)[0]} == {before[1].digest}
-    assert decoded == ["0.png"]
+def test_a_run_reads_a_file_again_only_when_it_has_changed(tmp_path, cache, monkeypatch):
+    folder, opened, read = write_images(tmp_path / "set", {"a": 2}), [], Path.read_bytes
+    sources.load(str(folder), images.Decoding(8, "0:255"))
+    (folder / "a/0.png").unlink()
+    shutil.copy2(folder / "a/1.png", folder / "a/0.png")
+    monkeypatch.setattr(Path, "read_bytes", lambda path: opened.append(path.name) or read(path))
+    dataset = sources.load(str(folder), images.Decoding(8, "0:255"))
+    assert dataset.train.digests() == dataset.test.digests()
+    assert [name for name in opened if name.endswith(".png")] == ["0.png"]
+
+
+@pytest.mark.parametrize("damage", [b"", b"[1]", b"\xff" * 9, slice(0, -3), 20])
+def test_a_damaged_scan_entry_is_ignored(tmp_path, cache, damage):
+    folder = str(write_images(tmp_path / "set", {"a": 5}))
+    expected = sources.load(folder, images.Decoding(8)).sha256()
+    (entry,) = cache.glob("scans/*.stamps")
+    content = bytearray(entry.read_bytes())
+    if isinstance(damage, int):
+        content[damage] ^= 1
+    else:
+        content = content[damage] if isinstance(damage, slice) else damage
+    entry.write_bytes(content)
+    assert sources.load(folder, images.Decoding(8)).sha256() == expected
 
 
 @pytest.mark.parametrize(

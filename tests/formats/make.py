@@ -10,7 +10,6 @@ import numpy as np
 
 import clvit
 from clvit import experiment, files, store
-from clvit.lifecycle import ledger
 from clvit.training.checkpoints import Checkpoints
 from tests.helpers import TINY, TINY_VIT, tiny_config
 from tests.lifecycle.conftest import DIGITS, small_model, write_digits
@@ -68,14 +67,11 @@ def write_run(method, folder):
 
 def write_learned(folder):
     model = small_model(WEIGHTS, "method=seq_ft")
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        # It keeps the images' paths, which are not to name the machine's folders.
-        mock.patch.object(ledger, "absolute", lambda path: str(path).removeprefix(scratch)),
-    ):
-        for names in ("01", "47"):
-            model.learn(write_digits(Path(scratch, "digits"), dict.fromkeys(names, 6)))
-            model.save(folder / "finished")
+    # It keeps the route to its images, which within `folder` names none of the machine's folders.
+    for names in ("01", "47"):
+        model.learn(write_digits(folder / "digits", dict.fromkeys(names, 6)))
+        model.save(folder / "finished")
+    shutil.rmtree(folder / "digits")
     model.export(folder / "export")
     (folder / "export" / "model.jaxexport").unlink()  # It is JAX's format, and names source files.
 

@@ -1,10 +1,13 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import clvit
 from clvit import experiment, files, store
+from clvit.commands import main
+from clvit.lifecycle import saved
 from clvit.reports import runs, tables
 from tests.formats import make
 from tests.formats.make import answers, config_of
@@ -45,6 +48,17 @@ def test_a_finished_model_gives_the_answers_that_it_gave(archive, tmp_path):
 def test_format_2_forgets_an_image_by_its_path(tmp_path):
     shutil.unpack_archive(Path(__file__).parent / "2/learned.tar.xz", tmp_path)
     assert clvit.load(tmp_path / "finished").forget("/digits/4/2.png").images == {"4": 1}
+
+
+def test_format_2_loses_its_absolute_paths_at_the_next_change(tmp_path):
+    shutil.unpack_archive(Path(__file__).parent / "2/learned.tar.xz", tmp_path)
+    folder = tmp_path / "finished"
+    before = saved.load(folder).state
+    assert main(["classes", str(folder), "rename", "4", "four"]) == 0
+    kept = store.Store(folder)
+    stored = kept.arrays(record := kept.record())["learned"]
+    assert record["format"] == 3 and stored["paths"][0].tobytes() == b"0/0.png"
+    np.testing.assert_equal(saved.load(folder).state, before)
 
 
 @pytest.mark.slow

@@ -79,12 +79,12 @@ def test_evaluate(model_dir, held_out, tmp_path, capsys):
     assert main(["evaluate", str(model_dir), str(folder)]) == 0
     out, err = capsys.readouterr()
     assert ["2", "41", f"{accuracy:.1f}"] in [line.split() for line in out.splitlines()]
-    assert "on 82 images" in out and out.split()[-3:] == ["4", "1", "1"]
-    assert "does not know: 9" in err and "has learned 2 of these" in err
+    assert "on 80 images" in out and out.split()[-3:] == ["4", "1", "1"]
+    assert "does not know: 9" in err and "Another 2 were left out" in out
     assert main(["evaluate", str(model_dir), str(folder), "--format=json"]) == 0
     scores = clvit.load(model_dir).evaluate(folder)
     assert json.loads(capsys.readouterr().out) == dataclasses.asdict(scores)
-    assert scores.images == 82
+    assert (scores.images, scores.learned) == (80, 2)
     assert (21 * scores.by_class["4"] + 20 * scores.by_class["6"]) / 41 == pytest.approx(accuracy)
 
 

@@ -10,8 +10,7 @@ import clvit
 from clvit import UserError
 from clvit.commands import main
 from clvit.learners import memory
-from clvit.lifecycle import ledger, saved
-from clvit.store import checkpoints
+from clvit.lifecycle import locations, saved
 from tests.helpers import ROOT, TINY, tiny_config
 from tests.lifecycle.conftest import SMALL, probabilities, small_model, write_digits
 
@@ -105,28 +104,6 @@ def test_every_folder_renamed(queries, tmp_path):
     assert_as_afresh(model, folder, queries)
 
 
-def test_purging_leaves_no_array_of_the_image_on_the_disk(tmp_path, capsys):
-    folder, model = write_digits(tmp_path / "all", {"0": 5, "1": 5, "4": 1}), tmp_path / "model"
-    learned(folder).save(model)
-    secret = saved.load(model).state["statistics"]["cosine"]["means"][2]
-
-    def is_on_disk():
-        for path in (model / "checkpoints").glob("statistics-*"):
-            try:
-                means = checkpoints.read(path, ["cosine/means"])["cosine/means"]
-            except UserError:
-                continue
-            if (means == secret).all(axis=1).any():
-                return True
-        return False
-
-    shutil.rmtree(folder)
-    assert command("forget", model, folder / "4") == 0
-    assert "Classes that are gone: 4" in capsys.readouterr().out and is_on_disk()
-    assert command("forget", model, "--purge") == 0 and not is_on_disk()
-    assert command("classes", model, "undo") == 2 and clvit.load(model).classes == ["0", "1"]
-
-
 def test_an_image_is_known_by_its_pixels_and_in_memory(tmp_path):
     model = learned(folder := write_digits(tmp_path / "all", {"0": 5, "1": 5}))
     (note := PngImagePlugin.PngInfo()).add_text("note", "other bytes")
@@ -134,7 +111,7 @@ def test_an_image_is_known_by_its_pixels_and_in_memory(tmp_path):
     (folder / "1/0.png").replace(folder / "0/0.png")  # The name now means this picture.
     given = [tmp_path / "copy.png", np.asarray(Image.open(folder / "1/2.png")), folder / "0/0.png"]
     assert model.forget(given).images == {"0": 1, "1": 2}
-    assert str(folder / "0/0.png") in ledger.paths(model._trained)
+    assert str(folder / "0/0.png") in locations.paths(model._trained.state["learned"])
 
 
 @pytest.mark.parametrize(
@@ -146,16 +123,15 @@ def test_a_mistaken_path_forgets_nothing(tmp_path, target, message):
     write_digits(tmp_path / "other", {"4": 1})
     with pytest.raises(UserError, match=message):
         model.forget([tmp_path / "all/0/0.png", tmp_path / target])
-    assert len(ledger.paths(model._trained)) == 8
+    assert len(locations.paths(model._trained.state["learned"])) == 8
 
 
-def test_features_can_be_switched_off_and_on(queries, tmp_path, monkeypatch):
-    monkeypatch.setattr("clvit.lifecycle.features._PROBES_PER_CLASS", (4, 4))
+def test_features_can_be_switched_off_and_on(queries, tmp_path):
     folder, model = write_digits(tmp_path / "all", {"0": 12, "1": 12}), tmp_path / "model"
     learned(folder).save(model)
     assert command("learn", model, folder, f"--config.{OFF}") == 0
     state = saved.load(model).state
-    assert len(state["features"]["labels"]) == 8 and "paths" not in state["learned"]
+    assert "features" not in state and "paths" not in state["learned"]
     images = sorted(folder.glob("0/*.png"))[:6]
     assert command("forget", model, *images[:5]) == 0  # Their files stand in for their features.
     for image in images:
@@ -195,7 +171,7 @@ def test_combining_follows_names_and_keeps_the_first_label(queries, tmp_path, ca
     ours.merge("0", "6", into="round")
     theirs = write_digits(tmp_path / "theirs", {"0": 4, "6": 4, "4": 6, "7": 3}, start=4)
     shutil.copy(tmp_path / "ours/1/0.png", theirs / "4/mislabelled.png")
-    other = learned(theirs, OFF)
+    other = learned(theirs)
     other.remove("7")
     other.rename("4", "four")
     ours.save(tmp_path / "a")
@@ -219,9 +195,8 @@ def test_other_backbones_are_refused_with_the_reason(model_dir, tmp_path):
         clvit.combine(model_dir, tmp_path / "finished")
     trained, state = (model := clvit.load(model_dir))._trained, model._trained.state
     readout = state["params"]["readout"] | {"norm": {"scale": np.ones(1), "bias": np.ones(1)}}
-    model._trained = trained.with_entries(
-        params=state["params"] | {"readout": readout}, unaveraged=readout
-    )
+    params = state["params"] | {"readout": readout}
+    model._become(trained.with_entries(params=params, unaveraged=readout))
     with pytest.raises(UserError, match="training has changed the backbone of model 2"):
         clvit.combine(model_dir, model)
 
@@ -235,7 +210,7 @@ def test_rebuilding_keeps_the_edits(queries, tmp_path, capsys):
     model.remove("7")
     model.forget(second / "4/5.png")
     model.save(folder := tmp_path / "model")
-    assert command("rebuild", folder, first) == 2 and "learned as 4" in capsys.readouterr().err
+    assert command("rebuild", folder, first) == 2 and "4 (5)" in capsys.readouterr().err
     assert command("rebuild", folder, first, second, "--config.head=class_mean") == 0
     assert "Left out 3 image(s)" in capsys.readouterr().err
     write_digits(tmp_path / "all/round", {"0": 6, "6": 6})

@@ -56,7 +56,8 @@ def test_removing_leaves_no_trace_and_undo_brings_it_back(
     assert not state["statistics"]["cosine"]["means"][1].any()
     assert 1 not in {*state["features"]["labels"], *state["learned"]["labels"]}
     again = clvit.load(copy)
-    assert again.learn(write_digits(tmp_path / "digits", {"1": 30})).new_classes == {"1": 30}
+    folder = write_digits(tmp_path / "digits", {"1": 30})
+    assert again.learn(folder, relearn=True).new_classes == {"1": 30}
     assert classes(copy, "undo") == 0
     np.testing.assert_array_equal(
         *(probabilities(clvit.load(path), held_out) for path in (copy, model_dir))
@@ -127,12 +128,3 @@ def test_lost_weights_give_one_message_and_no_traceback(copy):
     max(pieces, key=lambda piece: piece.stat().st_size).unlink()
     _, err = run_clvit("predict", copy, copy, cwd=copy, status=2)
     assert err.startswith("error:") and "is damaged" in err
-
-
-def test_saving_over_another_model_says_so(model_dir, copy, caplog):
-    clvit.load(copy).save(copy)
-    assert "another model" not in caplog.text
-    other = clvit.load(model_dir)
-    other.save(copy)
-    other.save(copy)
-    assert caplog.text.count("held another model") == 1

@@ -111,7 +111,7 @@ def test_a_copy_of_a_learned_image_is_reported(tmp_path, run):
     (comment := PngImagePlugin.PngInfo()).add_text("Comment", "seen")
     Image.open(tmp_path / "first/a/0.png").save(later / "comment.png", pnginfo=comment)
     ImageOps.mirror(Image.open(tmp_path / "first/a/1.png")).save(later / "mirror.png")
-    assert "2 of these images are near-copies" in run("evaluate", model, later.parent)
+    assert "or copies of them" in run("evaluate", model, later.parent, status=2)
     said = run("learn", model, later.parent)
     assert "comment.png, which has moved class: it was learned as a" in said
     assert "mirror.png, in class b, looks like a copy of an image that was learned as a" in said
@@ -121,12 +121,25 @@ def test_a_copy_of_a_learned_image_is_reported(tmp_path, run):
 def test_long_and_blank_pictures_and_small_classes_are_named(tmp_path, run):
     wide = write_noise(tmp_path / "wide", size=(16, 64), count=4)
     Image.new("RGBA", (9, 9)).save(wide / "a/clear.png")
-    said = run("learn", tmp_path / "cut", wide, *FLAGS)
+    said = run("learn", tmp_path / "cut", wide, *FLAGS, "--config.augment.eval_stretch=False")
     assert "cuts away 75% of 12" in said and "--config.augment.eval_stretch=True" in said
     assert "1 image(s) are blank" in said and "clear.png" in said
     assert "recognised reliably: b (4), c (4)." in said
-    flag = "--config.augment.eval_stretch=True"
-    assert "cuts away" not in run("learn", tmp_path / "whole", wide, *FLAGS, flag)
+
+
+def test_a_new_model_sees_the_ends_of_long_pictures(tmp_path, run):
+    rng = np.random.default_rng(0)
+    for name, channel in (("red", 0), ("blue", 2)):
+        for split in ("learn", "later"):
+            (tmp_path / split / name).mkdir(parents=True)
+            for index in range(6):
+                pixels = rng.integers(64, size=(16, 64, 3), dtype=np.uint8)
+                pixels[:, :20, channel] = 255  # The central square is only noise.
+                Image.fromarray(pixels).save(tmp_path / split / name / f"{index}.png")
+    assert "cuts away" not in run("learn", tmp_path / "model", tmp_path / "learn", *FLAGS)
+    assert clvit.load(tmp_path / "model").evaluate(tmp_path / "later").accuracy == 100
+    run("learn", tmp_path / "model", tmp_path / "later", *FLAGS, "--config=frozen")
+    assert saved.load(tmp_path / "model").recipe().augment.eval_stretch
 
 
 def test_ordinary_images_get_no_warning(tmp_path, caplog):

@@ -64,7 +64,7 @@ def test_training_that_helps_is_kept(tmp_path, monkeypatch):
     images = write_digits(tmp_path / "images", {"4": 50, "6": 50})
     frozen.learn(images)
     lesson = tried.learn(images)
-    assert lesson.method == "seq_ft" and "was kept: it mended 5" in str(lesson)
+    assert lesson.method == "seq_ft" and "was kept: it fixed 5" in str(lesson)
     assert not same(*(model._trained.state["params"]["encoder"] for model in (tried, frozen)))
 
 
@@ -77,4 +77,22 @@ def test_forgetting_shows_only_in_the_images_themselves(tmp_path):
     assert trials.judge(blind, good, {}) == Verdict(20, 0, 15)
     assert trials.judge(good, blind, {}) == Verdict(20, 15, 0)
     shutil.rmtree(images)
-    assert trials.judge(blind, good, {}) == Verdict(20, 0, 0, absent=20)
+    assert not trials.judge(good, blind, {}).has_helped
+
+
+@pytest.mark.parametrize(
+    ("fate", "method"),
+    [("gone", "frozen"), ("one class gone", "frozen"), ("moved", "seq_ft"), ("packed", "seq_ft")],
+)
+def test_auto_trains_only_if_every_old_class_can_be_read_again(
+    tmp_path, monkeypatch, caplog, fate, method
+):
+    monkeypatch.setattr(trials, "judge", lambda *_: Verdict(20, 5, 0))
+    model, old = auto("train.temperature=1e4"), write_digits(tmp_path / "old", {"0": 6, "1": 1})
+    model.learn(shutil.make_archive(old, "zip", old) if fate == "packed" else old)
+    new = write_digits(tmp_path / "new", {"4": 50, "6": 50})
+    if fate == "moved":
+        shutil.copytree(old, new, dirs_exist_ok=True)
+    shutil.rmtree(old / "1" if fate == "one class gone" else old)
+    assert model.learn(new).method == method
+    assert model._trained.has_trained == (method != "frozen") != ("is at hand" in caplog.text)

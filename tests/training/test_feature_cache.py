@@ -67,6 +67,19 @@ def test_a_damaged_shard_never_gives_a_wrong_row(cache, place):
     assert computed_for([1, 2]) in ([], [1, 2])
 
 
+def test_damage_to_any_byte_of_a_shards_headers_is_a_miss(cache):
+    computed_for([1])
+    (shard,) = (cache / "features").iterdir()
+    whole = shard.read_bytes()
+    for place in (*range(400), *range(-150, 0)):
+        content = bytearray(whole)
+        content[place] ^= 1 << place % 8
+        for path in shard.parent.iterdir():
+            path.unlink()
+        shard.write_bytes(content)
+        assert computed_for([1]) in ([], [1])
+
+
 def test_a_folder_that_cannot_be_written_costs_one_warning(cache, caplog, monkeypatch):
     cache.write_text("a file")
     monkeypatch.setattr(feature_cache, "_ROWS_A_SHARD", 1)
@@ -157,10 +170,6 @@ def test_an_image_that_is_shown_turned_is_not_its_array():
     assert [other == array for other in others] == [True, False]
 
 
-def test_a_second_model_learns_a_folder_without_embedding_it(embedded, tmp_path):
-    folder = write_digits(tmp_path / "digits", dict.fromkeys("01", 6))
-    small_model().learn(folder)
-    shards = [*(tmp_path / "cache/features").iterdir()]
-    embedded.clear()
-    small_model("head=class_mean").learn(folder)
-    assert shards and shards == [*(tmp_path / "cache/features").iterdir()] and not embedded
+def test_learn_keeps_nothing_of_an_image_in_the_cache(cache, tmp_path):
+    small_model().learn(write_digits(tmp_path / "digits", dict.fromkeys("01", 6)))
+    assert {path.name for path in cache.iterdir()} <= {"graphs", "compiled"}

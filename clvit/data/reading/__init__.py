@@ -5,12 +5,13 @@
 """
 
 import dataclasses
+import itertools
 import logging
 from collections.abc import Collection
 from pathlib import Path
 
 from clvit import files
-from clvit.data import archives, names, scans
+from clvit.data import archives, names, placeholders, scans
 from clvit.data.hints import Hints
 from clvit.data.labelled import Classes, ImageRef, Source, Split
 from clvit.data.reading import discovery, layouts, sheets, tables
@@ -25,6 +26,7 @@ __all__ = [
     "refuse_among_classes",
     "source_at",
     "source_in_memory",
+    "without_placeholders",
 ]
 
 log = logging.getLogger(__name__)
@@ -78,11 +80,39 @@ def announce(source: Source) -> None:
         log.warning("%s", warning)
 
 
-def list_images(split: Split, only: Collection[str] = (), for_scoring: bool = False) -> Listing:
-    """Decodes each image once, and names those that fail.
+def without_placeholders(source: Source, known: Collection[str] = ()) -> Source:
+    """Reads the folders that `predict --sort-into` and `discover` made as they were meant.
+
+    Their folders of unknown images are left out, and a folder whose name had to be escaped is the
+    `known` class that it was made for.
+    """
+    meant = {folder: name for name, folder in placeholders.folder_names(known).items() if name}
+    meant |= {name: name for name in known}
+    classes: dict[str, list[Path | ImageRef]] = {}
+    for name, places in source.train.classes.items():
+        if not placeholders.is_placeholder(name):
+            classes.setdefault(meant.get(name, name), []).extend(places)
+    warnings = source.warnings
+    if unnamed := names.listed(sorted(filter(placeholders.is_placeholder, source.train.classes))):
+        reason = "clvit gives such names to images without a class. Rename a folder to use it."
+        if not classes:
+            raise UserError(f"{source.name} holds only {unnamed}, and {reason}")
+        warnings += (f"Left out {unnamed}: {reason}",)
+    train = dataclasses.replace(source.train, classes=classes)
+    return dataclasses.replace(source, train=train, warnings=warnings)
+
+
+def list_images(
+    split: Split,
+    only: Collection[str] = (),
+    for_scoring: bool = False,
+    stamps: scans.Stamps | None = None,
+    examine: scans.Examine = scans.probe,
+) -> Listing:
+    """Reads each image once, and names those that fail.
 
     If `only` names some classes, the others are left empty. A class with no image is an error,
-    unless the split is `for_scoring`.
+    unless the split is `for_scoring`. The last two arguments are those of `scans.scan`.
     """
     if len(split.classes) > MAX_CLASSES:
         raise UserError(
@@ -91,19 +121,28 @@ def list_images(split: Split, only: Collection[str] = (), for_scoring: bool = Fa
         )
     for warning in split.warnings:
         log.warning("%s", warning)
-    classes: Classes = {}
+    # Each class's files in folders, which may be notes, and its single images, which may not.
+    candidates = {
+        name: (
+            [i for one in places if not isinstance(one, ImageRef) for i in scans.files_under(one)],
+            [one for one in places if isinstance(one, ImageRef)],
+        )
+        for name, places in sorted(split.classes.items())
+        if not only or name in only
+    }
+    together = [image for parts in candidates.values() for part in parts for image in part]
+    outcomes = iter(scans.scan(together, stamps, examine))  # One pass, to keep all cores busy.
+    classes: Classes = {name: [] for name in sorted(split.classes)}
     skipped, empty = split.skipped, []
-    for name, places in sorted(split.classes.items()):
-        classes[name] = []
-        if only and name not in only:
-            continue
-        folders = [place for place in places if not isinstance(place, ImageRef)]
-        scanned = [*map(scans.scan_folder, folders)]
-        if single := [place for place in places if isinstance(place, ImageRef)]:
-            scanned.append(scans.scan(single, f"{split.name}/{name}"))
+    for name, parts in candidates.items():
+        scanned = [
+            scans.readable([*itertools.islice(outcomes, len(part))], may_be_notes)
+            for part, may_be_notes in zip(parts, (True, False), strict=True)
+        ]
         classes[name] = [image for found, _ in scanned for image in found]
         skipped += sum(broken for _, broken in scanned)
         if not classes[name]:
+            folders = [one for one in split.classes[name] if not isinstance(one, ImageRef)]
             empty.append(folders[0] if folders else f"The class {name} of {split.name}")
             del classes[name]
     if empty and not (for_scoring and any(classes.values())):
