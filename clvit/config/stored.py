@@ -24,7 +24,7 @@ _IDENTITY = ("seed", "method", "learner")
 # Format 1 recorded no recipe. These keys tell its shipped configs and their variants apart.
 _BENCHMARK = ("data.", "model.")
 # Left empty, these ask for whatever suits the backbone, and so agree with any stored value.
-_NORMALISATION = ("model.mean", "model.std")
+NORMALISATION = ("model.mean", "model.std")
 
 
 def filled_in(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -37,7 +37,7 @@ def changes(stored: Mapping[str, Any], config: ConfigDict) -> dict[str, str]:
     from clvit.config import scope  # It imports every method, and with them JAX.
 
     old, new = filled_in(stored), loading.values_of(config)
-    unset = (key for key in _NORMALISATION if not new[key])
+    unset = (key for key in NORMALISATION if not new[key])
     ignored = {"recipe", *loading.OPERATIONAL, *scope.idle_keys(new), *unset}
     return {
         key: f"  {key}: {old[key]} -> {new[key]}"
@@ -87,7 +87,7 @@ def as_begun(
     if kept := [key for key in changed if key not in given]:
         values = ", ".join(f"{key}={filled_in(stored)[key]}" for key in kept)
         log.warning("%s keeps the values that it began with: %s.", folder, values)
-    return with_stored_values(config, stored, [*kept, *_NORMALISATION])
+    return with_stored_values(config, stored, [*kept, *NORMALISATION])
 
 
 def _stored_config(folder: Path) -> dict[str, Any] | None:

@@ -2,7 +2,7 @@
 
 import collections
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -10,13 +10,12 @@ from ml_collections import ConfigDict
 from clvit.data import copies, names
 from clvit.data.labelled import Classes, ImageRef
 from clvit.data.looks import Look
-from clvit.lifecycle import ledger
+from clvit.lifecycle import framing, ledger
 from clvit.lifecycle.saved import Trained
 from clvit.lifecycle.scores import Scores
 
 log = logging.getLogger(__name__)
 
-_LONG_ASPECT, _MANY_LONG = 2.0, 0.05  # Beyond 2:1, a square is less than half of the picture.
 _FEWEST_IMAGES = 5
 _FEWEST_MISTAKES, _OFTEN = 2, 0.3
 _MOST_NAMED = 5
@@ -32,8 +31,11 @@ def of_pictures(looks: Mapping[ImageRef, Look], config: ConfigDict) -> None:
             len(blank),
             names.listed(blank, 3),
         )
-    long = {image: look.aspect for image, look in looks.items() if look.aspect > _LONG_ASPECT}
-    if long and len(long) >= _MANY_LONG * len(looks) and not config.augment.eval_stretch:
+    long = {image: look.aspect for image, look in looks.items() if look.aspect > framing.LONG}
+    if (
+        framing.are_many_long([look.aspect for look in looks.values()])
+        and not config.augment.eval_stretch
+    ):
         log.warning(
             "The centre crop cuts away %.0f%% of %d long image(s), such as %s. To keep the whole "
             "picture, run `clvit rebuild` with --config.augment.eval_stretch=True%s.",
@@ -71,17 +73,6 @@ def of_copies(model: Trained | None, new: Classes, looks: Mapping[bytes, Look]) 
             "%d such image(s) will be learned, since their pixels differ. If a label is wrong, "
             "correct it, run `clvit classes MODEL_DIR undo`, and learn again.",
             len(clashes),
-        )
-
-
-def of_scored_copies(model: Trained, prints: Sequence[np.ndarray]) -> None:
-    """Counts the images to score, given by their fingerprints, that are copies of learned ones."""
-    if (earlier := model.state["learned"].get("fingerprints")) is None:
-        return
-    firsts = copies.groups(np.vstack([earlier, *prints]))[len(earlier) :]
-    if count := int((firsts < len(earlier)).sum()):
-        log.warning(
-            "%d of these images are near-copies of learned ones, so the scores are too high.", count
         )
 
 

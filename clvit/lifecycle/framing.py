@@ -11,18 +11,21 @@ from clvit.models import pretrained
 log = logging.getLogger(__name__)
 
 KEYS = ("augment.eval_crop", "augment.eval_stretch")
-_LONG_ASPECT, _MANY_LONG = 2.0, 0.05  # Beyond 2:1, a square is less than half of the picture.
+LONG, _MANY_LONG = 2.0, 0.05  # Beyond 2:1, a square is less than half of the picture.
 _RECIPES_OWN = "facebook/dinov2-small"  # The shipped recipes were tuned with their crop for it.
+
+
+def are_many_long(aspects: Collection[float]) -> bool:
+    """Whether a centre crop would lose most of many pictures, given long side over short side."""
+    long = sum(aspect > LONG for aspect in aspects)
+    return long > 0 and long >= _MANY_LONG * len(aspects)
 
 
 def for_new_model(recipe: ConfigDict, aspects: Collection[float]) -> ConfigDict:
     """Returns the recipe with its `KEYS` chosen, given each picture's long side over its short."""
     weights = recipe.model.weights
-    long = sum(aspect > _LONG_ASPECT for aspect in aspects)
-    if long and long >= _MANY_LONG * len(aspects):
-        log.info(
-            "%d picture(s) are longer than 2:1, so the model stretches and does not crop.", long
-        )
+    if are_many_long(aspects):
+        log.info("Many pictures are longer than 2:1, so the model stretches and does not crop.")
         chosen: pretrained.Framing | None = pretrained.Framing(crop=1.0, stretch=True)
     elif weights and weights.partition("@")[0] != _RECIPES_OWN:
         chosen = pretrained.framing(weights)

@@ -22,3 +22,11 @@ def config(stored: Mapping[str, Any], normalisation: Mapping[str, Sequence[float
         "augment": {**stored["augment"], "on_device": False},
         "hc2d": {**_UNRECORDED, **stored["hc2d"]},
     }
+
+
+def model(about: Mapping[str, Any]) -> dict:
+    """Returns what a record says of its model, with the config in the current format."""
+    stored, network = about["config"], about["network"]
+    asked = {key: stored["model"][key] for key in ("mean", "std")}
+    was_used = all([*network[key]] == [*values] for key, values in asked.items())
+    return {**about, "config": config(stored, asked if was_used else {"mean": [], "std": []})}
