@@ -161,7 +161,8 @@ def of_backbone(weights: str, sets: Sequence[Path], few: int, work: Path) -> dic
         "int8_check": dataclasses.asdict(samples),
     }
     runtime.Runtime(predictor.backbone.network, predictor.backbone.params, int8=True)  # Caches it.
-    export, references = by_onnx(work / "int8"), {}
+    export = by_onnx(work / "int8")
+    references: dict[Path, Answer] = {}
     for folder in sets:
         paths = sorted((folder / "test").glob("*/*"))
         by_predictor(predictor)(paths[:1])  # This starts float32's session.

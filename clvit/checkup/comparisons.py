@@ -196,12 +196,13 @@ def _noting_gradients(
 def _compare_augmentation() -> Iterator[Comparison]:
     """Compares each operation, and an enlargement to 224 pixels, with Pillow's."""
     noise = np.random.default_rng(0).integers(30, 220, size=(32, 32, 3), dtype=np.uint8)
-    shape, strength = np.array([32, 32]), 0.73
+    strength = 0.73
 
     def augment(canvas: Array) -> tuple[Array, Array]:
+        shape, indices = jnp.array([32, 32]), jnp.arange(1, len(operations.NAMES))
         each = jax.vmap(operations.apply, (None, None, 0, None))
-        enlarged = crops.resized(canvas, crops.central_box(jnp.asarray(shape)), 224)
-        return each(canvas, shape, jnp.arange(1, len(operations.NAMES)), strength), enlarged
+        enlarged = crops.resized(canvas, crops.central_box(shape), 224)
+        return each(canvas, shape, indices, jnp.float32(strength)), enlarged
 
     image = Image.fromarray(noise)
     expected = (

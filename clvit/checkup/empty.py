@@ -3,6 +3,7 @@
 import itertools
 import math
 import time
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -47,12 +48,15 @@ def host_seconds_per_step(training: Training) -> float:
     make the batch on one core, unless the devices make it.
     """
     interval = steps_between_logs(training.phase)
-    if training.resident:
-        # Calls start short and double. They then end only with a block, or for the log.
-        calls, warm_up = training.steps(interval, call_seconds=math.inf), 12
-    else:
-        steps = range(training.step, training.phase.sampling.steps)
-        calls, warm_up = (training.take(training.feed(step)) for step in steps), 1
+
+    def streamed() -> Iterator[int]:  # `steps` would make the batches on other threads.
+        for step in range(training.step, training.phase.sampling.steps):
+            training.take(training.feed(step))
+            yield training.step
+
+    # A resident pool's calls start short and double. They then end with a block, or for the log.
+    calls = training.steps(interval, call_seconds=math.inf) if training.resident else streamed()
+    warm_up = 12 if training.resident else 1
     warm_up = min(warm_up, training.phase.sampling.steps // 2)
     start, first = time.thread_time(), training.step
     for index, _ in enumerate(itertools.islice(calls, warm_up + _TIMED_CALLS), 1):

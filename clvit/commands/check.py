@@ -98,7 +98,7 @@ def _check_this_machine(arguments: argparse.Namespace) -> int:
     config = loading.load(name, arguments.overrides).config
     checks.check(config)
     precision = networks.resolve_precision(config.precision)
-    found = _heading(arguments) | {
+    found: dict[str, Any] = _heading(arguments) | {
         "devices": devices.describe(),
         "precision": precision,
         "cores": streams.cores(),

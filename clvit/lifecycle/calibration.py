@@ -80,7 +80,7 @@ def calibrated(model: Trained) -> tuple[Trained, Scores | None]:
     logits /= divisor
     detector, novelties = _novelty(model, probes, folds, logits, truth)
     shares = special.softmax(logits, axis=1)
-    held_out = {}
+    held_out: dict[str, np.ndarray] = {}
     for name, values in (("novelty", novelties), ("probability", shares[range(len(truth)), truth])):
         held_out |= thresholds.entry(name, values, weights)
         if earlier and unprobed:

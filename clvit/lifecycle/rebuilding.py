@@ -29,9 +29,9 @@ def recipe_for(
         pixel_range = ranges.parse(model.recipe().pixels.range)  # It is a fact of the images.
     if not given:
         own = recipes.own(model)
-        given = framing.reopened(own) if own.pixels.auto_crop else own
         if "model.weights" in overrides:  # Its normalisation was that of the old backbone.
-            given.model.update(mean=(), std=())
+            own.model.update(mean=(), std=())
+        given = framing.reopened(own) if own.pixels.auto_crop else own
     return recipes.choose(None, given, overrides, pixel_range)
 
 
@@ -54,7 +54,7 @@ def rebuild(
         listing = reading.list_images(
             source.train,
             stamps=locations.stamps(model),
-            examine=lambda image: image.digest in learned or scans.probe(image),
+            examine=lambda image: None if image.digest in learned else scans.probe(image),
         )
         images += [one for own in listing.classes.values() for one in own]
     digest_of = intake.recognised(model, images)

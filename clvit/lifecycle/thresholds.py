@@ -74,9 +74,7 @@ def mixed(
 
 def _beyond(weights: Values, rate: float) -> int:
     """Returns how many values, from the first on, may lie at or beyond the threshold."""
-    new = (
-        np.square(weights).sum() / weights.sum()
-    )  # The weight that a new image is expected to have.
+    new = np.square(weights).sum() / weights.sum()  # A new image's expected weight.
     allowed = round((weights.sum() + new) * rate, 6)
     return int(np.searchsorted(weights.cumsum().round(6), allowed, side="right"))
 

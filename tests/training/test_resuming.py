@@ -88,7 +88,8 @@ def test_a_run_finds_its_place_after_a_stage_is_added_before_it(tmp_path, monkey
     assert main(["report", str(tmp_path / "cut"), f"--out={tmp_path}/report"]) == 0
 
 
-def test_train_is_the_command_without_a_name(capsys):
+def test_train_is_the_command_without_a_name(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # The default workdir is runs/demo.
     assert main(["train", "--config=demo", "--config.data.num_tasks=11"]) == 2
     assert "more than the 10 classes" in capsys.readouterr().err
 
