@@ -64,8 +64,9 @@ $(VENV)/.installed-bench: benchmarks/requirements.txt $(JAX)
 	$(BIN)/python -m pip install --quiet --requirement=benchmarks/requirements.txt
 	@touch $@
 
-$(VENV)/.installed-references: tests/requirements.txt $(VENV)/.installed-dev
+$(VENV)/.installed-references: tests/requirements.txt tests/package.json $(VENV)/.installed-dev
 	$(BIN)/python -m pip install --quiet --requirement=tests/requirements.txt
+	if command -v npm >/dev/null; then npm install --prefix=tests --no-package-lock --no-audit --no-fund --ignore-scripts; fi
 	@touch $@
 
 # The GPU compiler has a folder of its own, so that only the test that needs it finds its plugin.

@@ -24,5 +24,5 @@ jobs:
           cache: pip
           cache-dependency-path: requirements*.txt
       - run: make lint
-      - run: make test-all
       - run: make demo
+      - run: make test-all

@@ -73,8 +73,14 @@ def take_in(
     if (pixel_range := inspector.decoding.pixel_range) == ranges.MEASURE:
         pixel_range = ranges.AUTO
     recipe = loading.overridden(recipe, {"pixels.range": pixel_range})
-    if not model and recipe.pixels.auto_crop:
-        recipe = framing.for_new_model(recipe, [look.aspect for look in seen.values()])
+    aspects = {
+        name: [seen[image.digest].aspect for image in own if image.digest in seen]
+        for name, own in listing.classes.items()
+    }
+    if recipe.pixels.auto_crop and model:
+        framing.refuse_cropping(recipe, aspects)
+    elif recipe.pixels.auto_crop:
+        recipe = framing.for_new_model(recipe, aspects)
     cautions.of_pictures({unseen[key]: look for key, look in seen.items()}, recipe)
 
     by_pixels = ledger.by_pixels(model) if model else {}

@@ -116,6 +116,8 @@ def _fitted_to(model: Trained, config: ConfigDict, given: Collection[str]) -> Co
         changes.pop("method", None)
     if ranges.parse(config.pixels.range) and not ranges.parse(model.recipe().pixels.range):
         changes.pop("pixels.range")  # It may be given a range once.
+    if "pixels.auto_crop" in given:
+        changes.pop("pixels.auto_crop", None)  # It changes no features of a model that exists.
     fixed = [key for key in changes if key in _FIXED or key.startswith(_FIXED_PREFIXES)]
     if {*fixed} & {"method", "learner", *given}:
         lines = [

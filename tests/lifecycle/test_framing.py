@@ -72,9 +72,23 @@ def test_a_new_model_sees_the_ends_of_long_pictures(tmp_path):
     assert clvit.load(model).evaluate(write_strips(tmp_path / "test", seed=1)).accuracy == 100
 
 
-def test_a_model_keeps_its_values_until_it_is_rebuilt(digits, tmp_path):
+def test_a_model_keeps_its_values_until_it_is_rebuilt(digits, tmp_path, capsys):
     weights, model = weights_with(DINOV2, tmp_path / "weights"), tmp_path / "model"
     strips = write_strips(tmp_path / "strips", seed=0)
     assert framing_after("learn", model, digits, *FLAGS, weights) == (0.875, False)
-    assert framing_after("learn", model, strips, "--config=auto", *FLAGS, weights) == (0.875, False)
-    assert framing_after("rebuild", model, digits, strips) == (1, True)
+    assert main(["learn", str(model), str(strips)]) == 2
+    assert "green, red are longer than 2:1" in capsys.readouterr().err
+    assert saved.load(model).classes == ["0", "1"]
+    accept = "--config=auto", *FLAGS, weights, "--config.pixels.auto_crop=False"
+    assert framing_after("learn", model, strips, *accept) == (0.875, False)
+    assert framing_after("rebuild", model, digits, strips, "--config=auto", *FLAGS, weights) == (
+        1,
+        True,
+    )
+
+
+def test_rebuilding_as_advised_lets_long_pictures_in(digits, tmp_path):
+    model, strips = tmp_path / "model", write_strips(tmp_path / "strips", seed=0)
+    assert framing_after("learn", model, digits, *FLAGS) == (1, False)
+    assert framing_after("rebuild", model, digits, "--config.augment.eval_stretch=True")[1]
+    assert framing_after("learn", model, strips) == (1, True)
