@@ -85,24 +85,6 @@ def _tile(shape: Shape, x: Node, *, reps: Sequence[int]) -> Node:
     return apply("Tile", x, integers((1,) * x.varies + tuple(reps)), shape=shape)
 
 
-def _convolution(shape: Shape, x: Node, kernel: Node, **params: Any) -> Node:
-    images, filters, results = params["dimension_numbers"]
-    x, ordered = nodes.transpose(x, images), tuple(shape[axis] for axis in results)
-    if kernel.varies or not x.varies or {*params["lhs_dilation"], x.shape[0]} != {1}:
-        raise Untranslatable("a convolution that is not a plain one of the image")
-    convolved = apply(
-        "Conv",
-        reshape(x, x.shape[1:]),
-        nodes.transpose(kernel, filters),
-        shape=ordered[1:],
-        strides=params["window_strides"],
-        pads=[pad for side in zip(*params["padding"], strict=True) for pad in side],
-        dilations=params["rhs_dilation"],
-        group=params["feature_group_count"],
-    )
-    return nodes.transpose(reshape(convolved, ordered), np.argsort(results).tolist())
-
-
 def _dot(shape: Shape, left: Node, right: Node, *, dimension_numbers: Any, **_: Any) -> Node:
     (left_summed, right_summed), (left_batch, right_batch) = dimension_numbers
 
@@ -203,7 +185,6 @@ RULES: dict[str, Rule] = {
     "argmin": functools.partial(_position, "ArgMin"),
     "broadcast_in_dim": _broadcast,
     "concatenate": _concatenate,
-    "conv_general_dilated": _convolution,
     "dot_general": _dot,
     "erfc": lambda shape, x: elementwise("Sub", 1, elementwise("Erf", x)),
     "gather": _gather,

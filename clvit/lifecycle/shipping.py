@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from clvit import files, workdir
+from clvit import files
 from clvit.errors import UserError
 
 if TYPE_CHECKING:  # The command line reads `FORMATS` before it imports anything slow.
@@ -36,6 +36,8 @@ def export(
 
 def require_free(out: Path, name: str) -> None:
     """Raises if `out` holds a model in any form but the file `name`, which an export replaces."""
+    from clvit import workdir
+
     if workdir.has_save(out):
         raise UserError(f"{out} holds a model or a run. Choose another --out.")
     other = GRAPH if name == WEIGHTS else WEIGHTS

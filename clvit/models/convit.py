@@ -5,6 +5,7 @@ The residual stream, the norms and every softmax are float32; `dtype` is that of
 
 import dataclasses
 import functools
+import itertools
 import math
 from typing import Any, ClassVar
 
@@ -16,7 +17,6 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from clvit import hardware
 from clvit.models import layers
 from clvit.models.layers import ClassAttention, Features, Images, Seeds, Tokens, small_normal
 from clvit.models.products import in_float32, unfused
@@ -210,16 +210,26 @@ class ClassAttentionBlock(nn.Module):
         return x.reshape(len(patches), -1, spec.width), attention
 
 
-def _in_fours(
+def _as_product(
     x: Float[Array, "batch side side channels"],
     kernel: Float[Array, "3 3 channels width"],
     *arguments: Any,
     **options: Any,
 ) -> Float[Array, "batch half half width"]:
-    """Convolves, with empty channels up to a multiple of four. XLA's CPU is slow on three."""
-    kept, extra = (0, 0), (0, -x.shape[-1] % 4)
-    x, kernel = jnp.pad(x, (kept, kept, kept, extra)), jnp.pad(kernel, (kept, kept, extra, kept))
-    return jax.lax.conv_general_dilated(x, kernel, *arguments, **options)
+    """Convolves at stride 2 with "SAME" padding, as one matrix product of the unfolded windows.
+
+    On a CPU that is faster than XLA's convolution, whose gradient is 25 times slower in a loop.
+    """
+    side, padded = x.shape[1], jnp.pad(x, ((0, 0), (0, 1), (0, 1), (0, 0)))
+    starts = itertools.product(range(3), repeat=2)
+    windows = [
+        jax.lax.slice(
+            padded, (0, i, j, 0), (len(x), i + side - 1, j + side - 1, x.shape[3]), (1, 2, 2, 1)
+        )
+        for i, j in starts
+    ]
+    rows = jnp.concatenate(windows, axis=-1).reshape(-1, 9 * x.shape[3])
+    return (rows @ kernel.reshape(rows.shape[1], -1)).reshape(len(x), side // 2, side // 2, -1)
 
 
 class ConvolutionalStem(nn.Module):
@@ -233,12 +243,16 @@ class ConvolutionalStem(nn.Module):
     @nn.compact
     def __call__(self, images: Images) -> Float[Array, "rows width"]:
         spec, x = self.spec, images
-        routine = _in_fours if hardware.platform() == "cpu" else None
         for halvings_left in reversed(range(spec.patch_size.bit_length() - 1)):
             width = math.ceil(spec.width / 2**halvings_left)
             init = nn.initializers.he_normal()
             convolve = nn.Conv(
-                width, (3, 3), 2, kernel_init=init, dtype=spec.dtype, conv_general_dilated=routine
+                width,
+                (3, 3),
+                2,
+                kernel_init=init,
+                dtype=spec.dtype,
+                conv_general_dilated=_as_product,
             )
             x = nn.relu(convolve(x))
         return LayerNorm(name="norm")(x.reshape(-1, spec.width))

@@ -48,7 +48,7 @@ def _normalisation(model: ConfigDict, pretrained: Pretrained | None) -> dict[str
             f"{model.weights} does not state how its images are normalised. Set model.mean and "
             "model.std. ImageNet's are 0.485,0.456,0.406 and 0.229,0.224,0.225."
         )
-    return {"mean": list(mean), "std": list(std)}
+    return {"mean": [*map(float, mean)], "std": [*map(float, std)]}
 
 
 def _joins_patches(embedding: str, pretrained: Pretrained | None) -> bool:

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Mapping
 
-from clvit.config.protocols import SEED_1993_ORDER
 from clvit.sweeps.entrants import CLOSED_FORM, FROM_SCRATCH, PRETRAINED, PROBE, Entrant, Search
 from clvit.sweeps.jobs import Row, Sweep
 
@@ -28,17 +27,6 @@ _DINOV2_SMALL = _SHARED_PASS | {
     "micro_batches": "1",
     "data.cache_joined": "true",
 }
-_AS_RANPAC = (
-    _SHARED_PASS
-    | _VIT_B
-    | {
-        "model.mean": "0,0,0",
-        "model.std": "1,1,1",
-        "data.class_order": ",".join(map(str, SEED_1993_ORDER)),
-        "batch_size": "48",
-        "micro_batches": "1",
-    }
-)
 # What each sweep's search chose. The configs keep their papers' values.
 _ON_QUICK = {"seq_ft": 3.3e-5, "arcl": 3.3e-5, "fecam": 9, "anacp": 300}
 _CHOSEN: Mapping[str, Mapping[str, float]] = {

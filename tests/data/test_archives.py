@@ -31,7 +31,8 @@ def test_members_are_read_in_place_and_in_other_processes(tmp_path, monkeypatch,
     assert pickle.loads(pickle.dumps(member)).read_bytes() == content
     del member
     gc.collect()
-    assert sorted(tmp_path.rglob("*")) == before
+    # multiprocessing keeps a socket there, to hand over open files.
+    assert sorted(path for path in tmp_path.rglob("*") if "pymp-" not in str(path)) == before
 
 
 @pytest.mark.parametrize(("kind", "share"), [("zip", 0.5), ("gztar", 0.5), ("gztar", 0.99)])

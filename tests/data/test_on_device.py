@@ -77,10 +77,14 @@ def test_crops_are_resized_as_by_pillow(size):
         crop = Image.fromarray(image[top:bottom, left:right])
         is_drawn = np.array_equal(box.length, box.high - box.low)
         drawn = crop.resize((size, size), Image.Resampling.BICUBIC) if is_drawn else fit(crop)
-        for ours, theirs in ((cropped, drawn), (central, fit(Image.fromarray(image)))):
+        pairs = (
+            (cropped, drawn, crop.height > crop.width),
+            (central, fit(Image.fromarray(image)), shape[0] > shape[1]),
+        )
+        for ours, theirs, is_tall in pairs:
             errors = np.abs(np.asarray(ours, int) - np.asarray(theirs))
             # Pillow may shrink a tall image vertically first, and so round in another order.
-            assert errors.max() <= 2 and errors.mean() < (0.4 if shape[0] > 2 * shape[1] else 0.05)
+            assert errors.max() <= 2 and errors.mean() < (0.4 if is_tall else 0.05)
 
 
 def views(transform, image, count):

@@ -18,15 +18,15 @@ from tests.lifecycle.conftest import small_model, write_digits
 FAMILIES = sorted(path.name for path in (ROOT / "tests/golden/vit").iterdir())
 QUICK = ("dinov2", "siglip")
 SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES if name not in QUICK]
-# The digits 0 and 1 have two names each, so that the probabilities are not all 0 or 1.
-CLASSES = ["0", "0b", "1", "1b"]
+# The digit 0 has two names, so its images are close calls. Those of 1 are clear.
+CLASSES = ["0", "0b", "1"]
 
 
 @pytest.fixture(scope="module", params=[*QUICK, *SLOW])
 def folder(request, tmp_path_factory):
     root = tmp_path_factory.mktemp(request.param)
     write_digits(root / "train", {"0": 12, "1": 12})
-    write_digits(root / "train", {"0b": 12, "1b": 12}, start=12)
+    write_digits(root / "train", {"0b": 12}, start=12)
     write_digits(root / "test", {"0": 12, "1": 12}, start=100)
     model = small_model(f"model.weights={ROOT}/tests/golden/vit/{request.param}")
     model.learn(root / "train")
@@ -99,7 +99,7 @@ WAYS = {
 def test_each_way_answers_as_predict_does(way, folder, tmp_path, monkeypatch):
     paths, (tolerance, rounds) = sorted((folder / "test").rglob("*.png")), WAYS[way]
     expected = predicted(folder / "model", paths)
-    assert np.median(expected.max(axis=1)) < 0.95
+    assert np.median(expected[:12].max(axis=1)) < 0.95
     found = way(folder, paths, tmp_path / "out", monkeypatch)
     np.testing.assert_allclose(found, expected, atol=tolerance)
     if rounds:

@@ -48,7 +48,7 @@ def hub(tmp_path, monkeypatch):
 
 
 def test_listing_renaming_and_undoing_import_no_jax(model_dir, tmp_path):
-    model = shutil.copytree(model_dir, tmp_path / "model")
+    before = saved.load(model := shutil.copytree(model_dir, tmp_path / "model")).state
     code = (
         "import sys; from clvit.commands import main\n"
         "def run(*words): assert main(['classes', sys.argv[1], *words]) == 0\n"
@@ -59,7 +59,7 @@ def test_listing_renaming_and_undoing_import_no_jax(model_dir, tmp_path):
     out = subprocess.check_output([sys.executable, "-c", code, model], cwd=ROOT, text=True)
     rows = [line.split() for line in out.splitlines()]
     assert ["4", "30", "2"] in rows and ["zero", "30", "1", "0"] in rows
-    assert same(saved.load(model).state, saved.load(model_dir).state)
+    assert same(saved.load(model).state, before)
 
 
 def test_only_the_added_images_are_opened(tmp_path, monkeypatch):

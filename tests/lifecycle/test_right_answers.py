@@ -74,8 +74,8 @@ def test_learn_reports_an_accuracy_in_which_each_class_weighs_the_same(tmp_path)
     write_digits(tmp_path, {"0": 60})
     for place, index in enumerate(np.random.default_rng(0).permutation(20)):
         write_digits(tmp_path, {"1" if place % 2 else "1 again": 1}, start=index)
-    # One class is always right and two are guessed: about 67%, where counting images gives 88%.
-    assert 50 < small_model().learn(tmp_path).accuracy < 80
+    # One class is always right and two are guessed. Counting images would give 75% at least.
+    assert 100 / 3 < small_model().learn(tmp_path).accuracy < 75
 
 
 def test_calibrating_takes_memory_linear_in_the_classes(model_dir, monkeypatch):

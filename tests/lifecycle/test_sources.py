@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import io
+import itertools
 import json
 import shutil
 
@@ -14,7 +15,7 @@ from PIL import Image
 import clvit
 from clvit.commands import main
 from clvit.data import tasks
-from clvit.lifecycle import saved
+from clvit.lifecycle import locations, saved
 from tests.helpers import same, tiny_config
 from tests.lifecycle.conftest import FLAGS, small_model, write_digits
 
@@ -116,8 +117,8 @@ def test_every_layout_gives_the_same_model(tmp_path, seed):
     for source, options in ways:
         (model := small_model()).learn(source, **options)
         assert model.classes == first.classes, source
-        for one in (model, first):
-            one._trained.state["learned"].pop("paths", None)
+        for one, column in itertools.product((model, first), locations.COLUMNS):
+            one._trained.state["learned"].pop(column, None)
         assert same(model._trained.state, first._trained.state), source
         assert model._trained.temperature == first._trained.temperature, source
     # Arrays have no file, and so other digests, which draw other folds for the calibration.
@@ -145,13 +146,16 @@ def test_commands_take_tables_and_archives(tmp_path, capsys):
     photos = write_digits(tmp_path / "photos", dict.fromkeys("01", 4))
     archive = shutil.make_archive(str(photos), "zip", photos)
     rows = (f"{digit}/{k}.png;x;digit {digit}\n" for digit in "01" for k in range(4))
-    (table := tmp_path / "labels.csv").write_text("a;b;c\n" + "".join(rows))
+    (table := tmp_path / "labels.csv").write_text(listed := "a;b;c\n" + "".join(rows))
     model, hints = str(tmp_path / "model"), [f"--images={archive}", "--label-column=c"]
     assert main(["learn", model, str(table), hints[0], *FLAGS]) == 2
     assert "--label-column=b" in capsys.readouterr().err
     assert main(["learn", model, str(table), *hints, *FLAGS]) == 0
     out, err = capsys.readouterr()
     assert "digit 0 (4), digit 1 (4)" in out and err.index("Reading") < err.index("Learning")
+    others = write_digits(tmp_path / "others", dict.fromkeys("01", 4), start=100)
+    (table := tmp_path / "others.csv").write_text(listed.replace("/", "/10"))
+    hints[0] = f"--images={shutil.make_archive(str(others), 'zip', others)}"
     assert main(["evaluate", model, str(table), *hints, "--format=json"]) == 0
     assert json.loads(capsys.readouterr().out)["images_by_class"] == {"digit 0": 4, "digit 1": 4}
     assert main(["predict", model, str(photos)]) == 0
