@@ -13,7 +13,7 @@ from clvit.training import devices
 from clvit.training.engine import Training
 from clvit.training.loop import steps_between_logs
 
-_TIMED_CALLS = 24
+_FEWEST_CALLS, _MOST_CALLS, _SECONDS = 4, 24, 5  # Simulated devices can take seconds to copy.
 
 
 def like(program: devices.Program, results: PyTree) -> devices.Program:
@@ -54,14 +54,14 @@ def host_seconds_per_step(training: Training) -> float:
             training.take(training.feed(step))
             yield training.step
 
-    # A resident pool's calls start short and double. They then end with a block, or for the log.
+    # A resident pool's calls end only with a block, or for the log.
     calls = training.steps(interval, call_seconds=math.inf) if training.resident else streamed()
-    warm_up = 12 if training.resident else 1
-    warm_up = min(warm_up, training.phase.sampling.steps // 2)
-    start, first = time.thread_time(), training.step
-    for index, _ in enumerate(itertools.islice(calls, warm_up + _TIMED_CALLS), 1):
+    start, first, deadline = time.thread_time(), training.step, math.inf
+    for index, _ in enumerate(itertools.islice(calls, 1 + _MOST_CALLS)):
         if training.step % interval == 0:
             training.read_metrics()
-        if index == warm_up and training.step < training.phase.sampling.steps:
-            start, first = time.thread_time(), training.step
+        if index == 0 and training.step < training.phase.sampling.steps:  # That call compiled.
+            start, first, deadline = time.thread_time(), training.step, time.monotonic() + _SECONDS
+        elif index >= _FEWEST_CALLS and time.monotonic() > deadline:
+            break
     return (time.thread_time() - start) / (training.step - first)

@@ -59,7 +59,10 @@ class _Rehearsal:
     resident_bytes: float = 0
 
     def __call__(self, program: devices.Program, arguments: tuple[PyTree, ...]) -> PyTree:
-        leaves, structure = jax.tree.flatten(arguments)
+        # A small sample's pools vary in size far more than the run's, so those count as one.
+        is_sampler = program.name == "sample"
+        shapes = jax.eval_shape(program.mapped, *arguments) if is_sampler else arguments
+        leaves, structure = jax.tree.flatten(shapes)
         key = program.function, structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
         if key not in self.entries:
             self.entries[key] = self._compiled(program, arguments)

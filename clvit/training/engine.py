@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import sys
 import time
 from collections.abc import Generator
 
@@ -241,6 +242,8 @@ class _Pace:
     _start: tuple[float, int] = (0, 0)
 
     def steps(self, step: int) -> int:
+        if math.isinf(self.call_seconds):
+            return sys.maxsize
         self._calls += 1
         if self._calls <= 2:  # The first call compiles, so the clock starts after it.
             self._start = time.monotonic(), step

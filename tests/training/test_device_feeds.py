@@ -72,11 +72,13 @@ def test_the_result_does_not_depend_on_the_steps_in_a_call(monkeypatch):
     ends, expected = outcome(start(), call_seconds=0)
     assert ends == list(range(1, 41))
     ends, found = outcome(start(), call_seconds=math.inf)
+    assert ends == [40] and same(found, expected)
+    ends, found = outcome(start(), call_seconds=1e6)
     assert ends == [1, 2, 3, 5, 9, 17, 33, 40] and same(found, expected)
-    ends, found = outcome(start(), interval=15, call_seconds=math.inf)
+    ends, found = outcome(start(), interval=15, call_seconds=1e6)
     assert ends == [1, 2, 3, 5, 9, 15, 29, 30, 40] and same(found, expected)
     monkeypatch.setattr(device_feeds, "_MOST_STEPS_IN_BLOCK", 7)
-    ends, found = outcome(start(), interval=10, call_seconds=math.inf)
+    ends, found = outcome(start(), interval=10, call_seconds=1e6)
     assert ends == [1, 2, 3, 5, 7, 10, 14, 20, 21, 28, 30, 35, 40]
     assert_close(found, expected)
 
