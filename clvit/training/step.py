@@ -82,7 +82,7 @@ def compile_step(
             own = differentiate(piece_loss, carry.trained, context)
             return optax.tree.scale(piece["weight"].sum() / count, own)
 
-        value, terms, grads, extra_args = devices.total(_summed(part_of_mean, batch, micro_batches))
+        value, terms, grads, extra_args = _total(_summed(part_of_mean, batch, micro_batches))
         updates, state = optimizer(rate).update(
             grads, carry.optimizer_state, carry.trained, **extra_args
         )
@@ -125,6 +125,14 @@ def compile_steps(program: devices.Program) -> devices.Program:
         return carry, jax.vmap(unravel)(table)
 
     return devices.Program(steps, donate=(0,))
+
+
+def _total(own: Gradients) -> Gradients:
+    """Sums over the devices. XLA would join the arrays too, but split them in a kernel each."""
+    if hardware.platform() == "cpu" or jax.device_count() == 1:
+        return devices.total(own)
+    flat, unravel = ravel_pytree(own)
+    return unravel(devices.total(flat))
 
 
 def _norm(grads: FlatParams) -> Scalar:
