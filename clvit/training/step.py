@@ -80,9 +80,10 @@ def compile_step(
                 return loss(join_params(trained, frozen), context, piece)
 
             own = differentiate(piece_loss, carry.trained, context)
-            return optax.tree.scale(piece["weight"].sum() / count, own)
+            return _as_one(functools.partial(optax.tree.scale, piece["weight"].sum() / count), own)
 
-        value, terms, grads, extra_args = _total(_summed(part_of_mean, batch, micro_batches))
+        summed = _summed(part_of_mean, batch, micro_batches)
+        value, terms, grads, extra_args = _as_one(devices.total, summed)
         updates, state = optimizer(rate).update(
             grads, carry.optimizer_state, carry.trained, **extra_args
         )
@@ -127,12 +128,12 @@ def compile_steps(program: devices.Program) -> devices.Program:
     return devices.Program(steps, donate=(0,))
 
 
-def _total(own: Gradients) -> Gradients:
-    """Sums over the devices. XLA would join the arrays too, but split them in a kernel each."""
-    if hardware.platform() == "cpu" or jax.device_count() == 1:
-        return devices.total(own)
+def _as_one(elementwise: Callable[[PyTree], PyTree], own: Gradients) -> Gradients:
+    """Applies it to one flat vector on an accelerator, which so saves a kernel a parameter."""
+    if hardware.platform() == "cpu":
+        return elementwise(own)
     flat, unravel = ravel_pytree(own)
-    return unravel(devices.total(flat))
+    return unravel(elementwise(flat))
 
 
 def _norm(grads: FlatParams) -> Scalar:

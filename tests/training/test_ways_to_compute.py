@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from clvit import hardware
 from clvit.data import tasks
 from clvit.inference.surveys import Survey, sharing_passes
 from clvit.models import classifier, self_attention
@@ -15,7 +16,7 @@ from clvit.scoring import Scorer
 from clvit.training import devices
 from clvit.training.checkpoints import Checkpoints
 from clvit.training.phase import Phase
-from clvit.training.step import join_params
+from clvit.training.step import compile_step, join_params
 from tests.helpers import TINY, TINY_VIT, numbered_examples, tiny_config
 
 DYTOX = TINY, "method=dytox_hc2d", "train.weight_decay=0.1"
@@ -49,6 +50,20 @@ def test_remat_gives_the_same_gradients(runner, run):
     assert after.count("dot_general") > before.count("dot_general")
     for one, other in zip(ours, plain, strict=True):
         np.testing.assert_allclose(one, other, atol=1e-6)
+
+
+@pytest.mark.parametrize("run", [(TINY,), (TINY_VIT,)], ids=["convit", "arcl"])
+def test_an_accelerators_flat_gradient_gives_the_same_step(runner, run):
+    found = []
+    for platform in ("cpu", "gpu"):
+        compile_step.cache_clear()
+        with hardware.assuming(platform):
+            training = next(second_task(runner, run, "precision=float32", "micro_batches=2"))
+            training.take(training.feed(0))
+            found.append((training.read_metrics(), training.save()["optimizer_state"]))
+    compile_step.cache_clear()
+    for one, other in zip(*map(jax.tree.leaves, found), strict=True):
+        np.testing.assert_allclose(one, other, rtol=1e-4, atol=1e-7)
 
 
 @pytest.mark.parametrize("tokens", [5, 6])
