@@ -61,20 +61,10 @@ _VOTE = "Leak: a test batch votes for its prompts"
 
 CLOSED_FORM = {
     "simplecil": Entrant("SimpleCIL", "simplecil", published=_in21k(81.26, 87.13)),
-    "fecam": Entrant(
-        "FeCAM",
-        "fecam",
-        search=Search(3, 3, "fecam.shrinkage"),
-        published=_in21k(85.7, note="Not verified"),
-    ),
+    "fecam": Entrant("FeCAM", "fecam", search=Search(3, 3, "fecam.shrinkage")),
     # It makes a search of its own, over 17 values.
     "ranpac_frozen": Entrant("RanPAC, not adapted", "ranpac", _FROZEN, published=_in21k(89.0)),
-    "anacp": Entrant(
-        "AnaCP",
-        "anacp",
-        search=Search(100, 100, "anacp.ridge"),
-        published=Published(92.15, 95.43, "DINOv2 ViT-B/14", "Adapts on task 1; not verified"),
-    ),
+    "anacp": Entrant("AnaCP", "anacp", search=Search(100, 100, "anacp.ridge")),
     "frozen": Entrant("clvit, frozen", "recommended", _FROZEN),
     "wide": Entrant("clvit, frozen, wide head", "recommended", _FROZEN | {"head": "wide"}),
 }

@@ -4,7 +4,6 @@
     python main.py --config=configs/rivals/fecam.py:cpu    # as arcl_cifar:cpu
 
 On ImageNet-R its authors set fecam.shrinkage and fecam.off_diagonal to 10.
-docs/league.md has its published score.
 """
 
 from ml_collections import ConfigDict

@@ -9,7 +9,9 @@ import re
 import numpy as np
 import pytest
 
+from benchmarks import trust
 from clvit import files
+from tests.helpers import ROOT
 from tests.manual import pages
 
 LINK = re.compile(r'\[([\d.]+)\]\((\S+\.json)(?: "(.*?)")?\)')
@@ -31,3 +33,15 @@ def test_every_headline_figure_has_its_file():
     rows = [line.split(" | ")[1:] for line in section.splitlines() if line.startswith("| [")]
     assert rows and all(LINK.search(cell) for row in rows for cell in row)
     assert not any(re.search(r"\d\.\d", LINK.sub("", cell)) for row in rows for cell in row)
+
+
+def test_the_table_of_trust_is_that_of_the_results_files():
+    assert trust.table() in (ROOT / "docs/league.md").read_text()
+
+
+def test_a_paper_scale_run_enters_it_by_how_near_it_is(tmp_path):
+    for name, last in (("ranpac_frozen", 88.5), ("slca", 90.9)):  # Published: 89.0 and 91.53.
+        (tmp_path / name / "seed0").mkdir(parents=True)
+        files.write_json(tmp_path / name / "seed0/results.json", {"last_accuracy": last})
+    assert "| 88.5 | matched |" in trust.table(tmp_path)
+    assert "| 90.9 | differs |" in trust.table(tmp_path)

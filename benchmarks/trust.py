@@ -1,0 +1,62 @@
+"""Prints each method's published figure beside ours: python -m benchmarks.trust [FOLDER]
+
+FOLDER is that of `clvit sweep league`, by default results/league. A method that has no run there
+shows its small run from results/.
+"""
+
+import math
+import statistics
+import sys
+from pathlib import Path
+from typing import Any
+
+from clvit import files
+from clvit.config import loading
+from clvit.sweeps.entrants import Published
+from clvit.sweeps.league import ENTRANTS
+
+_RESULTS = Path(__file__).parents[1] / "results"
+_SMALL = {"league_frozen": "all images, DINOv2-S", "league_quick": "`:quick`"}
+_TEST_IMAGES = 10_000
+
+
+def _runs(folder: Path, name: str) -> list[dict[str, Any]]:
+    paths = *folder.glob(f"{name}-seed*.json"), *folder.glob(f"{name}/seed*/results.json")
+    return [*map(files.read_json, paths)]
+
+
+def _last(runs: list[dict[str, Any]]) -> float:
+    return statistics.fmean(run["last_accuracy"] for run in runs)
+
+
+def _verdict(ours: float, published: float) -> str:
+    """A figure matches if it lies within the published one's 95% binomial interval."""
+    margin = 1.96 * math.sqrt(published * (100 - published) / _TEST_IMAGES)
+    return "matched" if abs(ours - published) <= margin else "differs"
+
+
+def _ours(name: str, published: Published | None, league: Path) -> tuple[str, str]:
+    if published and (runs := _runs(league, name)):
+        return f"{_last(runs):.1f}", _verdict(_last(runs), published.last)
+    for folder, scale in _SMALL.items():
+        if runs := _runs(_RESULTS / folder, name):
+            return f"{_last(runs):.1f} ({scale})", "checked at small scale"
+    return "", "not run"
+
+
+def table(league: Path = _RESULTS / "league") -> str:
+    """Returns the Markdown table of every method that has a paper."""
+    lines = [
+        "| Method | Published last | Average | Its backbone | Our last | Status |",
+        "|---|---:|---:|---|---|---|",
+    ]
+    for name, entrant in ENTRANTS.items():
+        if (published := entrant.published) or loading.is_rival(entrant.config):
+            theirs = [str(value or "") for value in published[:3]] if published else [""] * 3
+            cells = entrant.title, *theirs, *_ours(name, published, league)
+            lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(table(*map(Path, sys.argv[1:])))
