@@ -80,9 +80,11 @@ class GatedPositionalAttention(nn.Module):
     def __call__(self, x: Float[Array, "rows width"], batch: int) -> Float[Array, "rows width"]:
         spec = self.spec
         dense = functools.partial(nn.Dense, spec.width, kernel_init=small_normal, dtype=spec.dtype)
+        tokens = len(x) // batch
+        apart = unfused if tokens.bit_count() > 1 else lambda rows: rows
         q, k, v = (
             einops.rearrange(
-                dense(use_bias=False, kernel_init=init, name=name)(x),
+                apart(dense(use_bias=False, kernel_init=init, name=name)(x)),
                 "(b n) (h d) -> b h n d",
                 b=batch,
                 h=spec.heads,
@@ -99,13 +101,13 @@ class GatedPositionalAttention(nn.Module):
         position = nn.Dense(
             spec.heads, kernel_init=_local_init, precision="highest", name="position"
         )
-        by_position = position(patch_offsets(math.isqrt(q.shape[2]))).transpose(2, 0, 1)
+        by_position = position(patch_offsets(math.isqrt(tokens))).transpose(2, 0, 1)
         gate = nn.sigmoid(self.param("gate", nn.initializers.ones, (spec.heads,)))[:, None, None]
         by_content = (1 - gate[None]) * layers.softmax(scores)
         attention = by_content + (gate * nn.softmax(by_position))[None]
         self.sow("intermediates", "attention", attention)
         mixed = jnp.einsum("bhqk,bhkd->bhqd", attention.astype(v.dtype), v)
-        return dense(name="out")(einops.rearrange(mixed, "b h n d -> (b n) (h d)"))
+        return dense(name="out")(apart(einops.rearrange(mixed, "b h n d -> (b n) (h d)")))
 
 
 def _pool_first(

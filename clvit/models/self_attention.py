@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from clvit.models.layers import Tokens, softmax
-from clvit.models.products import in_float32, product
+from clvit.models.products import in_float32, product, unfused
 
 Kernel = Float[Array, "width three_width"]
 Bias = Float[Array, " three_width"]
@@ -55,7 +55,7 @@ def project(x: Tokens, kernel: Kernel, bias: Bias, heads: int, queries: int | No
 
     def dense(x: Array, columns: slice) -> Array:
         rows = product(x.reshape(-1, x.shape[-1]), kernel[:, columns]) + bias[None, columns]
-        return rows.reshape(*x.shape[:-1], -1)
+        return unfused(rows).reshape(*x.shape[:-1], -1)
 
     width = x.shape[-1]
     if queries is None:

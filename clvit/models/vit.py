@@ -17,6 +17,7 @@ from jaxtyping import Array, Float, PyTree
 from clvit.models import layers, rotary, self_attention
 from clvit.models.adapting import Adapter, Prefixes, Prompts
 from clvit.models.layers import ClassAttention, Features, Images, Rows, Seeds, Tokens, small_normal
+from clvit.models.products import unfused
 from clvit.models.self_attention import QKV
 
 # Takes the arguments of `self_attention.plain`.
@@ -114,7 +115,7 @@ class Block(nn.Module):
         if self.class_only:
             x = x.reshape(normed.shape)[:, 0]
         out = layers.dense(spec.width, dtype=spec.dtype, name="out")
-        x += self._scaled("scale1", out(mixed.reshape(x.shape)))
+        x += self._scaled("scale1", out(unfused(mixed.reshape(x.shape))))
         branch = self._scaled("scale2", mlp(spec)(norm(name="norm2")(x)))
         for adapter, own in adapters:
             branch = adapter.beside_mlp(own, x, branch)
