@@ -11,6 +11,7 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 from jaxtyping import Array, Float, PyTree
 
+from clvit import hardware
 from clvit.graphs import fusions, nodes, primitives
 from clvit.graphs.nodes import Node, Untranslatable
 
@@ -37,7 +38,8 @@ def translate(
     )
     arguments = (dict(zip(weights, map(nodes.weight, weights, narrowed), strict=True)), *inputs)
     kinds = jax.tree.map(lambda node: jax.ShapeDtypeStruct(node.shape, node.dtype), arguments)
-    with nn.intercept_methods(_with_whole_norms):
+    # The code for a GPU has barriers for its compiler, which mean nothing in a graph.
+    with nn.intercept_methods(_with_whole_norms), hardware.assuming("cpu"):
         traced, results = jax.make_jaxpr(function, return_shape=True)(*kinds)
     needed, _ = partial_eval.dce_jaxpr(
         traced.jaxpr, [True] * len(traced.out_avals), instantiate=True

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
+from clvit import hardware
 from clvit.graphs import fusions, nodes, writing
 from clvit.graphs.translation import translate
 from clvit.inference import runtime
@@ -148,3 +149,13 @@ def test_the_other_networks_match_jax(build):
     for int8, tolerance in ((False, 1e-4), (True, 0.05)):
         embedding = runtime.Runtime(networks.describe(model), params, int8).embed(pixels[0], 1)
         assert np.linalg.norm(embedding - expected[0]) < tolerance * np.linalg.norm(expected[0])
+
+
+def test_a_machine_with_a_gpu_translates_too():
+    model, pixels = with_every_adapter(), np.zeros((1, 16, 16, 3), np.uint8)
+    shapes = jax.eval_shape(model.init, jax.random.key(0), pixels, 1)["params"]
+    params = jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype), shapes)
+    with hardware.assuming("gpu"):
+        assert "barrier" in str(jax.make_jaxpr(model.using(params).embed)(pixels))
+        output = runtime.embedding(networks.describe(model), params)
+    assert np.isfinite(run(output, pixels=pixels)).all()
