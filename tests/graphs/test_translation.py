@@ -156,6 +156,6 @@ def test_a_machine_with_a_gpu_translates_too():
     shapes = jax.eval_shape(model.init, jax.random.key(0), pixels, 1)["params"]
     params = jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype), shapes)
     with hardware.assuming("gpu"):
-        assert "barrier" in str(jax.make_jaxpr(model.using(params).embed)(pixels))
+        assert "barrier" in str(jax.make_jaxpr(lambda own: model.using(own).embed(pixels))(params))
         output = runtime.embedding(networks.describe(model), params)
     assert np.isfinite(run(output, pixels=pixels)).all()
