@@ -23,6 +23,20 @@ ByClass = Float[np.ndarray, "classes images width"]  # The class token, then the
 _PER_CLASS = {"train": 62, "test": 25}
 _TREES = ("maple_tree", "oak_tree", "palm_tree", "pine_tree", "willow_tree")
 _LOOKALIKES = ("baby", "boy", "girl", "man", "woman", *_TREES)
+_UNLIKE = (
+    "apple",
+    "bee",
+    "bus",
+    "castle",
+    "chair",
+    "clock",
+    "crab",
+    "fox",
+    "man",
+    "rose",
+    "sea",
+    "shark",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,6 +53,11 @@ def cifar(arguments: argparse.Namespace, split: str) -> ByClass:
 def lookalikes(arguments: argparse.Namespace) -> ByClass:
     """Returns those of all 500 training images of the five kinds of people and of trees."""
     return _kept(arguments, "cifar_lookalikes", "train", 500, _LOOKALIKES)
+
+
+def twelve_classes(arguments: argparse.Namespace) -> ByClass:
+    """Returns those of 200 training images each of twelve classes that are unlike each other."""
+    return _kept(arguments, "cifar_twelve", "train", 200, _UNLIKE)
 
 
 def _kept(
