@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 
+from clvit.config.protocols import SEED_1993_ORDER
 from clvit.sweeps.entrants import CLOSED_FORM, FROM_SCRATCH, PRETRAINED, PROBE, Entrant, Search
 from clvit.sweeps.jobs import Row, Sweep
 
@@ -26,6 +27,16 @@ _DINOV2_SMALL = _SHARED_PASS | {
     "batch_size": "250",
     "micro_batches": "1",
     "data.cache_joined": "true",
+}
+# RanPAC's protocol: pixels in [0, 1], resized straight to 224.
+_RANPAC_VIT_B = {
+    **_DINOV2_SMALL,
+    **_VIT_B,
+    "model.mean": "0,0,0",
+    "model.std": "1,1,1",
+    "model.embedding": "class",
+    "data.class_order": ",".join(map(str, SEED_1993_ORDER)),
+    "data.cache_joined": "false",
 }
 # What each sweep's search chose. The configs keep their papers' values.
 _ON_QUICK = {"seq_ft": 3.3e-5, "arcl": 3.3e-5, "fecam": 9, "anacp": 300}
@@ -92,9 +103,13 @@ ON_FEATURES = {
     "probe": PROBE,
 }
 SWEEPS = {
-    name: sweep
-    for variant in ("", ":cpu", ":quick")
-    for name, sweep in _with_search("league", "Every method", ENTRANTS, variant, {}).items()
-} | _with_search(
-    "league_frozen", "Heads on a frozen DINOv2-S", ON_FEATURES, "", _DINOV2_SMALL, seeds=(0,)
-)
+    **_with_search("league", "Every method", ENTRANTS, "", {}),
+    **_with_search("league", "Every method", ENTRANTS, ":cpu", {}),
+    **_with_search("league", "Every method", ENTRANTS, ":quick", {}),
+    **_with_search(
+        "league_frozen", "Heads on a frozen DINOv2-S", ON_FEATURES, "", _DINOV2_SMALL, seeds=(0,)
+    ),
+    **_with_search(
+        "league_vit_b", "Heads on a frozen ViT-B/16", CLOSED_FORM, "", _RANPAC_VIT_B, seeds=(0,)
+    ),
+}
