@@ -222,6 +222,9 @@ def _project_all(
 def _project(x: Array, kernel: ArrayLike, bias: ArrayLike | None = None) -> Array:
     rows = x.reshape(-1, x.shape[-1]) @ kernel  # One matrix is much the fastest on a CPU.
     rows = rows if bias is None else rows + jnp.asarray(bias)[None]
+    # On a GPU, XLA would fuse the split into heads into the backward product, which Triton then
+    # cannot tile.
+    rows = jax.lax.platform_dependent(rows, cuda=jax.lax.optimization_barrier, default=lambda x: x)
     return rows.reshape(*x.shape[:-1], -1)
 
 
