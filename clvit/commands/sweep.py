@@ -5,6 +5,7 @@ import dataclasses
 import fnmatch
 import logging
 import multiprocessing
+import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,9 +21,11 @@ log = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares `sweep`."""
-    named = (f"  {name:<22}{sweep.title}" for name, sweep in SWEEPS.items() if ":" not in name)
+    listed = (name for name in SWEEPS if ":" not in name and not re.match("league.*_search", name))
+    named = (f"  {name:<22}{SWEEPS[name].title}" for name in listed)
     heading = "named sweeps (NAME:cpu is sized for a CPU, and the papers' NAME:quick for minutes):"
-    parser.epilog = "\n".join([heading, *named])
+    search = "Each league has a NAME_search, which tunes its methods on validation images."
+    parser.epilog = "\n".join([heading, *named, search])
     parser.add_argument("name", nargs="?", metavar="NAME", help="a named sweep")
     options.add_config(parser, "or else the config to vary")
     parser.add_argument(

@@ -1,11 +1,10 @@
 """The CIFAR-100 protocol that the rivals on a pretrained ViT share."""
 
-import numpy as np
 from ml_collections import ConfigDict
 
 from clvit.config.loading import load_config
+from clvit.data.orders import SEED_1993_LABELS
 
-SEED_1993_ORDER = tuple(np.random.RandomState(1993).permutation(100).tolist())
 LABEL_ORDER = tuple(range(100))
 
 
@@ -20,7 +19,7 @@ def pretrained_cifar(variant: str) -> ConfigDict:
     if not variant:
         config.model.update(mean=(0, 0, 0), std=(1, 1, 1))
         config.augment.update(least_area=0.05, flip=True, policy="none", eval_crop=0.875)
-        config.data.class_order = SEED_1993_ORDER
+        config.data.class_order = SEED_1993_LABELS
     return config
 
 

@@ -1,4 +1,4 @@
-"""The class orders of DyTox (Douillard et al., 2022), on which HC2D is measured."""
+"""Published class orders: DyTox's (Douillard et al., 2022), and that of NumPy's seed 1993."""
 
 _CIFAR100 = (
     """
@@ -36,3 +36,11 @@ _IMAGENET100 = """
 
 CIFAR100_LABELS = tuple(tuple(map(int, order.split())) for order in _CIFAR100)
 IMAGENET100_SYNSETS = tuple(_IMAGENET100.split())
+
+_SEED_1993 = """
+    68 56 78 8 23 84 90 65 74 76 40 89 3 92 55 9 26 80 43 38 58 70 77 1 85 19 17 50 28 53 13 81 45
+    82 6 59 83 16 15 44 91 41 72 60 79 52 20 10 31 54 37 95 14 71 96 98 97 2 64 66 42 22 35 86 24 34
+    87 21 99 0 88 27 18 94 11 12 47 25 30 46 62 69 36 61 7 63 75 5 32 4 51 48 73 93 39 67 29 49 57
+    33
+"""
+SEED_1993_LABELS = tuple(map(int, _SEED_1993.split()))  # np.random.RandomState(1993).permutation

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 
-from clvit.config.protocols import SEED_1993_ORDER
+from clvit.data.orders import SEED_1993_LABELS
 from clvit.sweeps.entrants import CLOSED_FORM, FROM_SCRATCH, PRETRAINED, PROBE, Entrant, Search
 from clvit.sweeps.jobs import Row, Sweep
 
@@ -35,7 +35,7 @@ _RANPAC_VIT_B = {
     "model.mean": "0,0,0",
     "model.std": "1,1,1",
     "model.embedding": "class",
-    "data.class_order": ",".join(map(str, SEED_1993_ORDER)),
+    "data.class_order": ",".join(map(str, SEED_1993_LABELS)),
     "data.cache_joined": "false",
 }
 # What each sweep's search chose. The configs keep their papers' values.

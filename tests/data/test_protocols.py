@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 
 from clvit.data import orders, tasks
@@ -13,6 +14,10 @@ def test_the_orders_are_dytoxs():
     ]
     synsets = [published["imagenet100_wnids"][label] for label in published["imagenet100_order1"]]
     assert list(orders.IMAGENET100_SYNSETS) == synsets
+
+
+def test_the_rivals_order_is_that_of_numpys_seed_1993():
+    assert list(orders.SEED_1993_LABELS) == np.random.RandomState(1993).permutation(100).tolist()
 
 
 def test_the_seed_picks_the_order_but_not_the_datas_digest(tmp_path):

@@ -237,7 +237,7 @@ def test_the_caches_of_runs_and_of_earlier_releases_are_erased(cached, cache):
         "features",
         "scans",
     }
-    shard = b"".join(path.read_bytes() for path in cache.glob("features/*"))
+    (shard,) = (one for one in map(Path.read_bytes, cache.glob("features/*")) if digest in one)
     (cache / f"features/{key}.npz").write_bytes(shard[:-30])  # Cut short.
     (cache / f"features/.{key}.npz.clvit-partial").write_bytes(shard[:-30])
     rows = np.frombuffer(secret.needles["features"], np.float32)[None]
