@@ -9,7 +9,7 @@ import numpy as np
 
 from clvit.config import loading
 from clvit.data import streams, tasks
-from clvit.data.transforms import Transform
+from clvit.data.augment.transforms import Transform
 
 _IMAGES = 1000
 

@@ -9,7 +9,7 @@ import argparse
 import numpy as np
 
 from benchmarks import features
-from clvit.lifecycle.predictor import predictor_of
+from clvit.classifier.predictor import predictor_of
 
 _SIZES = (160,) * 2 + (10,) * 10
 

@@ -10,17 +10,18 @@ import time
 import numpy as np
 from PIL import Image, ImageOps
 
-from clvit.data import copies, images, sources
 from clvit.data.examples import Examples, Pixels
+from clvit.data.images import decoder, near_duplicates
+from clvit.data.sources import datasets
 
-_DECODING = images.Decoding(448)
+_DECODING = decoder.Decoding(448)
 
 
 def copy_of(pixels: Pixels) -> Pixels:
     """Mirrors a picture, enlarges it by half, and saves it as a JPEG."""
     image = ImageOps.scale(ImageOps.mirror(Image.fromarray(pixels)), 1.5)
     image.save(file := io.BytesIO(), "jpeg", quality=75)
-    return images.from_memory(file.getvalue(), _DECODING)
+    return decoder.from_memory(file.getvalue(), _DECODING)
 
 
 def main() -> None:
@@ -29,15 +30,15 @@ def main() -> None:
     parser.add_argument("--source", default="cifar100")
     parser.add_argument("--copies", type=int, default=40_000)
     arguments = parser.parse_args()
-    dataset = sources.load(arguments.source, _DECODING)
+    dataset = datasets.load(arguments.source, _DECODING)
     examples = Examples.joined([dataset.train, dataset.test])
     count, made = len(examples), min(arguments.copies, len(examples))
     prints = np.stack(
-        [copies.fingerprint(examples.read(i)) for i in range(count)]
-        + [copies.fingerprint(copy_of(examples.read(i))) for i in range(made)]
+        [near_duplicates.fingerprint(examples.read(i)) for i in range(count)]
+        + [near_duplicates.fingerprint(copy_of(examples.read(i))) for i in range(made)]
     )
     start = time.process_time()
-    group = copies.groups(prints)
+    group = near_duplicates.groups(prints)
     print(f"Searched {len(prints):,} images in {time.process_time() - start:.0f} CPU seconds.")
     print(f"Found {np.mean(group[count:] == group[:made]):.1%} of the {made:,} copies.")
     print(f"{count - len(set(group[:count])):,} of the set's own {count:,} were joined to another.")

@@ -23,14 +23,15 @@ import jax
 import numpy as np
 
 import clvit
-from clvit import files
+from clvit.classifier import agreement, image_files
+from clvit.classifier.agreement import Answer
+from clvit.classifier.predictor import Predictor
 from clvit.commands import options
 from clvit.config import load_config
-from clvit.graphs import sessions
+from clvit.export import onnx_export, safetensors_export
 from clvit.inference import runtime
-from clvit.lifecycle import agreement, exports, onnx_exports, serving
-from clvit.lifecycle.agreement import Answer
-from clvit.lifecycle.predictor import Predictor
+from clvit.inference.graphs import sessions
+from clvit.storage import files
 
 Way = Callable[[Sequence[Path]], list[Answer]]
 
@@ -73,7 +74,9 @@ def by_onnx(folder: Path, openvino_precision: str = "") -> Way:
 def by_program(folder: Path, references: dict[Path, Answer]) -> Way:
     """Answers by model.jaxexport. It gives no novelty, so the reference's stands in."""
     read_square = runpy.run_path(str(folder / "decode.py"))["read_square"]
-    call = jax.jit(jax.export.deserialize(bytearray((folder / exports.PROGRAM).read_bytes())).call)
+    call = jax.jit(
+        jax.export.deserialize(bytearray((folder / safetensors_export.PROGRAM).read_bytes())).call
+    )
     return lambda paths: [
         Answer(np.asarray(call(read_square(path)[None])[0]), references[path].novelty)
         for path in paths
@@ -127,13 +130,13 @@ def of_8_bits(
 
 def of_the_others(predictor: Predictor, references: dict[Path, Answer], work: Path) -> dict:
     """Returns the figures of the other engines and exports. Each is opened alone, for memory."""
-    exports.write(predictor, work / "safetensors")
-    onnx_exports.write(predictor, work / "onnx")
+    safetensors_export.write(predictor, work / "safetensors")
+    onnx_export.write(predictor, work / "onnx")
     in_bfloat16 = dataclasses.replace(predictor.backbone, precision="bfloat16")
     ways: dict[str, Callable[[], Way]] = {
         "jax": lambda: by_predictor(predictor, on_jax=True),
         "bfloat16": lambda: by_predictor(dataclasses.replace(predictor, backbone=in_bfloat16)),
-        "safetensors": lambda: by_predictor(exports.read(work / "safetensors")),
+        "safetensors": lambda: by_predictor(safetensors_export.read(work / "safetensors")),
         "jaxexport": lambda: by_program(work / "safetensors", references),
         "onnx": lambda: by_onnx(work / "onnx"),
     }
@@ -154,8 +157,8 @@ def of_backbone(weights: str, sets: Sequence[Path], few: int, work: Path) -> dic
     for folder in sets:
         model.learn(folder / "train")
     model.save(work / "model")
-    predictor, _ = serving.open_model(work / "model")
-    megabytes, (samples,) = onnx_exports.write(predictor, work / "int8", int8=True)
+    predictor, _ = image_files.open_model(work / "model")
+    megabytes, (samples,) = onnx_export.write(predictor, work / "int8", int8=True)
     results: dict[str, Any] = {
         "int8_megabytes": round(megabytes, 1),
         "int8_check": dataclasses.asdict(samples),

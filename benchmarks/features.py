@@ -7,15 +7,16 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float
 
+from clvit.classifier import calibration, features, rows
+from clvit.classifier.saved import Trained
 from clvit.config import load_config
 from clvit.config.loading import as_json
-from clvit.data import images, sources
+from clvit.data.augment.transforms import Transform
 from clvit.data.examples import Examples, digest, positions_by_class
-from clvit.data.transforms import Transform
+from clvit.data.images import decoder
+from clvit.data.sources import datasets
 from clvit.heads.statistics import Features, Labels
 from clvit.inference.backbone import Backbone
-from clvit.lifecycle import calibration, features, rows
-from clvit.lifecycle.saved import Trained
 from clvit.models import networks, pretrained
 
 ByClass = Float[np.ndarray, "classes images width"]  # The class token, then the mean patch token.
@@ -64,7 +65,7 @@ def _kept(
     arguments: argparse.Namespace, file: str, split: str, count: int, names: Sequence[str] = ()
 ) -> ByClass:
     if not (path := arguments.features / f"{file}.npy").exists():
-        dataset = sources.load(arguments.source, images.Decoding(448))
+        dataset = datasets.load(arguments.source, decoder.Decoding(448))
         examples, known = getattr(dataset, split), dataset.class_names
         by_class = positions_by_class(examples.labels, len(known))
         places = np.array([by_class[known.index(name)][:count] for name in sorted(names or known)])
@@ -80,7 +81,7 @@ def embedded(examples: Examples) -> Features:
     weights = pretrained.load(config.model.weights, config.model.image_size)
     transform = Transform(config.model.image_size, **config.augment)
     network = networks.initial(config.model, 1, weights)
-    backbone = Backbone(network, weights.params, transform, images.Decoding.of(config), "float32")
+    backbone = Backbone(network, weights.params, transform, decoder.Decoding.of(config), "float32")
     stream = backbone.stream(range(len(examples)), lambda k: transform.plain(examples.read(k)))
     return np.array([embedding for _, embedding in stream], np.float16)
 

@@ -15,18 +15,19 @@ import numpy as np
 
 from benchmarks import features
 from benchmarks.features import ByClass
+from clvit.classifier import thresholds
+from clvit.classifier.predictor import predictor_of
+from clvit.classifier.unknowns import auroc
 from clvit.config import load_config
-from clvit.data import labelled, reading
+from clvit.data import labelled
 from clvit.data.examples import rank_in_class
-from clvit.data.hints import Hints
-from clvit.data.images import Decoding
+from clvit.data.images.decoder import Decoding
+from clvit.data.sources import reader
+from clvit.data.sources.hints import Hints
 from clvit.heads import HEADS, novelty, whitening
 from clvit.heads.base import Head
 from clvit.heads.statistics import Features, Labels
 from clvit.heads.unit_length import unit_length
-from clvit.lifecycle import thresholds
-from clvit.lifecycle.predictor import predictor_of
-from clvit.lifecycle.unknowns import auroc
 
 _DRAWS, _KNOWN_SHARE, _FIRST_RELEASE = 5, 0.8, "discriminant, class token"
 # Each is a head, whether the mean patch token is joined, and whether the features get length 1.
@@ -156,7 +157,7 @@ def rates(train: ByClass, held: ByClass | None, seed: int) -> Figures:
 def of_folder(folder: Path, kept_in: Path) -> ByClass:
     """Returns the features of a folder whose classes are of one size, and keeps them."""
     if not (path := kept_in / f"{folder.name}.npy").exists():
-        classes = reading.list_images(reading.source_at(folder, Hints()).train).classes
+        classes = reader.list_images(reader.source_at(folder, Hints()).train).classes
         embeddings = features.embedded(labelled.as_examples(classes, [*classes], Decoding(448)))
         np.save(path, embeddings.reshape(len(classes), -1, embeddings.shape[1]))
     return np.load(path).astype(np.float32)

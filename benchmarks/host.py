@@ -10,10 +10,10 @@ import sys
 import jax
 from jaxtyping import PyTree
 
-from clvit.checkup import empty, runs
 from clvit.commands import process
 from clvit.config import loading
 from clvit.data import tasks as splits
+from clvit.runs.check import empty, runs
 from clvit.training import devices
 from clvit.training.phase import Phase
 

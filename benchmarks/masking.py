@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from scipy import ndimage, special, stats
 
-from clvit.lifecycle import serving
+from clvit.classifier import image_files
 from clvit.review.evidence import Evidence
 
 _MASKED = 0.2
@@ -23,10 +23,10 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("folder", type=Path)
     arguments = parser.parse_args()
-    predictor, _ = serving.open_model(arguments.model)
+    predictor, _ = image_files.open_model(arguments.model)
     backbone, weigh, rng = predictor.backbone, Evidence(predictor), np.random.default_rng(0)
     falls = collections.defaultdict(list)
-    for path, embedding in [*serving.embeddings(predictor, [arguments.folder])]:
+    for path, embedding in [*image_files.embeddings(predictor, [arguments.folder])]:
         pixels, answer = backbone.pixels(path), int(predictor.logits(embedding[None]).argmax())
         evidence, attention = weigh.of(pixels, embedding, predictor.classes[answer])
         ways = {"evidence": evidence, "attention": attention, "random": rng.random(evidence.shape)}

@@ -17,10 +17,11 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from benchmarks.workers import Worker
-from clvit import files
+from clvit.classifier import image_files
 from clvit.commands import options
 from clvit.data.threads import cores
-from clvit.lifecycle import exports, onnx_exports, serving
+from clvit.export import onnx_export, safetensors_export
+from clvit.storage import files
 
 ENGINES = {
     "predict": "serving.Predict",
@@ -83,10 +84,10 @@ def main() -> None:
     paths = sorted(arguments.folder.rglob("*.jpg"))
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         work = Path(scratch)
-        predictor, _ = serving.open_model(shutil.copytree(arguments.model, work / "model"))
-        exports.write(predictor, work / "export")
-        onnx_exports.write(predictor, work / "onnx")
-        onnx_exports.write(predictor, work / "int8", int8=True)
+        predictor, _ = image_files.open_model(shutil.copytree(arguments.model, work / "model"))
+        safetensors_export.write(predictor, work / "export")
+        onnx_export.write(predictor, work / "onnx")
+        onnx_export.write(predictor, work / "int8", int8=True)
         large = enlarged(paths[:: max(1, len(paths) // 10)], work)
         kinds = {
             "photographs": in_turns(paths, arguments.photographs),

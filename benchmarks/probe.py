@@ -17,9 +17,9 @@ from sklearn.preprocessing import StandardScaler
 from benchmarks.heads import Images
 from clvit.commands import options
 from clvit.config import loading
-from clvit.plan import make_plan
-from clvit.sweeps.jobs import Row
-from clvit.sweeps.league import SWEEPS
+from clvit.runs.plan import make_plan
+from clvit.runs.sweeps.jobs import Row
+from clvit.runs.sweeps.league import SWEEPS
 
 _ROWS = {"frozen_class": "class token", "frozen": "joined"}
 _INVERSE_PENALTIES = (0.001, 0.003, 0.01, 0.03)

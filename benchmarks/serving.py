@@ -7,8 +7,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from clvit.graphs import sessions
-from clvit.lifecycle import serving
+from clvit.classifier import image_files
+from clvit.inference.graphs import sessions
 
 Turns = Sequence[Sequence[Path]]
 
@@ -46,7 +46,7 @@ class Predict(Engine):
     is_fast = by_jax = False
 
     def load(self) -> None:
-        self.predictor = serving.open_model(self.work / "model")[0].fast(self.is_fast)
+        self.predictor = image_files.open_model(self.work / "model")[0].fast(self.is_fast)
 
     def labels(self, paths: Sequence[Path]) -> list[str]:
         backbone = self.predictor.backbone

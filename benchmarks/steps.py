@@ -12,8 +12,8 @@ import numpy as np
 
 from benchmarks.cases import CASES, SEQ_FT, FirstStep, Flat
 from benchmarks.workers import Worker, median_rates
-from clvit import files
 from clvit.commands import options
+from clvit.storage import files
 
 _TOLERANCES = {False: 1e-3, True: 0.1}  # In float32, and in a GPU's bfloat16.
 

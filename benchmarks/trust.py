@@ -10,10 +10,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from clvit import files
 from clvit.config import loading
-from clvit.sweeps.entrants import Published
-from clvit.sweeps.league import ENTRANTS
+from clvit.runs.sweeps.entrants import Published
+from clvit.runs.sweeps.league import ENTRANTS
+from clvit.storage import files
 
 _RESULTS = Path(__file__).parents[1] / "results"
 _SMALL = {"league_frozen": "all images, DINOv2-S", "league_quick": "`:quick`"}

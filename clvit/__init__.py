@@ -13,7 +13,7 @@ from clvit.errors import UserError
 from clvit.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from clvit.api import (
+    from clvit.api.model import (
         Evaluation,
         Explanation,
         Finding,
@@ -46,5 +46,5 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """Imports JAX only when it is needed, so that `clvit --help` does not wait for it."""
     if name in __all__:
-        return getattr(importlib.import_module("clvit.api"), name)
+        return getattr(importlib.import_module("clvit.api.model"), name)
     raise AttributeError(f"module 'clvit' has no attribute {name!r}")

@@ -16,9 +16,10 @@ os.environ["XLA_FLAGS"] = (
 import jax
 import pytest
 
-from clvit import experiment
+from clvit.runs import experiment
 from clvit.training.engine import Engine
-from tests.helpers import tiny_config
+from tests.helpers import ROOT, tiny_config
+from tests.small_models import held_out, model_dir  # noqa: F401
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
@@ -26,10 +27,9 @@ jax.config.update("jax_default_matmul_precision", "highest")
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_folders(tmp_path_factory):
-    """Keeps the tests out of the user's caches. All their processes share compiled programs."""
+    """Keeps the tests out of the user's caches. Compiled programs are kept between test runs."""
     base = tmp_path_factory.getbasetemp()
-    shared = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled"
-    compiled = os.environ.get("CLVIT_TEST_COMPILED") or str(shared)  # Set it to keep them.
+    compiled = os.environ.get("CLVIT_TEST_COMPILED") or str(ROOT / ".pytest_cache" / "compiled")
     jax.config.update("jax_compilation_cache_dir", compiled)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     with pytest.MonkeyPatch.context() as patch:

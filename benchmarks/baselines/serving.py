@@ -16,7 +16,7 @@ from PIL import Image, ImageOps
 
 from benchmarks.serving import Engine
 from clvit.data.threads import cores
-from clvit.graphs import sessions
+from clvit.inference.graphs import sessions
 
 _BATCH_SIZES = (2, 8)
 

@@ -11,7 +11,6 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-from clvit import files
 from clvit.commands import (
     audit,
     check,
@@ -32,6 +31,7 @@ from clvit.commands import (
     train,
 )
 from clvit.errors import Stopped, UserError, did_you_mean
+from clvit.storage import files
 
 _ABOUT = "Teaches a Vision Transformer new classes without losing the old ones. Try --config=demo."
 _COMMANDS = {

@@ -4,7 +4,7 @@ import argparse
 
 from clvit.commands import options
 from clvit.commands.printing import print_csv
-from clvit.reports.formats import csv_text
+from clvit.runs.reports.formats import csv_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,14 +18,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Prints the findings. Within each kind, the most suspect comes first."""
-    from clvit.data import reading
-    from clvit.lifecycle import evaluation, serving
-    from clvit.lifecycle.predictor import ENTRIES
+    from clvit.classifier import evaluation, image_files
+    from clvit.classifier.predictor import ENTRIES
+    from clvit.data.sources import reader
     from clvit.review import audits, neighbours
 
     hints = options.hints(arguments)
-    predictor, model = serving.open_model(arguments.model, (*ENTRIES, *neighbours.ENTRIES))
-    source = reading.source_at(arguments.folder, hints, evaluation.known_names(predictor, model))
+    predictor, model = image_files.open_model(arguments.model, (*ENTRIES, *neighbours.ENTRIES))
+    source = reader.source_at(arguments.folder, hints, evaluation.known_names(predictor, model))
     predictor = predictor.with_pixel_range(arguments.pixel_range)
     findings = audits.audit(predictor, source, model, arguments.report)
     print_csv([["path", "label", "problem", "suggestion", "score"]])

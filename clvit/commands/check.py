@@ -53,9 +53,9 @@ def _check_target(arguments: argparse.Namespace) -> int:
     os.environ["JAX_PLATFORMS"] = "cpu"  # Its devices stand in for the cards.
     import jax
 
-    from clvit import provenance
-    from clvit.checkup import cards, report, target
     from clvit.config import loading
+    from clvit.runs.check import cards, report, target
+    from clvit.storage import provenance
 
     kind, _, count = arguments.target.lower().partition(":")
     if kind not in cards.CARDS or (count or "1") not in map(str, range(1, _MOST_CARDS + 1)):
@@ -87,11 +87,11 @@ def _check_this_machine(arguments: argparse.Namespace) -> int:
     start = time.monotonic()
     if "cpu" not in (platforms := os.environ.get("JAX_PLATFORMS") or "cpu"):
         os.environ["JAX_PLATFORMS"] = f"{platforms},cpu"  # The reference runs there.
-    from clvit import provenance
-    from clvit.checkup import comparisons, report, timing
     from clvit.config import checks, loading
     from clvit.data import streams
     from clvit.models import networks
+    from clvit.runs.check import comparisons, report, timing
+    from clvit.storage import provenance
     from clvit.training import devices
 
     name = arguments.config or "demo"
@@ -143,7 +143,7 @@ def _heading(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _write_hlo(folder: Path | None, name: str, text: str) -> None:
-    from clvit import files
+    from clvit.storage import files
 
     if folder:
         with files.writing_to(folder):
@@ -158,7 +158,7 @@ def _refuse_another_file(path: Path) -> None:
 
 
 def _write(path: Path, found: dict[str, Any]) -> None:
-    from clvit import files
+    from clvit.storage import files
 
     with files.writing_to(path.parent):
         files.write_json(path, found)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from clvit.commands import options
 from clvit.errors import UserError
-from clvit.reports.formats import Cell, Number, Table, as_text
+from clvit.runs.reports.formats import Cell, Number, Table, as_text
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Carries out the action, and says what it did."""
-    from clvit.lifecycle import saved
+    from clvit.classifier import saved
 
     action, names, folder = arguments.action, arguments.names, arguments.model
     counts = {"rename": len(names) == 2, "merge": bool(names), "remove": bool(names)}
@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _list(folder: Path) -> None:
     import collections
 
-    from clvit.lifecycle import saved
+    from clvit.classifier import saved
 
     model, counts = saved.load_with_counts(folder)
     images: collections.Counter[str | None] = collections.Counter()
@@ -78,8 +78,9 @@ def _list(folder: Path) -> None:
 
 
 def _rename(folder: Path, old: str, new: str) -> None:
-    from clvit import workdir
-    from clvit.lifecycle import naming, saved
+    from clvit.classifier import saved
+    from clvit.edit import naming
+    from clvit.storage import workdir
 
     saved.require(folder)
     with workdir.claim(folder):
@@ -89,21 +90,22 @@ def _rename(folder: Path, old: str, new: str) -> None:
 
 
 def _edit(folder: Path, action: str, names: list[str], into: str | None) -> None:
-    from clvit import workdir
-    from clvit.lifecycle import editing, saved, withdrawing
+    from clvit.classifier import saved
+    from clvit.edit import class_edits, forgetting
+    from clvit.storage import workdir
 
     saved.require(folder)
     with workdir.claim(folder):
         model = before = saved.load(folder)
         if action == "merge":
-            model = editing.merge(model, names, names[-1] if into is None else into)
+            model = class_edits.merge(model, names, names[-1] if into is None else into)
         else:
-            model = editing.remove(model, names)
+            model = class_edits.remove(model, names)
         saved.save(model, folder, started_from=before.commit)
     print(f"{folder} has {len(model.classes)} class(es) after {model.change}.")
     if action == "remove":
-        removed = withdrawing.of_classes(before, {*before.classes} - {*model.classes})
-        remains = withdrawing.remains(before, removed) or [withdrawing.NOTHING_REMAINS]
+        removed = forgetting.of_classes(before, {*before.classes} - {*model.classes})
+        remains = forgetting.remains(before, removed) or [forgetting.NOTHING_REMAINS]
         purge = shlex.join(["clvit", "forget", str(folder), "--purge"])
         print(*remains, sep="\n")
         print(f"The version before stays on the disk, for undo. `{purge}` erases it.")

@@ -18,11 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Combines, saves, and says what the model knows."""
-    from clvit import files, workdir
-    from clvit.lifecycle import combining, exports, saved
+    from clvit.classifier import saved
+    from clvit.edit import combining
+    from clvit.export import safetensors_export
+    from clvit.storage import files, workdir
 
     out, folders = arguments.out, arguments.models
-    if exports.is_export(out) or (
+    if safetensors_export.is_export(out) or (
         workdir.has_save(out) and files.resolved(out) not in map(files.resolved, folders)
     ):
         raise UserError(

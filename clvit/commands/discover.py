@@ -4,7 +4,7 @@ import argparse
 import shlex
 
 from clvit.commands import options
-from clvit.reports.formats import Cell, Number, Table, as_text
+from clvit.runs.reports.formats import Cell, Number, Table, as_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,11 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Writes the folders, and prints a line for each."""
-    from clvit.lifecycle import serving
+    from clvit.classifier import image_files
     from clvit.review import discovery, pages
 
-    serving.require_paths(arguments.paths)
-    predictor, _ = serving.open_model(arguments.model, needs_thresholds=True)
+    image_files.require_paths(arguments.paths)
+    predictor, _ = image_files.open_model(arguments.model, needs_thresholds=True)
     predictor, out = predictor.with_pixel_range(arguments.pixel_range), arguments.out
     groups = discovery.discover(
         predictor, arguments.paths, out, arguments.groups, arguments.unknown_rate, arguments.link

@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 
 from clvit.commands import options
-from clvit.reports.formats import Cell, Number, Table, as_text
+from clvit.runs.reports.formats import Cell, Number, Table, as_text
 
 _CONFUSIONS = 10
 
@@ -27,16 +27,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Prints the accuracy in all, by class and by addition, and the commonest confusions."""
-    from clvit.data import reading
-    from clvit.lifecycle import evaluation, serving
-    from clvit.lifecycle.predictor import ENTRIES
+    from clvit.classifier import evaluation, image_files
+    from clvit.classifier.predictor import ENTRIES
+    from clvit.data.sources import reader
     from clvit.review import mistakes
 
     hints = options.hints(arguments)
-    predictor, model = serving.open_model(
+    predictor, model = image_files.open_model(
         arguments.model, (*ENTRIES, "learned"), needs_thresholds=True
     )
-    source = reading.source_at(arguments.folder, hints, evaluation.known_names(predictor, model))
+    source = reader.source_at(arguments.folder, hints, evaluation.known_names(predictor, model))
     predictor = predictor.with_pixel_range(arguments.pixel_range).fast(arguments.fast)
     result = mistakes.evaluate(
         predictor, source, model, arguments.unknown_rate, arguments.coverage, arguments.report

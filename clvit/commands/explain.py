@@ -17,15 +17,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Writes the pictures, and prints each one's path."""
-    from clvit.lifecycle import serving
-    from clvit.lifecycle.predictor import ENTRIES
+    from clvit.classifier import image_files
+    from clvit.classifier.predictor import ENTRIES
     from clvit.review import explanations, neighbours
 
-    serving.require_paths(arguments.paths)
-    predictor, model = serving.open_model(arguments.model, (*ENTRIES, *neighbours.ENTRIES))
+    image_files.require_paths(arguments.paths)
+    predictor, model = image_files.open_model(arguments.model, (*ENTRIES, *neighbours.ENTRIES))
     predictor = predictor.with_pixel_range(arguments.pixel_range)
     explainer, taken = explanations.Explainer(predictor, model), set[str]()
-    for path, embedding in serving.embeddings(predictor, arguments.paths):
+    for path, embedding in image_files.embeddings(predictor, arguments.paths):
         if path.name.endswith(explanations.ENDING):  # --out may be among the paths.
             continue
         explanation = explainer.explain(path.name, predictor.backbone.pixels(path), embedding)

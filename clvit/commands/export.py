@@ -3,7 +3,7 @@
 import argparse
 
 from clvit.commands import options
-from clvit.lifecycle import shipping
+from clvit.export import exporting
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", required=True, type=options.path, metavar="DIR")
     parser.add_argument(
         "--format",
-        choices=shipping.FORMATS,
+        choices=exporting.FORMATS,
         default="safetensors",
         help="onnx is one file that takes images of any size",
     )
@@ -31,12 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Exports, and prints what was written."""
-    from clvit.lifecycle import serving
+    from clvit.classifier import image_files
 
-    shipping.check(arguments.format, arguments.int8, arguments.check_on)
-    predictor, _ = serving.open_model(arguments.model, needs_thresholds=True)
+    exporting.check(arguments.format, arguments.int8, arguments.check_on)
+    predictor, _ = image_files.open_model(arguments.model, needs_thresholds=True)
     print(
-        shipping.export(
+        exporting.export(
             predictor, arguments.out, arguments.format, arguments.int8, arguments.check_on
         )
     )

@@ -26,8 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Erases the images, and says what remains of them."""
-    from clvit import store, workdir
-    from clvit.lifecycle import attempts, saved, withdrawing
+    from clvit.classifier import saved
+    from clvit.edit import forgetting
+    from clvit.storage import attempts, store, workdir
 
     folder, paths, purge = arguments.model, arguments.paths, arguments.purge
     if not paths and not purge:
@@ -37,7 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
         store.Store(folder).finish()  # An erasure that was killed ends here, whatever follows.
         before, earlier = saved.load(folder), saved.load_previous(folder, ["learned"])
         is_interrupted = attempts.exist(folder / attempts.FOLDER)
-        model, withdrawal = withdrawing.forget(before, paths, purge, earlier, is_interrupted)
+        model, withdrawal = forgetting.forget(before, paths, purge, earlier, is_interrupted)
         saved.save(model, folder, started_from=before.commit, history="erase")
     if paths:
         print(withdrawal)

@@ -33,19 +33,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Learns, saves, and prints what was learned."""
-    from clvit import workdir
-    from clvit.data import reading
+    from clvit.classifier import saved, slim_models
+    from clvit.data.sources import reader
     from clvit.errors import UserError
-    from clvit.lifecycle import attempts, borrowing, exports, lessons, recipes, saved
+    from clvit.export import safetensors_export
+    from clvit.learn import pipeline, recipes
+    from clvit.storage import attempts, workdir
 
     target, scratch = arguments.model, arguments.model / attempts.FOLDER
-    if exports.is_export(target):
+    if safetensors_export.is_export(target):
         raise UserError(
             f"{target} is a file or an export. MODEL_DIR is a model's folder, or a new one."
         )
     known = saved.load(target, only=()).columns if workdir.has_save(target) else {}
-    source = reading.source_at(arguments.folder, options.hints(arguments), known)
-    reading.refuse_among_classes(target, source)
+    source = reader.source_at(arguments.folder, options.hints(arguments), known)
+    reader.refuse_among_classes(target, source)
     accelerators.warn_if_unused()
     with workdir.claim(target), attempts.tidying(scratch):
         before = saved.load(target) if workdir.has_save(target) else None
@@ -53,8 +55,8 @@ def run(arguments: argparse.Namespace) -> None:
             before, arguments.config, arguments.overrides, arguments.pixel_range
         )
         if arguments.slim:  # A refusal must come before the work.
-            borrowing.lender(recipe, before.network if before else None)
-        model, lesson = lessons.teach(
+            slim_models.lender(recipe, before.network if before else None)
+        model, lesson = pipeline.teach(
             before,
             recipe,
             source,

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from clvit.data.hints import LAYOUTS, Hints
+from clvit.data.sources.hints import LAYOUTS, Hints
 
 _OVERRIDE = "--config."
 
@@ -137,7 +137,7 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Name
 
 def path(text: str) -> Path:
     """Reads a path or a bucket's URL."""
-    from clvit import files
+    from clvit.storage import files
 
     if not text:
         raise argparse.ArgumentTypeError("a path cannot be empty")

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from clvit.commands import options
 from clvit.commands.printing import print_csv
-from clvit.reports.formats import csv_text
+from clvit.runs.reports.formats import csv_text
 
 if TYPE_CHECKING:
-    from clvit.lifecycle.answers import Prediction
+    from clvit.classifier.answers import Prediction
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,20 +39,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Streams the answers to stdout."""
-    from clvit.lifecycle import answers, serving
+    from clvit.classifier import answers, image_files
     from clvit.review import sorting
 
-    serving.require_paths(arguments.paths)
+    image_files.require_paths(arguments.paths)
     rate = answers.unknown_rate(arguments.unknown, arguments.unknown_rate)
     asked = {"novelty": rate, "candidates": arguments.coverage}
     extras = [column for column, value in asked.items() if value is not None]
-    predictor, _ = serving.open_model(arguments.model, needs_thresholds=bool(extras))
+    predictor, _ = image_files.open_model(arguments.model, needs_thresholds=bool(extras))
     predictor = predictor.with_pixel_range(arguments.pixel_range).fast(arguments.fast)
     answer = answers.answerer(predictor, arguments.top_k, rate, arguments.coverage)
     sorter = sorting.Sorter(arguments.sort_into, arguments.paths, arguments.link)
     if arguments.format == "csv":
         print_csv([["path", "label", "probability", *extras]])
-    for path, embedding in serving.embeddings(predictor, arguments.paths):
+    for path, embedding in image_files.embeddings(predictor, arguments.paths):
         prediction = answer(embedding)
         sorter.note(path, prediction.label)
         if arguments.format == "csv":

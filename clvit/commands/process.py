@@ -35,7 +35,7 @@ def _stop(number: int, frame: FrameType | None) -> None:
 
 def compiled_programs() -> Path:
     """Returns the folder of JAX's compilation cache, unless the user has chosen another."""
-    from clvit import files
+    from clvit.storage import files
 
     return files.cache_dir() / "compiled"
 

@@ -21,9 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Rebuilds, saves, and prints what was learned."""
-    from clvit import workdir
-    from clvit.data import reading
-    from clvit.lifecycle import attempts, rebuilding, saved
+    from clvit.classifier import saved
+    from clvit.data.sources import reader
+    from clvit.learn import rebuilding
+    from clvit.storage import attempts, workdir
 
     folder, scratch = arguments.model, arguments.model / attempts.FOLDER
     saved.require(folder)
@@ -33,7 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
         recipe = rebuilding.recipe_for(
             before, arguments.config, arguments.overrides, arguments.pixel_range
         )
-        sources = [reading.source_at(path, hints, before.columns) for path in arguments.sources]
+        sources = [reader.source_at(path, hints, before.columns) for path in arguments.sources]
         model, lesson = rebuilding.rebuild(
             before,
             recipe,

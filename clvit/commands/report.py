@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Writes the report, and prints where it is."""
-    from clvit.reports import page, runs
+    from clvit.runs.reports import page, runs
 
     index = page.write_report(runs.find(arguments.paths), arguments.out, arguments.baseline)
     print(f"The report is {index}. Its tables and figures are in the folders beside it.")

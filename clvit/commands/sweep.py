@@ -12,9 +12,9 @@ from pathlib import Path
 
 from clvit.commands import options
 from clvit.errors import UserError, did_you_mean
-from clvit.sweeps import jobs
-from clvit.sweeps.jobs import Job, Row
-from clvit.sweeps.named import SWEEPS
+from clvit.runs.sweeps import jobs
+from clvit.runs.sweeps.jobs import Job, Row
+from clvit.runs.sweeps.named import SWEEPS
 
 log = logging.getLogger(__name__)
 
@@ -47,9 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Runs what has not finished and writes the report. Returns 1 if a run failed."""
-    from clvit import workdir
     from clvit.config import checks, loading, stored
-    from clvit.reports import formats, league, page, runs, tables
+    from clvit.runs.reports import formats, league, page, runs, tables
+    from clvit.storage import workdir
 
     out, planned = _plan(arguments)
     for job in planned:  # A mistake in the last run should not wait for all the others.

@@ -34,10 +34,10 @@ def run(arguments: argparse.Namespace) -> None:
     """Trains, then prints the scores on stdout."""
     import jax
 
-    from clvit import experiment
     from clvit.config import loading
-    from clvit.reports.page import run_page
-    from clvit.reports.summary import summary
+    from clvit.runs import experiment
+    from clvit.runs.reports.page import run_page
+    from clvit.runs.reports.summary import summary
 
     loaded = loading.load(arguments.config, arguments.overrides)
     if arguments.prepare_only:

@@ -12,9 +12,9 @@ from clvit.config.conflicts import check_protocol
 from clvit.config.defaults import default_config
 from clvit.config.loading import departures, flatten, values_of
 from clvit.config.scope import idle_keys
-from clvit.data import images, ranges
 from clvit.data.augment.autoaugment import POLICIES
-from clvit.data.hints import LAYOUTS
+from clvit.data.images import decoder, pixel_ranges
+from clvit.data.sources.hints import LAYOUTS
 from clvit.errors import UserError
 from clvit.heads import HEADS
 from clvit.heads.ridge import MOST_UNITS
@@ -93,10 +93,12 @@ _RULES = {
     "data.validation_fraction": _Rule(lambda value: 0 < value < 1, "between 0 and 1"),
     "data.device_memory_fraction": _RATE,
     "pixels.range": _Rule(
-        lambda value: value in (ranges.BY_TYPE, ranges.AUTO) or bool(ranges.parse(value)),
+        lambda value: (
+            value in (pixel_ranges.BY_TYPE, pixel_ranges.AUTO) or bool(pixel_ranges.parse(value))
+        ),
         "LOW:HIGH, such as 0:4095",
     ),
-    "pixels.background": _one_of(images.BACKGROUNDS),
+    "pixels.background": _one_of(decoder.BACKGROUNDS),
     "data.workers": _Rule(lambda value: value >= -1, "0 or more, or -1 to have it chosen"),
     "augment.crop": _one_of(["padded", "resized"]),
     "augment.policy": _one_of(["none", "randaugment", *POLICIES]),

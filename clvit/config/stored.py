@@ -9,11 +9,10 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from clvit import files, store, workdir
 from clvit.config import loading
 from clvit.config.defaults import default_config
 from clvit.errors import UserError
-from clvit.store import format_2
+from clvit.storage import files, format_2, store, workdir
 
 log = logging.getLogger(__name__)
 

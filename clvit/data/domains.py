@@ -5,11 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from clvit import files
-from clvit.data import archives, names, scans
 from clvit.data.examples import Dataset, Domain, Examples
-from clvit.data.reading import splits
+from clvit.data.sources import archives, names, scans, splits
 from clvit.errors import UserError, did_you_mean
+from clvit.storage import files
 
 _EXPECTED = "Expected FOLDER/<domain>/<class>/<image> or FOLDER/<domain>/<split>/<class>/<image>."
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int, UInt8
 
-from clvit.data.held import HeldImages
+from clvit.data.shared_images import HeldImages
 
 log = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from clvit.data import images
 from clvit.data.examples import Examples, Pixels, digest
+from clvit.data.images import decoder
 
 
-class Changed(images.Unreadable):
+class Changed(decoder.Unreadable):
     """A file that no longer has the bytes by which it is known."""
 
     def __str__(self) -> str:
@@ -34,34 +34,34 @@ class ImageRef:
     """
 
     name: str
-    origin: Path | Callable[[], images.InMemory]
+    origin: Path | Callable[[], decoder.InMemory]
     digest: bytes = b""
     file_digest: bytes = b""
     stamp: bytes = b""
-    decoded: Callable[[images.Decoding], Pixels | None] | None = None
+    decoded: Callable[[decoder.Decoding], Pixels | None] | None = None
 
-    def picture(self) -> images.Picture:
+    def picture(self) -> decoder.Picture:
         """Returns what `images.read` takes."""
         return self.origin if isinstance(self.origin, os.PathLike) else self.origin()
 
-    def read(self, decoding: images.Decoding) -> Pixels:
+    def read(self, decoding: decoder.Decoding) -> Pixels:
         """Decodes it, or raises `images.Unreadable`."""
         if self.decoded and (pixels := self.decoded(decoding)) is not None:
             return pixels
         if isinstance(self.origin, os.PathLike) and not self.file_digest:
-            return images.decode(self.origin, decoding, self.name)
+            return decoder.decode(self.origin, decoding, self.name)
         content = self.content()
         if self.file_digest and isinstance(content, bytes) and digest(content) != self.file_digest:
             raise Changed(self.name, "it has changed since this command first read it")
-        return images.from_memory(content, decoding, self.name)
+        return decoder.from_memory(content, decoding, self.name)
 
-    def content(self) -> images.InMemory:
+    def content(self) -> decoder.InMemory:
         """Returns its file's bytes or its image in memory, or raises `images.Unreadable`."""
         try:  # A data set may open its files only now.
             origin = self.origin
             return origin.read_bytes() if isinstance(origin, os.PathLike) else origin()
         except OSError as error:
-            raise images.Unreadable(self.name, error.strerror or str(error)) from error
+            raise decoder.Unreadable(self.name, error.strerror or str(error)) from error
 
     def identify(self) -> bytes:
         """Returns its digest: that of its file's bytes, or of its pixels if it has no file."""
@@ -81,7 +81,7 @@ class ImageRef:
 
 def _meaning(image: Image.Image) -> str:
     """Returns what makes it decode otherwise than its array would, which is mostly nothing."""
-    shown = images.orientation_of(image), image.info.get("icc_profile")
+    shown = decoder.orientation_of(image), image.info.get("icc_profile")
     is_as_array = shown == (1, None) and image.mode not in ("CMYK", "HSV", "LAB", "YCbCr")
     return "" if is_as_array else repr((image.mode, *shown))
 
@@ -127,7 +127,7 @@ class Source:
 
 
 def as_examples(
-    classes: Classes, class_names: Sequence[str | None], decoding: images.Decoding
+    classes: Classes, class_names: Sequence[str | None], decoding: decoder.Decoding
 ) -> Examples:
     """Makes examples of each class's images, which are decoded when they are read."""
     by_label = [classes.get(name or "", []) for name in class_names]

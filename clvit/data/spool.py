@@ -7,7 +7,7 @@ import weakref
 from multiprocessing import reduction
 from typing import Any
 
-from clvit import files
+from clvit.storage import files
 
 
 class Spool:

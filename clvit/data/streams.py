@@ -15,9 +15,9 @@ import numpy as np
 from jaxtyping import Float, Int, UInt32
 
 from clvit.data.augment import canvases
+from clvit.data.augment.transforms import Transform
 from clvit.data.examples import Examples, Indices
 from clvit.data.threads import cores
-from clvit.data.transforms import Transform
 
 # "image", "label" and "weight"; in training also the "seed" of each example's randomness.
 Batch = dict[str, Any]

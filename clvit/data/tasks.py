@@ -8,10 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 from ml_collections import ConfigDict
 
-from clvit.data import domains, images, orders, sources
+from clvit.data import domains, orders
 from clvit.data.examples import Dataset, Examples, hold_out, split_each_class
-from clvit.data.hints import Hints
-from clvit.data.names import class_name
+from clvit.data.images import decoder
+from clvit.data.sources import datasets
+from clvit.data.sources.hints import Hints
+from clvit.data.sources.names import class_name
 from clvit.errors import UserError, did_you_mean
 
 log = logging.getLogger(__name__)
@@ -58,7 +60,7 @@ def open_dataset(config: ConfigDict) -> Dataset:
     hints = Hints(layout, data.images, data.path_column, data.label_column)
 
     def read(source: str) -> Dataset:
-        return sources.load(source, images.Decoding.of(config), lists, hints, only)
+        return datasets.load(source, decoder.Decoding.of(config), lists, hints, only)
 
     if has_domain_tasks:
         dataset = domains.load(data.source, read, [*map(str, data.domain_order)], config.seed)

@@ -5,12 +5,12 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
-from clvit.data import images
+from clvit.data.augment.transforms import Transform
 from clvit.data.examples import Pixels
-from clvit.data.transforms import Transform
+from clvit.data.images import decoder
 from clvit.inference import runtime
 from clvit.inference.runtime import Embedding
-from clvit.store import Arrays
+from clvit.storage.store import Arrays
 
 if TYPE_CHECKING:  # JAX is imported only where it is used, which on a CPU may be nowhere.
     from clvit.models.classifier import Classifier
@@ -40,7 +40,7 @@ class Backbone:
     network: "Network"
     params: Arrays
     transform: Transform
-    decoding: images.Decoding
+    decoding: decoder.Decoding
     precision: str = "auto"
     engine: Engine | None = None
 
@@ -51,9 +51,9 @@ class Backbone:
 
         return networks.build(self.network, self.precision)
 
-    def pixels(self, image: images.Picture) -> Pixels:
+    def pixels(self, image: decoder.Picture) -> Pixels:
         """Brings an image to the model's size, as in training."""
-        return self.transform.plain(images.read(image, self.decoding))
+        return self.transform.plain(decoder.read(image, self.decoding))
 
     def stream(
         self, items: Iterable[_Item], load: Callable[[_Item], Pixels | None]

@@ -12,9 +12,9 @@ import numpy as np
 from jaxtyping import Float, PyTree
 
 from clvit.data import threads
+from clvit.data.augment.transforms import Transform
 from clvit.data.examples import Examples, Pixels
 from clvit.data.streams import Batch, Seeds
-from clvit.data.transforms import Transform
 from clvit.inference import runtime
 from clvit.inference.feature_cache import FeatureCache
 from clvit.models import networks

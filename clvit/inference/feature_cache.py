@@ -21,9 +21,9 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float, PyTree
 
-from clvit import files, provenance
 from clvit.data.examples import Examples
-from clvit.data.images import Decoding
+from clvit.data.images.decoder import Decoding
+from clvit.storage import files, provenance
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ _Found = dict[bytes, Float[np.ndarray, " width"]]
 
 _ROWS_A_SHARD = 1024  # A pass that is stopped loses no more.
 # All that lies between a file and a row, beside the libraries that `provenance` names.
-_CODE = ("clvit/data", "clvit/models", "clvit/graphs", "clvit/inference")
+_CODE = ("clvit/data", "clvit/models", "clvit/inference")
 _LIBRARIES = ("imagecodecs", "onnxruntime", "pi-heif", "tifffile")
 _OURS = re.compile(r"\.?[0-9a-f]{32}-[0-9a-f]{32}\.npz.*")  # Also what a kill left half written.
 

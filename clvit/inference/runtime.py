@@ -5,7 +5,6 @@ nothing here imports JAX.
 """
 
 import contextlib
-import functools
 import hashlib
 import importlib.metadata
 import importlib.util
@@ -16,24 +15,23 @@ import sys
 import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 from jaxtyping import Float
 
-from clvit import files
 from clvit.data import threads
 from clvit.data.examples import Pixels
-from clvit.graphs import nodes, sessions
-from clvit.store import Arrays, trees
+from clvit.inference.graphs import nodes, sessions
+from clvit.storage import files, provenance, trees
+from clvit.storage.store import Arrays
 
 if TYPE_CHECKING:
     from clvit.models.networks import Network
 
 Embedding = Float[np.ndarray, " width"]
 _Item = TypeVar("_Item")
-_SOURCES = ("graphs/*.py", "inference/runtime.py", "models/**/*.py")  # What decides a graph.
+_CODE = ("clvit/inference", "clvit/models")  # The packages that decide a graph.
 
 
 class Runtime:
@@ -95,7 +93,7 @@ def start(network: "Network", params: Arrays, precision: str) -> Runtime | None:
 
 def embedding(network: "Network", params: Arrays, pixels: nodes.Node | None = None) -> nodes.Node:
     """Translates the network's embedding of `pixels`, or of an input of that name, in float32."""
-    from clvit.graphs.translation import translate
+    from clvit.inference.graphs.translation import translate
     from clvit.models import networks
 
     model = networks.build(network, "float32")
@@ -115,7 +113,9 @@ def without_linear(params: Arrays) -> Arrays:
 def _kept_graphs(network: "Network", weights: Arrays, int8: bool) -> bytes:
     """Returns what `_graphs` does, from the cache if it is there."""
     kinds = {name: f"{leaf.dtype}{leaf.shape}" for name, leaf in weights.items()}
-    about = json.dumps([network | {"columns": 0}, kinds, int8, _code()], sort_keys=True)
+    about = json.dumps(
+        [network | {"columns": 0}, kinds, int8, provenance.code_sha256(_CODE)], sort_keys=True
+    )
     path = files.cache_dir() / "graphs" / hashlib.sha256(about.encode()).hexdigest()[:32]
     with contextlib.suppress(OSError, zlib.error):  # zlib's checksum shows any damage.
         return zlib.decompress(path.read_bytes())
@@ -128,19 +128,12 @@ def _kept_graphs(network: "Network", weights: Arrays, int8: bool) -> bytes:
 
 def _graphs(network: "Network", weights: Arrays, int8: bool) -> bytes:
     """Returns what `writing.in_two_steps` does, as a line of JSON and then both graphs."""
-    from clvit.graphs import fusions, quantising, writing
+    from clvit.inference.graphs import fusions, quantising, writing
 
     output = fusions.with_attention_kernel(embedding(network, trees.nested(weights)))
     outputs = {"embedding": quantising.in_8_bits(output) if int8 else output}
     preparation, graph, needed = writing.in_two_steps(outputs)
     return json.dumps([len(preparation), needed]).encode() + b"\n" + preparation + graph
-
-
-@functools.cache
-def _code() -> str:
-    root = Path(__file__).parents[1]
-    paths = sorted(path for pattern in _SOURCES for path in root.glob(pattern))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
 def _has_accelerator() -> bool:

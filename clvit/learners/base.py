@@ -9,9 +9,9 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from clvit import heads
-from clvit.data.images import Decoding
+from clvit.data.augment.transforms import Transform
+from clvit.data.images.decoder import Decoding
 from clvit.data.tasks import Task
-from clvit.data.transforms import Transform
 from clvit.heads.base import Head
 from clvit.inference.evaluator import Evaluator
 from clvit.inference.feature_cache import FeatureCache

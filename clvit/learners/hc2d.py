@@ -12,7 +12,7 @@ from clvit.learners.finetune import Finetune
 from clvit.learners.hc2d_diagnosis import Diagnosis
 from clvit.learners.hc2d_losses import ENTRIES, LAMBDAS, Objectives
 from clvit.learners.optimizers import Schedule
-from clvit.measures import gallery
+from clvit.runs.measures import gallery
 from clvit.training import devices
 from clvit.training.phase import FrozenPass, Loss, Phase, Stage, State, Update
 

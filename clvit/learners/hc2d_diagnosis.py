@@ -14,8 +14,8 @@ import hc2d_jax
 from clvit.data.streams import Batch
 from clvit.data.tasks import Task
 from clvit.learners.hc2d_losses import Network, Objectives, hippocampal, snapshot, student
-from clvit.measures import gallery
 from clvit.models.layers import ClassAttention
+from clvit.runs.measures import gallery
 from clvit.training.phase import (
     BatchLoss,
     FlatParams,

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 
 import hc2d_jax
 from clvit.data.examples import Examples, Indices, rank_in_class
-from clvit.data.held import HeldImages
+from clvit.data.shared_images import HeldImages
 from clvit.data.streams import Pool
 
 Stored = dict[str, np.ndarray]

@@ -15,11 +15,11 @@ import numpy as np
 import safetensors.numpy
 from jaxtyping import PyTree
 
-from clvit import files
 from clvit.errors import UserError
 from clvit.models import hub, vit
 from clvit.models.checkpoint import Checkpoint, Tensors, refusal
 from clvit.models.families import FAMILIES
+from clvit.storage import files
 
 _WEIGHTS = "model.safetensors", "pytorch_model.bin"  # The first that is there is read.
 _LOADERS = {kind: one.load for one in FAMILIES.values() if one.load for kind in one.model_types}

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import PyTree
 from PIL import Image
 
-from clvit.data.transforms import Transform
+from clvit.data.augment.transforms import Transform
 from clvit.errors import UserError
 from clvit.models import adapting, families
 from clvit.models.checkpoint import Checkpoint, Tensors, to_tensors

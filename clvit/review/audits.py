@@ -7,13 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from clvit.data import copies, names
+from clvit.classifier.predictor import Predictor
+from clvit.classifier.saved import Trained
+from clvit.classifier.scores import Scores
 from clvit.data.examples import Indices
-from clvit.data.images import Decoding
+from clvit.data.images import near_duplicates
+from clvit.data.images.decoder import Decoding
 from clvit.data.labelled import Source
-from clvit.lifecycle.predictor import Predictor
-from clvit.lifecycle.saved import Trained
-from clvit.lifecycle.scores import Scores
+from clvit.data.sources import names
 from clvit.review import charts, inventory, pages, suspects
 from clvit.review.inventory import LEARNED, Item
 from clvit.review.left_out import Mask
@@ -112,7 +113,7 @@ def _judged(items: Sequence[Item], originals: Indices) -> tuple[list[_Case], Sco
         alone = dict.fromkeys(classes[label] for label in labels[is_alone])
         log.warning("Too few images to check their labels: %s.", names.listed(alone))
     # A blank picture lies amid the classes as often as beyond them.
-    is_flat = copies.are_flat(inventory.fingerprints_of(items))
+    is_flat = near_duplicates.are_flat(inventory.fingerprints_of(items))
     is_blank = is_flat & (2 * np.bincount(labels, is_flat) < np.bincount(labels))[labels]
     is_judged = is_audited & ~is_alone
     cases = [

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from clvit.data import names
-from clvit.lifecycle.scores import BINS, Scores
+from clvit.classifier.scores import BINS, Scores
+from clvit.data.sources import names
 
 Counts = Mapping[tuple[int, int], int]  # How many images of a class got an answer.
 

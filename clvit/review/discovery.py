@@ -7,15 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
-from clvit import files
-from clvit.data import placeholders, scans
+from clvit.classifier import image_files, thresholds
+from clvit.classifier.predictor import Predictor
 from clvit.data.labelled import ImageRef
+from clvit.data.sources import placeholders, scans
 from clvit.errors import UserError
 from clvit.heads.statistics import Features
-from clvit.lifecycle import serving, thresholds
-from clvit.lifecycle.predictor import Predictor
 from clvit.review import pages, sorting
 from clvit.review.left_out import unit
+from clvit.storage import files
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ def discover(
     if out:
         _require_empty(out)
         sorting.prepare(out, paths, link)
-    images, embeddings = zip(*serving.embeddings(predictor, paths), strict=True)
+    images, embeddings = zip(*image_files.embeddings(predictor, paths), strict=True)
     pieces = np.split(np.stack(embeddings), range(2048, len(images), 2048))
     is_unknown = np.concatenate([predictor.novelty(piece) > limit for piece in pieces])
     answers = np.concatenate([predictor.logits(piece).argmax(axis=1) for piece in pieces])

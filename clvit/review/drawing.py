@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from clvit.data.examples import Pixels
-from clvit.reports import pictures, style
 from clvit.review.evidence import Patches
+from clvit.runs.reports import pictures, style
 
 
 def draw(

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
+from clvit.classifier.predictor import Predictor
 from clvit.data.examples import Pixels
 from clvit.heads.base import Fitted, Logits
 from clvit.heads.statistics import Features
-from clvit.lifecycle.predictor import Predictor
 from clvit.models.classifier import Classifier, PixelBatch
 from clvit.models.layers import Tokens
 

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from clvit import files
+from clvit.classifier.predictor import Predictor
+from clvit.classifier.saved import Trained
 from clvit.data.examples import Pixels
-from clvit.data.placeholders import numbered
+from clvit.data.sources.placeholders import numbered
 from clvit.errors import UserError
-from clvit.lifecycle.predictor import Predictor
-from clvit.lifecycle.saved import Trained
 from clvit.review.neighbours import Learned
+from clvit.storage import files
 
 log = logging.getLogger(__name__)
 

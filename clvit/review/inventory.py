@@ -7,13 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import sparse
 
-from clvit.data import copies, reading
+from clvit.classifier import evaluation, locations
+from clvit.classifier.predictor import Predictor
+from clvit.classifier.saved import Trained
 from clvit.data.examples import Indices, Pixels
+from clvit.data.images import near_duplicates
 from clvit.data.labelled import ImageRef, Source
+from clvit.data.sources import reader
 from clvit.heads.statistics import Features
-from clvit.lifecycle import evaluation, locations
-from clvit.lifecycle.predictor import Predictor
-from clvit.lifecycle.saved import Trained
 from clvit.review.neighbours import Learned, is_there
 from clvit.training import progress
 
@@ -40,12 +41,12 @@ class Item:
 def take(predictor: Predictor, source: Source, model: Trained | None) -> list[Item]:
     """Returns the model's other images, then the source's training images, then its test images."""
     known, stamps = evaluation.known_names(predictor, model), locations.stamps(model)
-    reading.announce(source := reading.without_placeholders(source, predictor.classes))
+    reader.announce(source := reader.without_placeholders(source, predictor.classes))
     items = [
         Item(image, known.get(name, name), place)
         for place, split in ((TRAIN, source.train), (TEST, source.test))
         if split
-        for name, own in reading.list_images(split, (), True, stamps).classes.items()
+        for name, own in reader.list_images(split, (), True, stamps).classes.items()
         for image in own
     ]
     others = _with_what_is_kept(items, model) if model else []
@@ -57,7 +58,7 @@ def originals(items: Sequence[Item]) -> Indices:
     """Returns, for each item, the place of the one that it is taken to be a copy of, or its own."""
     firsts: dict[bytes, int] = {}  # A flat picture has no near-copies, but may have exact ones.
     exact = [(firsts.setdefault(one.image.digest, k), k) for k, one in enumerate(items)]
-    ends = np.vstack([copies.pairs(fingerprints_of(items)), exact]).T
+    ends = np.vstack([near_duplicates.pairs(fingerprints_of(items)), exact]).T
     links = sparse.coo_array((np.ones(ends.shape[1]), tuple(ends)), (len(items), len(items)))
     _, group = sparse.csgraph.connected_components(links, directed=False)
     in_source = np.isin(group, group[[one.place != LEARNED for one in items]])
@@ -75,9 +76,9 @@ def originals(items: Sequence[Item]) -> Indices:
     return order[np.unique(group[order], return_index=True)[1]][group]
 
 
-def fingerprints_of(items: Sequence[Item]) -> copies.Fingerprints:
+def fingerprints_of(items: Sequence[Item]) -> near_duplicates.Fingerprints:
     """Returns theirs, with zeros for a missing one, which match nothing."""
-    zeros = np.zeros(copies.WIDTH, np.float16)
+    zeros = np.zeros(near_duplicates.WIDTH, np.float16)
     return np.stack([zeros if one.fingerprint is None else one.fingerprint for one in items])
 
 
@@ -134,7 +135,7 @@ def _complete(items: Sequence[Item], predictor: Predictor) -> None:
 
     def load(item: Item) -> Pixels | None:
         pixels = item.image.read(backbone.decoding)
-        item.fingerprint = copies.fingerprint(pixels)
+        item.fingerprint = near_duplicates.fingerprint(pixels)
         return backbone.transform.plain(pixels) if item.inputs is None else None
 
     lacking = [one for one in items if one.inputs is None or one.fingerprint is None]

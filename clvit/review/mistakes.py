@@ -5,12 +5,12 @@ import logging
 from collections.abc import Iterable
 from pathlib import Path
 
-from clvit.data.images import Decoding
+from clvit.classifier import evaluation
+from clvit.classifier.evaluation import Evaluation, Observed
+from clvit.classifier.predictor import Predictor
+from clvit.classifier.saved import Trained
+from clvit.data.images.decoder import Decoding
 from clvit.data.labelled import Source
-from clvit.lifecycle import evaluation
-from clvit.lifecycle.evaluation import Evaluation, Observed
-from clvit.lifecycle.predictor import Predictor
-from clvit.lifecycle.saved import Trained
 from clvit.review import charts, pages
 from clvit.review.pages import Section, Shelf
 

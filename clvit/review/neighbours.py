@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from clvit import files
-from clvit.data import archives
+from clvit.classifier import features, locations
+from clvit.classifier.saved import Trained
 from clvit.data.examples import digest
 from clvit.data.labelled import ImageRef
+from clvit.data.sources import archives
 from clvit.errors import UserError
 from clvit.heads.statistics import Features
-from clvit.lifecycle import features, locations
-from clvit.lifecycle.saved import Trained
 from clvit.review.left_out import unit
+from clvit.storage import files
 
 ENTRIES = ("learned", "features")  # What it reads of a model's state.
 

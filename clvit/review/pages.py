@@ -10,12 +10,12 @@ from pathlib import Path
 import jinja2
 from PIL import Image
 
-from clvit import files
-from clvit.data.images import Decoding
+from clvit.classifier.scores import Scores
+from clvit.data.images.decoder import Decoding
 from clvit.data.labelled import ImageRef
 from clvit.errors import UserError
-from clvit.lifecycle.scores import Scores
 from clvit.review import charts
+from clvit.storage import files
 from clvit.version import __version__
 
 NAME = "index.html"

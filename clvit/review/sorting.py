@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from clvit import files
-from clvit.data import archives
-from clvit.data.placeholders import folder_names, numbered
+from clvit.data.sources import archives
+from clvit.data.sources.placeholders import folder_names, numbered
 from clvit.errors import UserError
+from clvit.storage import files
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from clvit import store
 from clvit.errors import UserError
+from clvit.storage import store
 from clvit.training import devices
 from clvit.training.phase import State
 

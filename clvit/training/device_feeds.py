@@ -17,10 +17,10 @@ from jaxtyping import Array, PyTree
 
 from clvit.data import draws, threads
 from clvit.data.augment import canvases, on_device
+from clvit.data.augment.transforms import Transform
 from clvit.data.draws import Order, Words
 from clvit.data.examples import Examples
 from clvit.data.streams import Batch
-from clvit.data.transforms import Transform
 from clvit.training import devices
 from clvit.training.feeds import Feed
 

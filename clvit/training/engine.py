@@ -14,8 +14,8 @@ from flax import traverse_util
 from jaxtyping import Array, PyTree
 
 from clvit.data import streams, workers
+from clvit.data.augment.transforms import Transform
 from clvit.data.streams import Batch, seed_for
-from clvit.data.transforms import Transform
 from clvit.errors import UserError
 from clvit.training import devices, feeds, flops
 from clvit.training.device_feeds import DeviceFeed, Resident, Uploads

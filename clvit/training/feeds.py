@@ -10,9 +10,9 @@ from jaxtyping import PyTree, UInt32
 
 from clvit.data import streams
 from clvit.data.augment.on_device import Augment
+from clvit.data.augment.transforms import Transform
 from clvit.data.examples import Examples, Indices
 from clvit.data.streams import Batch, Pool, Sampling, Seeds, Share, seed_for
-from clvit.data.transforms import Transform
 from clvit.training import devices
 from clvit.training.phase import FrozenPass
 

@@ -2,11 +2,11 @@ import re
 
 import pytest
 
-from clvit import workdir
 from clvit.commands import main, process
 from clvit.config import default_config, loading
 from clvit.config.checks import check
-from clvit.lifecycle import recipes
+from clvit.learn import recipes
+from clvit.storage import workdir
 from tests.helpers import ROOT, TINY, tiny_config
 
 

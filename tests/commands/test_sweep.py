@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from clvit import files
 from clvit.config import checks, loading
-from clvit.sweeps import jobs
-from clvit.sweeps.named import SWEEPS
+from clvit.runs.sweeps import jobs
+from clvit.runs.sweeps.named import SWEEPS
+from clvit.storage import files
 from tests.helpers import ROOT, TINY, run_clvit
 
 

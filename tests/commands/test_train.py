@@ -7,9 +7,9 @@ import zipfile
 
 import pytest
 
-from clvit import files, provenance
+from clvit.storage import files, provenance
 from tests.helpers import ROOT, TINY, cifar_archive, run_clvit, write_images
-from tests.lifecycle.conftest import FLAGS, write_digits
+from tests.small_models import FLAGS, write_digits
 
 
 def test_a_folder_of_images_to_results(tmp_path):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from clvit.data import archives
+from clvit.data.sources import archives
 from clvit.errors import UserError
 from tests.data.test_layouts import read, warnings
 from tests.helpers import write_images

@@ -11,10 +11,10 @@ from array_record.python.array_record_data_source import ArrayRecordDataSource
 from PIL import Image
 from tensorboardX.record_writer import RecordWriter
 
-from clvit import files
-from clvit.data import sources
-from clvit.data.images import Decoding
+from clvit.data.images.decoder import Decoding
+from clvit.data.sources import datasets
 from clvit.errors import UserError
+from clvit.storage import files
 
 
 class ClvitShades(tfds.core.GeneratorBasedBuilder):
@@ -66,9 +66,9 @@ def assert_is_shades(dataset):
 
 
 def test_a_set_by_name_is_prepared_once(cache, monkeypatch):
-    assert_is_shades(sources.load("clvit_shades", Decoding(16)))
+    assert_is_shades(datasets.load("clvit_shades", Decoding(16)))
     monkeypatch.delattr(ClvitShades, "_generate_examples")
-    assert_is_shades(sources.load("clvit_shades", Decoding(16)))
+    assert_is_shades(datasets.load("clvit_shades", Decoding(16)))
 
 
 @pytest.fixture
@@ -95,9 +95,9 @@ def test_tfrecords_are_converted_once_and_left_untouched(lab, cache):
         return {path: path.stat().st_mtime_ns for path in root.rglob("*")}
 
     before = stamps(lab.parents[1])
-    assert_is_shades(sources.load("clvit_shades", Decoding(16)))
+    assert_is_shades(datasets.load("clvit_shades", Decoding(16)))
     converted = stamps(cache)
-    assert_is_shades(sources.load(str(lab), Decoding(16)))
+    assert_is_shades(datasets.load(str(lab), Decoding(16)))
     assert stamps(cache) == converted
     assert stamps(lab.parents[1]) == before
 
@@ -106,7 +106,7 @@ def test_a_truncated_tfrecord_is_refused(lab, cache):
     (shard,) = lab.glob("*-train.tfrecord-*")
     shard.write_bytes(shard.read_bytes()[:-20])
     with pytest.raises(UserError, match="holds 11 of its 12 records"):
-        sources.load("clvit_shades", Decoding(16))
+        datasets.load("clvit_shades", Decoding(16))
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_a_truncated_tfrecord_is_refused(lab, cache):
 )
 def test_unusable_sources(cache, source, message):
     with pytest.raises(UserError, match=message):
-        sources.load(source, Decoding(16))
+        datasets.load(source, Decoding(16))
 
 
 def test_runs_that_start_together_build_an_index_once(tmp_path):
@@ -140,7 +140,7 @@ def test_runs_that_start_together_build_an_index_once(tmp_path):
 
 def test_all_that_imagenet_needs_is_said_in_one_message(cache):
     with pytest.raises(UserError) as refusal:
-        sources.load("imagenet2012", Decoding(16))
+        datasets.load("imagenet2012", Decoding(16))
     needs = ["data.source=PATH", "ILSVRC2012_img_train.tar", "ILSVRC2012_img_val.tar"]
     needs += [str(cache / "tfds/downloads/manual")]
     needs += [] if importlib.util.find_spec("tensorflow") else ["'.[tensorflow]'"]

@@ -7,8 +7,8 @@ import threading
 import numpy as np
 import pytest
 
-from clvit.data import cifar, sources
-from clvit.data.images import Decoding
+from clvit.data.images.decoder import Decoding
+from clvit.data.sources import cifar, datasets
 from clvit.errors import UserError
 from tests.helpers import cifar_archive
 
@@ -38,8 +38,8 @@ def server(monkeypatch):
 
 
 def test_downloads_once_and_gives_the_exact_pixels(server, cache):
-    sources.load("cifar100", Decoding(64))
-    dataset = sources.load("cifar100", Decoding(64))
+    datasets.load("cifar100", Decoding(64))
+    dataset = datasets.load("cifar100", Decoding(64))
     assert server.requests == 1
     assert (dataset.class_names[7], len(dataset.train), len(dataset.test)) == ("class7", 200, 100)
     labels = {dataset.train.read(i).tobytes(): dataset.train.labels[i] for i in range(200)}
@@ -51,10 +51,10 @@ def test_downloads_once_and_gives_the_exact_pixels(server, cache):
 def test_a_bad_download_is_not_kept(server, cache, body):
     server.body = body
     with pytest.raises(UserError, match="cut short or damaged"):
-        sources.load("cifar100", Decoding(64))
+        datasets.load("cifar100", Decoding(64))
     assert [path.suffix for path in (cache / "downloads").iterdir()] in ([], [".lock"])
     server.body = ARCHIVE
-    assert len(sources.load("cifar100", Decoding(64)).test) == 100
+    assert len(datasets.load("cifar100", Decoding(64)).test) == 100
 
 
 def test_without_a_network_it_says_what_to_put_where(cache, monkeypatch):
@@ -63,11 +63,11 @@ def test_without_a_network_it_says_what_to_put_where(cache, monkeypatch):
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(cifar, "URL", f"http://127.0.0.1:{closed.getsockname()[1]}/c.tar.gz")
         with pytest.raises(UserError) as refusal:
-            sources.load("cifar100", Decoding(64))
+            datasets.load("cifar100", Decoding(64))
         place = cache / "downloads" / "cifar-100-binary.tar.gz"
         assert cifar.URL in str(refusal.value) and str(place) in str(refusal.value)
         place.write_bytes(ARCHIVE)
-        assert len(sources.load("cifar100", Decoding(64)).train) == 200
+        assert len(datasets.load("cifar100", Decoding(64)).train) == 200
 
 
 @pytest.mark.parametrize(
@@ -85,4 +85,4 @@ def test_without_a_network_it_says_what_to_put_where(cache, monkeypatch):
 def test_a_local_archive_is_checked_by_its_structure(tmp_path, cache, content, reason):
     (tmp_path / "c.tar.gz").write_bytes(content)
     with pytest.raises(UserError, match=reason):
-        sources.load(str(tmp_path / "c.tar.gz"), Decoding(64))
+        datasets.load(str(tmp_path / "c.tar.gz"), Decoding(64))

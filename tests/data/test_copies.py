@@ -4,12 +4,14 @@ import numpy as np
 from PIL import Image, ImageOps
 from sklearn.datasets import load_digits, load_sample_images
 
-from clvit.data import copies
+from clvit.data.images import near_duplicates
 
 
 def groups(pictures):
-    prints = [copies.fingerprint(np.asarray(picture.convert("RGB"))) for picture in pictures]
-    return copies.groups(np.stack(prints)).tolist()
+    prints = [
+        near_duplicates.fingerprint(np.asarray(picture.convert("RGB"))) for picture in pictures
+    ]
+    return near_duplicates.groups(np.stack(prints)).tolist()
 
 
 def resaved(image, quality):

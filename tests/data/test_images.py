@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms, ImageOps
 
-from clvit.data import flattening, images
-from clvit.data.images import Decoding, decode, from_memory
+from clvit.data.images import decoder, flattening
+from clvit.data.images.decoder import Decoding, decode, from_memory
 from clvit.errors import UserError
 from tests.helpers import shared_data
 
@@ -47,9 +47,9 @@ def test_a_huge_image_is_refused_from_its_header(side):
 
 def test_a_200_megapixel_photograph_is_decoded_small(monkeypatch):
     Image.new("L", (16_384, 12_288), 77).save(file := io.BytesIO(), "jpeg")
-    sizes, flattened = [], images.flattened
+    sizes, flattened = [], decoder.flattened
     monkeypatch.setattr(
-        images,
+        decoder,
         "flattened",
         lambda image, *rest: sizes.append(image.size) or flattened(image, *rest),
     )
@@ -155,7 +155,7 @@ def test_damage_anywhere_gives_a_picture_or_names_the_file(kind):
         for damaged in (file[:place], file[:place] + bytes(20) + file[place + 20 :]):
             try:
                 assert from_memory(damaged, Decoding(8), "cat").shape[2] == 3
-            except images.Unreadable as error:
+            except decoder.Unreadable as error:
                 refused += error.name == "cat"
     assert refused
 

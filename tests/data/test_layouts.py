@@ -2,18 +2,18 @@
 
 import pytest
 
-from clvit.data import names, reading, scans
-from clvit.data.hints import Hints
+from clvit.data.sources import names, reader, scans
+from clvit.data.sources.hints import Hints
 from clvit.errors import UserError
 from tests.helpers import write_images
 
 
 def read(path, known=(), **hints):
     """Returns the number of images in each class, for each split."""
-    source = reading.source_at(path, Hints(**hints), known)
-    reading.announce(source)
+    source = reader.source_at(path, Hints(**hints), known)
+    reader.announce(source)
     splits = filter(None, (source.train, source.test))
-    listings = (reading.list_images(split, for_scoring=split is source.test) for split in splits)
+    listings = (reader.list_images(split, for_scoring=split is source.test) for split in splits)
     return [{name: len(own) for name, own in one.classes.items()} for one in listings]
 
 
@@ -141,7 +141,7 @@ def test_splits_without_labels_are_not_classes(tmp_path, splits):
 def test_limits(tmp_path, monkeypatch):
     with pytest.raises(UserError, match="more than 100 deep"):
         read(tree(tmp_path / "deep", "b", "a" + "/c" * (scans.MAX_DEPTH + 1)))
-    monkeypatch.setattr(reading, "MAX_CLASSES", 2)
+    monkeypatch.setattr(reader, "MAX_CLASSES", 2)
     with pytest.raises(UserError, match="3 classes, and the limit is 2"):
         read(tree(tmp_path / "wide", *"abc"))
 

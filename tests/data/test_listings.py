@@ -3,8 +3,9 @@ import gzip
 import numpy as np
 import pytest
 
-from clvit.data import sources, tasks
-from clvit.data.images import Decoding
+from clvit.data import tasks
+from clvit.data.images.decoder import Decoding
+from clvit.data.sources import datasets
 from clvit.errors import UserError
 from tests.helpers import shared_data, tiny_config, write_images
 
@@ -60,7 +61,7 @@ def listed(root, train, test):
     for name, text in (("train.txt", train), ("test.txt", test)):
         if text is not None:
             (root / name).write_bytes(text.encode())
-    return sources.load(
+    return datasets.load(
         str(root / "images"), Decoding(16), (str(root / "train.txt"), str(root / "test.txt"))
     )
 

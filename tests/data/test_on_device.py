@@ -13,8 +13,8 @@ from PIL import Image, ImageOps
 
 from clvit.data import draws, streams
 from clvit.data.augment import autoaugment, canvases, crops, on_device, operations, randaugment
+from clvit.data.augment.transforms import Transform
 from clvit.data.streams import Pool, Sampling
-from clvit.data.transforms import Transform
 from tests.helpers import numbered_examples
 
 SIDE = 32

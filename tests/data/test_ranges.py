@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import tifffile
 
-from clvit.data import depths, ranges
-from clvit.data.images import Decoding, from_memory
+from clvit.data.images import bit_depth, pixel_ranges
+from clvit.data.images.decoder import Decoding, from_memory
 from clvit.errors import UserError
 
 RGB = np.random.default_rng(0).integers(256, size=(12, 10, 3), dtype=np.uint8)
@@ -51,9 +51,9 @@ def stored(picture, top, dtype):
 )
 def test_a_usual_depth_is_found_and_gives_the_8_bit_picture(picture, top, dtype, write):
     image = write(stored(picture, top, dtype))
-    with pytest.raises(ranges.Unknown) as caught:
-        from_memory(image, Decoding(16, ranges.MEASURE))
-    assert ranges.evident(caught.value.extent, is_whole_set=True) == f"0:{top}"
+    with pytest.raises(pixel_ranges.Unknown) as caught:
+        from_memory(image, Decoding(16, pixel_ranges.MEASURE))
+    assert pixel_ranges.evident(caught.value.extent, is_whole_set=True) == f"0:{top}"
     assert (from_memory(image, Decoding(16, f"0:{top}")) == picture).all()
 
 
@@ -69,17 +69,19 @@ def test_a_usual_depth_is_found_and_gives_the_8_bit_picture(picture, top, dtype,
     ],
 )
 def test_other_values_are_not_guessed_at(values):
-    assert not ranges.evident(ranges.extent_of(depths.Deep(values)), is_whole_set=True)
+    assert not pixel_ranges.evident(
+        pixel_ranges.extent_of(bit_depth.Deep(values)), is_whole_set=True
+    )
 
 
 def test_one_image_alone_does_not_settle_12_bits():
     with pytest.raises(
         UserError, match=r"(?s)scan holds values from 0 to 4095.*--pixel-range=0:4095"
     ):
-        from_memory(tiff(stored(GREY, 4095, "u2")), Decoding(16, ranges.AUTO), "scan")
+        from_memory(tiff(stored(GREY, 4095, "u2")), Decoding(16, pixel_ranges.AUTO), "scan")
 
 
-@pytest.mark.parametrize("setting", [ranges.AUTO, "0:65535"])
+@pytest.mark.parametrize("setting", [pixel_ranges.AUTO, "0:65535"])
 def test_a_file_that_states_its_depth_is_believed(setting):
     assert (from_memory(pgm(stored(GREY, 1023, "u2"), 1023), Decoding(16, setting)) == GREY).all()
 
@@ -98,7 +100,7 @@ def test_a_range_clips_and_leaves_8_bit_images_alone():
 
 
 def test_format_1_keeps_the_top_8_bits_and_is_warned(caplog, monkeypatch):
-    monkeypatch.setattr(ranges, "_warned", set())
+    monkeypatch.setattr(pixel_ranges, "_warned", set())
     values = stored(RGB, 4095, "u2")
     assert (from_memory(imagecodecs.png_encode(values), Decoding(16)) == values >> 8).all()
     assert "nearly black" in caplog.text and "--pixel-range" in caplog.text
@@ -113,4 +115,4 @@ def test_a_tiff_of_many_bands_is_refused():
 @pytest.mark.parametrize("text", ["4095", "5:5", "9:1", "0:inf", "0:nan", "a:b", "0:1:2"])
 def test_a_bad_range_is_refused(text):
     with pytest.raises(UserError, match="Give LOW:HIGH"):
-        ranges.as_text(text)
+        pixel_ranges.as_text(text)

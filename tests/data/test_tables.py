@@ -5,10 +5,9 @@ import json
 import openpyxl
 import pytest
 
-from clvit.data import reading, sources
-from clvit.data.hints import Hints
-from clvit.data.images import Decoding
-from clvit.data.reading import sheets
+from clvit.data.images.decoder import Decoding
+from clvit.data.sources import datasets, reader, sheets
+from clvit.data.sources.hints import Hints
 from clvit.errors import UserError
 from tests.data.test_layouts import read, warnings
 from tests.helpers import write_images
@@ -25,11 +24,11 @@ def root(tmp_path):
 def labels(root, content, name="labels.csv", **hints):
     if content is not None:
         (root / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    source = reading.source_at(root / name, Hints(**hints))
-    reading.announce(source)
+    source = reader.source_at(root / name, Hints(**hints))
+    reader.announce(source)
     return {
         label: [image.name.removeprefix(f"{root}/") for image in own]
-        for label, own in reading.list_images(source.train).classes.items()
+        for label, own in reader.list_images(source.train).classes.items()
     }
 
 
@@ -167,7 +166,7 @@ def test_class_folders_win_but_a_table_that_disagrees_is_named(tmp_path, caplog)
 def test_lists_of_images_in_one_folder(root, train, test, classes):
     (root / "train.txt").write_text(train)
     (root / "test.txt").write_text(test)
-    dataset = sources.load(str(root), Decoding(8), (f"{root}/train.txt", f"{root}/test.txt"))
+    dataset = datasets.load(str(root), Decoding(8), (f"{root}/train.txt", f"{root}/test.txt"))
     assert (dataset.class_names, dataset.test.labels.tolist()) == (classes, [1])
 
 

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from clvit.data.augment import autoaugment, randaugment
-from clvit.data.transforms import Transform
+from clvit.data.augment.transforms import Transform
 
 PLAIN = Transform(
     size=8, crop="padded", padding=0, flip=False, policy="none", magnitude=9, eval_crop=1

@@ -12,7 +12,7 @@ import pytest
 
 from clvit.data import streams, workers
 from clvit.data.examples import Examples
-from clvit.data.held import HeldImages
+from clvit.data.shared_images import HeldImages
 from clvit.errors import UserError
 from clvit.training.feeds import Feed
 from tests.data.test_transforms import PLAIN

@@ -9,10 +9,11 @@ from unittest import mock
 import numpy as np
 
 import clvit
-from clvit import experiment, files, store
+from clvit.runs import experiment
+from clvit.storage import files, store
 from clvit.training.checkpoints import Checkpoints
 from tests.helpers import TINY, TINY_VIT, tiny_config
-from tests.lifecycle.conftest import DIGITS, small_model, write_digits
+from tests.small_models import DIGITS, small_model, write_digits
 
 IMAGES = np.uint8(DIGITS.images[-8:] * 15)
 WEIGHTS = "model.weights=tests/golden/vit/dinov2"

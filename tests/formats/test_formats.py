@@ -5,14 +5,15 @@ import numpy as np
 import pytest
 
 import clvit
-from clvit import experiment, files, store
+from clvit.classifier import saved
 from clvit.commands import main
-from clvit.lifecycle import saved
-from clvit.reports import runs, tables
+from clvit.runs import experiment
+from clvit.runs.reports import runs, tables
+from clvit.storage import files, store
 from tests.formats import make
 from tests.formats.make import answers, config_of
 from tests.helpers import ROOT
-from tests.lifecycle.conftest import write_digits
+from tests.small_models import write_digits
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*/*.tar.xz"))
 RUNS = [archive for archive in ARCHIVES if archive.name != "learned.tar.xz"]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from benchmarks import trust
-from clvit import files
+from clvit.storage import files
 from tests.helpers import ROOT
 from tests.manual import pages
 

@@ -7,7 +7,7 @@ import pytest
 
 from clvit import commands
 from clvit.config import checks, loading
-from clvit.lifecycle import recipes
+from clvit.learn import recipes
 from tests.helpers import ROOT
 from tests.manual import pages
 

@@ -10,7 +10,7 @@ from clvit import commands
 from clvit.config import default_config, loading
 from clvit.heads import HEADS
 from clvit.learners.methods import METHODS
-from clvit.sweeps.named import SWEEPS
+from clvit.runs.sweeps.named import SWEEPS
 from tests.helpers import ROOT
 
 MODULES = ["clvit", "clvit.config", "clvit.learners", "clvit.models"]

@@ -5,13 +5,13 @@ import pytest
 from PIL import Image
 
 import clvit
-from clvit import files
+from clvit.classifier import saved
 from clvit.commands import main
 from clvit.config import loading
-from clvit.lifecycle import saved
+from clvit.storage import files
 from tests.helpers import ROOT
-from tests.lifecycle.conftest import SMALL, write_digits
 from tests.manual import pages
+from tests.small_models import SMALL, write_digits
 
 PHASES = "train", "hc2d.separate", "hc2d.consolidate", "balance"
 SHORT = "data.train_per_class=12", "data.test_per_class=4", *(f"{one}.epochs=1" for one in PHASES)

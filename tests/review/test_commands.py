@@ -13,8 +13,8 @@ import clvit
 from clvit.commands import main
 from clvit.review import suspects
 from tests.helpers import ROOT
-from tests.lifecycle.conftest import small_model, write_digits
-from tests.survival.moments import content
+from tests.small_models import small_model, write_digits
+from tests.storage.moments import content
 
 
 def run(*words):

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from clvit.review import evidence, explanations
-from tests.lifecycle.conftest import small_model
+from tests.small_models import small_model
 
 SIDE = 32
 

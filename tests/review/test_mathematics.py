@@ -8,7 +8,7 @@ from sklearn.calibration import calibration_curve
 from sklearn.datasets import load_digits
 from sklearn.metrics import confusion_matrix
 
-from clvit.lifecycle.scores import Scores
+from clvit.classifier.scores import Scores
 from clvit.review import charts, grouping, suspects
 from clvit.review.left_out import Gaussians
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import clvit
-from clvit.data.images import Decoding
+from clvit.data.images.decoder import Decoding
 from clvit.review import pages
-from tests.lifecycle.conftest import write_digits
 from tests.review.test_mathematics import scores_of
+from tests.small_models import write_digits
 
 pytestmark = pytest.mark.slow
 

@@ -8,13 +8,14 @@ import numpy as np
 import optax
 import pytest
 
-from clvit import experiment, hardware
+from clvit import hardware
 from clvit.config import load_config
+from clvit.data.augment.transforms import Transform
 from clvit.data.examples import Examples
 from clvit.data.streams import Pool, Sampling
-from clvit.data.transforms import Transform
 from clvit.errors import UserError
 from clvit.learners.losses import batch_mean
+from clvit.runs import experiment
 from clvit.training import device_feeds, devices
 from clvit.training.device_feeds import Uploads
 from clvit.training.engine import Engine

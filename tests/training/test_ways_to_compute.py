@@ -11,8 +11,8 @@ from clvit import hardware
 from clvit.data import tasks
 from clvit.inference.surveys import Survey, sharing_passes
 from clvit.models import classifier, self_attention
-from clvit.plan import make_plan
-from clvit.scoring import Scorer
+from clvit.runs.plan import make_plan
+from clvit.runs.scoring import Scorer
 from clvit.training import devices
 from clvit.training.checkpoints import Checkpoints
 from clvit.training.phase import Phase

@@ -1,0 +1,231 @@
+"""Scores a model on labelled images."""
+
+import collections
+import dataclasses
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from clvit.classifier import answers, duplicate_groups, ledger, locations, unknowns
+from clvit.classifier.answers import Prediction
+from clvit.classifier.predictor import Predictor
+from clvit.classifier.saved import Trained
+from clvit.classifier.scores import Scores
+from clvit.classifier.unknowns import Unknowns
+from clvit.data.examples import Pixels
+from clvit.data.image_summary import Inspector, Look
+from clvit.data.labelled import ImageRef, Source, Split
+from clvit.data.sources import names, reader
+from clvit.errors import UserError
+from clvit.training import progress
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    """How a model did on labelled images.
+
+    Attributes:
+        accuracy: In percent.
+        calibration_error: The mean gap between confidence and accuracy, in points.
+        images: How many of known classes were scored.
+        by_class: The accuracy on each class that had any.
+        by_addition: The same for the classes that each `learn` added, by its number from "1".
+        images_by_class: How many images each figure of `by_class` is of.
+        images_by_addition: The same for `by_addition`.
+        confusions: Each kind of mistake, the commonest first, as `label`, `taken_for` and `images`.
+        unknown: How well it told classes that it does not know from the others, if there were any.
+        known_rejected: The percentage of known images that it called unknown, if there were unknown
+            classes or a rate was given.
+        coverage: If one was asked for, the percentage of known images whose class was a candidate.
+        candidates: How many candidates those images had, on average.
+        learned: How many images were left out, because the model has learned them or their copies.
+    """
+
+    accuracy: float
+    calibration_error: float
+    images: int
+    by_class: dict[str, float]
+    by_addition: dict[str, float] = dataclasses.field(default_factory=dict)
+    images_by_class: dict[str, int] = dataclasses.field(default_factory=dict)
+    images_by_addition: dict[str, int] = dataclasses.field(default_factory=dict)
+    confusions: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    unknown: Unknowns | None = None
+    known_rejected: float | None = None
+    coverage: float | None = None
+    candidates: float | None = None
+    learned: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Observed:
+    """Labelled images, each with the name of its class and the model's prediction."""
+
+    classes: list[str]  # The model's.
+    images: list[ImageRef]
+    labels: list[str]
+    predictions: list[Prediction]
+    learned: int = 0  # How many were left out, as in `Evaluation`.
+
+    def where(self, is_known: bool) -> "Observed":
+        """Returns the images of the model's classes, or else the others."""
+        known = {*self.classes}
+        places = [k for k, label in enumerate(self.labels) if (label in known) == is_known]
+        images, labels = [self.images[k] for k in places], [self.labels[k] for k in places]
+        return Observed(self.classes, images, labels, [self.predictions[k] for k in places])
+
+    def scores(self) -> Scores:
+        """Scores the likeliest class of each known image, even if it was called unknown."""
+        known, places = self.where(True), {name: k for k, name in enumerate(self.classes)}
+        truth = np.array([places[label] for label in known.labels])
+        best = np.array([places[next(iter(one.top))] for one in known.predictions])
+        return Scores(
+            self.classes, truth, best, np.array([p.probability for p in known.predictions])
+        )
+
+
+def observe(
+    predictor: Predictor,
+    source: Source,
+    model: Trained | None,
+    rate: float | None = None,
+    coverage: float | None = None,
+) -> Observed:
+    """Answers for the source's test images, or all if it sets none apart. An export has no `model`.
+
+    With unknown classes among them, `rate` has its default.
+    """
+    reader.announce(source)
+    split, known = source.test or source.train, known_names(predictor, model)
+    has_unknown = any(name not in known for name in split.classes)
+    rate = answers.unknown_rate(has_unknown and bool(predictor.held_out), rate)
+    return _observed(predictor, split, model, rate, coverage)
+
+
+def known_names(predictor: Predictor, model: Trained | None) -> dict[str, str]:
+    """Returns the class that each name stands for. Only a `model` remembers former names."""
+    return ledger.present_names(model) if model else {name: name for name in predictor.classes}
+
+
+def score(predictor: Predictor, split: Split, model: Trained | None) -> Scores:
+    """Answers for the images of known classes."""
+    return _observed(predictor, split, model, None, None).scores()
+
+
+def _observed(
+    predictor: Predictor,
+    split: Split,
+    model: Trained | None,
+    rate: float | None,
+    coverage: float | None,
+) -> Observed:
+    """Without a `rate`, it leaves out the classes that the model does not know."""
+    known, answer = known_names(predictor, model), answers.answerer(predictor, 1, rate, coverage)
+    _report_unknown(split, known, is_left_out=rate is None)
+    backbone, learned = predictor.backbone, ledger.learned_as(model) if model else {}
+    inspector = Inspector(backbone.decoding)
+    listing = reader.list_images(
+        split,
+        only=known if rate is None else (),
+        for_scoring=True,
+        stamps=locations.stamps(model),
+        examine=lambda image: image.digest in learned or inspector.inspect(image),
+    )
+    if listing.skipped:
+        log.warning("%d file(s) were skipped.", listing.skipped)
+    given = {image: known.get(name, name) for name, own in listing.classes.items() for image in own}
+    unseen = [image for image in given if image.digest not in learned]
+    if model and unseen:
+        are_copies = _are_copies(model, inspector.looks(unseen))
+        unseen = [image for image, is_copy in zip(unseen, are_copies, strict=True) if not is_copy]
+    truth, left_out = _without_doubled({i: given[i] for i in unseen}), len(given) - len(unseen)
+    if not any(name in known for name in truth.values()):
+        if left_out:
+            raise UserError(
+                f"The model has learned the images of its classes in {split.name}, or copies of "
+                "them, so a score would say nothing. Give images that it has not learned."
+            )
+        raise UserError(f"{split.name} holds no image of a class that the model knows.")
+    if left_out:
+        log.warning("Left out %d image(s) that the model has learned, or copies of them.", left_out)
+
+    def load(image: ImageRef) -> Pixels:
+        return backbone.transform.plain(inspector.with_pixels(image).read(backbone.decoding))
+
+    stream = backbone.stream(truth, load)
+    predictions = [answer(embedding) for _, embedding in progress.counted(stream, len(truth))]
+    return Observed(predictor.classes, [*truth], [*truth.values()], predictions, left_out)
+
+
+def _are_copies(model: Trained, looks: Sequence[Look]) -> list[bool]:
+    """Whether each image has the pixels of a learned one, or is a near-copy of one."""
+    by_pixels = ledger.by_pixels(model)
+    are_near = duplicate_groups.are_copies_of(
+        model.state["learned"], [one.fingerprint for one in looks]
+    )
+    return [
+        near or one.pixel_digest in by_pixels for one, near in zip(looks, are_near, strict=True)
+    ]
+
+
+def _without_doubled(truth: dict[ImageRef, str]) -> dict[ImageRef, str]:
+    """Leaves out each image that stands in two classes, since one of its labels must be wrong."""
+    labels = collections.Counter(digest for digest, _ in {(i.digest, k) for i, k in truth.items()})
+    if doubled := [image.name for image in truth if labels[image.digest] > 1]:
+        log.warning("Left out images that stand in two classes: %s.", names.listed(doubled))
+    return {image: name for image, name in truth.items() if labels[image.digest] == 1}
+
+
+def _report_unknown(split: Split, known: Mapping[str, str], is_left_out: bool) -> None:
+    unknown = sorted(name for name in split.classes if name not in known)
+    twins = [pair for pair in names.twins(unknown, [*known]).items() if pair[1] in known]
+    advice = "".join(f" If {name!r} is its {other!r}, spell it so." for name, other in twins[:3])
+    if len(unknown) == len(split.classes):
+        raise UserError(
+            f"The model knows none of the classes in {split.name}, such as {unknown[0]}."
+            + (advice or f" Name them as it does, such as {next(iter(known.values()))}.")
+        )
+    if unknown:
+        log.warning(
+            "%s classes that the model does not know: %s.%s",
+            "Left out" if is_left_out else "Scoring as unknown the",
+            names.listed(unknown, 20),
+            advice,
+        )
+
+
+def summary(observed: Observed, model: Trained | None) -> Evaluation:
+    """Adds the answers up."""
+    known, others = observed.where(True), observed.where(False)
+    scores, tasks, first = known.scores(), model.additions if model else [], known.predictions[0]
+    extras: dict[str, Any] = {}
+    if first.novelty is not None:
+        extras["known_rejected"] = unknowns.rejected(known.predictions)
+    if others.labels:
+        extras["unknown"] = unknowns.of(known.predictions, others.labels, others.predictions)
+    if first.candidates is not None:
+        sets = [one.candidates or [] for one in known.predictions]
+        extras["coverage"] = 100 * sum(map(list.__contains__, sets, known.labels)) / len(sets)
+        extras["candidates"] = sum(map(len, sets)) / len(sets)
+    sizes = np.bincount(scores.truth).tolist()
+    right = np.bincount(scores.truth, scores.answers == scores.truth).tolist()
+    scored = [(scores.classes[k], size, right[k]) for k, size in enumerate(sizes) if size]
+    by_task = {str(k): own for k, task in enumerate(tasks, start=1) if (own := scores.of(task))}
+    return Evaluation(
+        scores.accuracy,
+        scores.calibration_error,
+        len(scores),
+        by_class={name: 100 * (count / size) for name, size, count in scored},
+        by_addition={number: own.accuracy for number, own in by_task.items()},
+        images_by_class={name: size for name, size, _ in scored},
+        images_by_addition={number: len(own) for number, own in by_task.items()},
+        confusions=[
+            {"label": label, "taken_for": answer, "images": count}
+            for label, answer, count in scores.confusions(len(scores))
+        ],
+        learned=observed.learned,
+        **extras,
+    )

@@ -1,0 +1,67 @@
+"""Lets a slim model name its public backbone's arrays by their digests, and not hold them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from clvit.errors import UserError
+from clvit.storage import store, trees
+from clvit.storage.store import Arrays
+
+Note = dict[str, Any]  # The record's "borrowed": "weights", "image_size" and each array's digest.
+
+# Resized positions are sums, whose last bits may differ from one processor to another.
+_ALWAYS_HELD = {"encoder/positions"}
+
+
+def lender(config: Mapping[str, Any], network: Mapping[str, Any] | None = None) -> str:
+    """Returns the model's backbone as NAME@COMMIT, or raises if no other machine could fetch it."""
+    from clvit.models import hub
+
+    if not (weights := (network or {}).get("weights") or config["model"]["weights"]):
+        raise UserError("Only a model on a public backbone can be slim, and this one's is its own.")
+    (found := hub.Files(weights)).find("config.json")
+    if not found.pinned:
+        raise UserError(
+            f"A slim model names its backbone on the Hugging Face Hub, and {weights} is a folder. "
+            "Save this model whole."
+        )
+    return found.pinned
+
+
+def split(params: Arrays, weights: str, image_size: int) -> tuple[Arrays, Note]:
+    """Returns the parameters that differ from the checkpoint's, and the note of all the others."""
+    own, public = trees.flattened(params), _public(weights, image_size)
+    digests = {
+        path: digest
+        for path in sorted((own.keys() & public.keys()) - _ALWAYS_HELD)
+        if (digest := store.digest_of(own[path])) == store.digest_of(public[path])
+    }
+    rest = trees.nested({path: leaf for path, leaf in own.items() if path not in digests})
+    return rest, {"weights": weights, "image_size": image_size, "digests": digests}
+
+
+def joined(params: Arrays, note: Note) -> Arrays:
+    """Undoes `split`. It fetches the checkpoint unless that is cached."""
+    public = _public(note["weights"], note["image_size"])
+    for path, digest in note["digests"].items():
+        if path not in public or store.digest_of(public[path]) != digest:
+            raise UserError(
+                f"This copy of {note['weights']} is not the one that the model was made with: its "
+                f"{path} differs.\nDelete it from Hugging Face's cache, and it is fetched again."
+            )
+    return trees.nested({path: public[path] for path in note["digests"]} | trees.flattened(params))
+
+
+def _public(weights: str, image_size: int) -> dict[str, np.ndarray]:
+    from clvit.models import pretrained
+
+    try:
+        return trees.flattened(pretrained.params_of(weights, image_size))
+    except UserError as error:
+        cause = str(error).partition("\n")[0]
+        raise UserError(
+            f"{cause}\nA slim model does not hold its backbone. Connect to the Hugging Face Hub "
+            "once, or set HF_HOME to a cache that has it."
+        ) from error

@@ -1,0 +1,1 @@
+"""Turns an image file into pixels. Start reading at `decoder.py`."""

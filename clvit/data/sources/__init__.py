@@ -1,0 +1,1 @@
+"""Finds labelled images in folders, tables, archives and tfds. Start reading at `reader.py`."""

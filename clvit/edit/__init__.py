@@ -1,0 +1,1 @@
+"""Changes a model without training it. Start reading at `forgetting.py`."""

@@ -1,0 +1,1 @@
+"""Writes a model for other programs to serve. Start reading at `exporting.py`."""

@@ -1,0 +1,106 @@
+"""Takes the dense layers' products in 8 bits, with no calibration images.
+
+A ViT's activations have outliers, in a few channels and in a few tokens. With one scale for a
+whole tensor, all other values would round to almost nothing. So the channels are first mixed by a
+rotation (QuaRot: Ashkboos et al., 2024), and each token and each kernel column has its own scale.
+
+The range of a tensor still depends on all its rows, so the graph must be given one image at a time.
+"""
+
+import math
+
+import numpy as np
+import scipy.linalg
+
+from clvit.inference.graphs import nodes
+from clvit.inference.graphs.nodes import Node, apply, elementwise
+from clvit.inference.graphs.primitives import cast
+
+_ROTATED_TOGETHER = 32  # Channels. The rotation is in float32, and its cost grows with this.
+# The patch embedding and the first attention's two layers are 4% of a ViT's work. In 8 bits they
+# cause more error than all the other layers together.
+_FLOAT_LAYERS = 3
+_TINY = 1e-20  # Keeps a row or column of zeros from being divided by zero.
+
+
+def in_8_bits(output: Node, float_layers: int = _FLOAT_LAYERS) -> Node:
+    """Returns the expression with its dense layers in 8 bits, except the first `float_layers`."""
+    depths: dict[Node, int] = {}
+    for node in nodes.in_order([output]):
+        depths[node] = _is_dense(node) + max((depths[one] for one in node.inputs), default=0)
+    # Nothing before these changes, so `rewritten` hands over the same objects.
+    first = {node for node, depth in depths.items() if depth <= float_layers}
+
+    def quantised(node: Node) -> Node:
+        return _product(*node.inputs) if _is_dense(node) and node not in first else node
+
+    return nodes.rewritten(output, quantised)
+
+
+def _is_dense(node: Node) -> bool:
+    match node:
+        case Node("MatMul", (Node(varies=True), Node(varies=False, shape=(rows, _)))):
+            return rows % 2 == 0  # `_steps` takes the rows in pairs.
+    return False
+
+
+def _product(x: Node, kernel: Node) -> Node:
+    """Computes x @ kernel as (x R)(Rᵀ kernel), for an orthogonal block-diagonal R."""
+    rotation = _rotation(math.gcd(x.shape[-1], _ROTATED_TOGETHER))
+    is_normalised = (x.inputs[0] if x.op == "Reshape" else x).op == "LayerNormalization"
+    x = _rotated_rows(x, rotation)
+    kernel = _rotated_columns(kernel, rotation)
+    if is_normalised:  # Its tokens are of one size already.
+        return _integer_product(x, kernel)
+    sizes = elementwise("Max", _greatest_magnitude(x, len(x.shape) - 1), _TINY)
+    return elementwise("Mul", _integer_product(elementwise("Div", x, sizes), kernel), sizes)
+
+
+def _rotation(size: int) -> np.ndarray:
+    """Returns a Hadamard matrix. Random signs keep a common offset from piling up in one column."""
+    signs = np.random.default_rng(0).choice([-1, 1], (size, 1))
+    return (signs * scipy.linalg.hadamard(size) / math.sqrt(size)).astype(np.float32)
+
+
+def _rotated_rows(x: Node, rotation: np.ndarray) -> Node:
+    groups = nodes.reshape(x, (math.prod(x.shape) // len(rotation), len(rotation)))
+    rotated = apply("MatMul", groups, nodes.constant(rotation), shape=groups.shape)
+    return nodes.reshape(rotated, x.shape)
+
+
+def _rotated_columns(kernel: Node, rotation: np.ndarray) -> Node:
+    rows, columns = kernel.shape
+    groups = nodes.reshape(kernel, (rows // len(rotation), len(rotation), columns))
+    rotated = apply("MatMul", nodes.constant(rotation.T), groups, shape=groups.shape)
+    return nodes.reshape(rotated, kernel.shape)
+
+
+def _integer_product(x: Node, kernel: Node) -> Node:
+    levels = apply("DynamicQuantizeLinear", x, shape=x.shape, dtype=np.uint8)
+    step, zero = nodes.result(levels, 1, (), x.dtype), nodes.result(levels, 2, (), np.uint8)
+    steps = _steps(kernel)
+    whole = cast(elementwise("Round", elementwise("Div", kernel, steps)), np.int8)
+    shape = (*x.shape[:-1], kernel.shape[1])
+    summed = apply("MatMulInteger", levels, whole, zero, shape=shape, dtype=np.int32)
+    scale = apply("Mul", step, steps, shape=steps.shape)
+    return apply("Mul", cast(summed, x.dtype), scale, shape=shape)
+
+
+def _steps(kernel: Node) -> Node:
+    """Returns the value of one level in each column.
+
+    An x86 processor without VNNI adds the products of neighbouring rows in 16 bits, which 255 times
+    a sum above 128 overflows. Bounding those sums costs a third of a bit, where the usual remedy
+    halves every weight.
+    """
+    rows, columns = kernel.shape
+    pairs = nodes.reduced("ReduceSum", nodes.reshape(kernel, (rows // 2, 2, columns)), [1])
+    single, paired = (
+        nodes.reshape(_greatest_magnitude(part, 0), (columns,))
+        for part in (kernel, nodes.reshape(pairs, (rows // 2, columns)))
+    )
+    return elementwise("Div", elementwise("Max", single, paired, _TINY), 127)
+
+
+def _greatest_magnitude(x: Node, axis: int) -> Node:
+    return nodes.reduced("ReduceMax", elementwise("Abs", x), [axis])

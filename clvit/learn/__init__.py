@@ -1,0 +1,1 @@
+"""Adds labelled images to a model. Start reading at `pipeline.py`."""

@@ -1,1 +1,0 @@
-"""A model through its life: learning more classes, editing them, predicting and exporting."""

@@ -1,0 +1,177 @@
+"""Compiles every program of a run for a GPU, on a machine without one, and estimates its time.
+
+The run goes through all its tasks on a sample of the images, on simulated devices. Each program is
+compiled for the cards when it is first called, and an empty one answers in its place.
+"""
+
+import dataclasses
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+from ml_collections import ConfigDict
+
+from clvit import hardware
+from clvit.data import tasks as splits
+from clvit.data import threads
+from clvit.data.tasks import Task
+from clvit.models import networks
+from clvit.runs.check import empty, runs
+from clvit.runs.check.cards import Card, Compiled, Compiler
+from clvit.training import devices
+from clvit.training.phase import Phase, State, stage_names
+
+log = logging.getLogger(__name__)
+
+_SAMPLE_PER_CLASS = 8
+
+
+class Refused(Exception):
+    """The compiler could not compile a program."""
+
+
+@dataclasses.dataclass
+class _Entry:
+    name: str
+    compiled: Compiled
+    answer: devices.Program
+    steps_per_call: int = 1
+    calls: float = 0  # In the whole run. A loop over steps is called once for each step.
+
+
+@dataclasses.dataclass
+class _Rehearsal:
+    """Walks through a run, and keeps each program that it meets."""
+
+    run: runs.Run
+    compiler: Compiler
+    card: Card
+    keep_hlo: Callable[[str, str], None]
+    place: str = ""
+    entries: dict[Any, _Entry] = dataclasses.field(default_factory=dict)
+    called: list[tuple[_Entry, float]] = dataclasses.field(default_factory=list)
+    host_seconds: dict[tuple[int, ...], float] = dataclasses.field(default_factory=dict)
+    seconds: dict[str, float] = dataclasses.field(default_factory=dict)
+    resident_bytes: float = 0
+
+    def __call__(self, program: devices.Program, arguments: tuple[PyTree, ...]) -> PyTree:
+        # A small sample's pools vary in size far more than the run's, so those count as one.
+        is_sampler = program.name == "sample"
+        shapes = jax.eval_shape(program.mapped, *arguments) if is_sampler else arguments
+        leaves, structure = jax.tree.flatten(shapes)
+        key = program.function, structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+        if key not in self.entries:
+            self.entries[key] = self._compiled(program, arguments)
+        entry, batch = self.entries[key], arguments[-1]
+        is_pass = isinstance(batch, dict) and "weight" in batch
+        self.called.append((entry, float(np.mean(batch["weight"])) if is_pass else 0))
+        results = entry.answer.mapped(*arguments)
+        if isinstance(results, dict) and "weight" in results and is_pass:
+            return results | {"weight": batch["weight"]}  # It tells the padding from the images.
+        return results
+
+    def _compiled(self, program: devices.Program, arguments: tuple[PyTree, ...]) -> _Entry:
+        name, start = f"{self.place}: {program.name}", time.monotonic()
+        log.info("Compiling %s.", name)
+        try:
+            compiled, results, hlo = self.compiler.compile(program, arguments)
+        except jax.errors.JaxRuntimeError as error:
+            raise Refused(f"{name}: {error}") from error
+        self._spend("compiling", time.monotonic() - start)
+        self.keep_hlo(name, hlo)
+        return _Entry(name, compiled, empty.like(program, results))
+
+    def task(self, task: Task, seen: list[Task], stages: list[Any], state: State) -> State:
+        """Takes the sample through a task's stages and its evaluation."""
+        whole = self.run.tasks[task.index]
+        scale = len(whole.train) / len(task.train)
+        in_full = self.run.phases[task.index]
+        for name, stage in zip(stage_names(stages), stages, strict=True):
+            self.place = f"task {task.index + 1}, {name}"
+            if isinstance(stage, Phase):
+                state = self._phase(stage, in_full.get(stage.name, stage), task.index, state)
+            else:
+                state = stage(state)
+                self._count_passes("other stages", scale)
+        self.place = f"task {task.index + 1}, evaluate"
+        self.run.score(state, seen)
+        self._count_passes("evaluation", len(whole.test) / len(task.test))
+        return state
+
+    def _phase(self, phase: Phase, full: Phase, task: int, state: State) -> State:
+        scale = full.sampling.epoch_size / phase.sampling.epoch_size
+        room = self.run.config.data.device_memory_fraction * self.card.memory_bytes
+        engine = runs.for_sample(self.run.engine, scale, room)
+        # The sample is drawn from for as long as the whole pool would be.
+        phase = dataclasses.replace(phase, sampling=full.sampling, schedule=full.schedule)
+        training = dataclasses.replace(engine.start(phase, task, state), workers=0)
+        self._count_passes("other stages", scale)
+        next(training.steps())
+        *feeding, step = programs = [entry for entry, _ in self.called]
+        if training.resident:
+            self.resident_bytes = max(self.resident_bytes, training.resident.nbytes * scale)
+            for entry in programs:
+                entry.steps_per_call = training.resident.length
+        if (key := tuple(map(id, programs))) not in self.host_seconds:
+            is_over = training.step == full.sampling.steps
+            self.host_seconds[key] = empty.host_seconds_per_step(
+                engine.start(phase, task, state) if is_over else training
+            )
+        self.called.clear()
+        on_device = self._seconds(step) + sum(self._seconds(e) / e.steps_per_call for e in feeding)
+        cores = 1 if training.resident or not engine.workers else threads.cores()
+        step.calls += full.sampling.steps
+        self._spend(
+            phase.name, full.sampling.steps * max(on_device, self.host_seconds[key] / cores)
+        )
+        return state | {phase.result: training.params()}
+
+    def _count_passes(self, part: str, scale: float) -> None:
+        """Adds the time that the passes since the last call would take over all the images."""
+        self._spend(part, scale * sum(filled * self._seconds(one) for one, filled in self.called))
+        self.called.clear()
+
+    def _seconds(self, entry: _Entry) -> float:
+        card, compiled = self.card, entry.compiled
+        return compiled.flops / card.flops_per_second + compiled.kernels * card.seconds_per_kernel
+
+    def _spend(self, part: str, seconds: float) -> None:
+        self.seconds[part] = self.seconds.get(part, 0) + seconds
+
+
+def rehearse(
+    config: ConfigDict, card: Card, keep_hlo: Callable[[str, str], None] = lambda name, hlo: None
+) -> dict[str, Any]:
+    """Returns the JSON's entries, for as many cards as JAX has simulated devices."""
+    compiler = Compiler.of(card, jax.device_count())
+    config.data.feature_cache_mb = 0  # The empty programs' embeddings must never be kept.
+    config.fused_attention = False  # Even to compile it takes the cuDNN library.
+    with (
+        hardware.assuming("gpu"),
+        devices.computing(precision := networks.resolve_precision(config.precision), 1),
+    ):
+        run = runs.open_run(config)
+        sample = splits.cached(runs.sample(run, _SAMPLE_PER_CLASS), config.data.cache_mb)
+        tasks, state = splits.cut(sample, run.task_sizes), run.first_state()
+        with devices.intercepted(rehearsal := _Rehearsal(run, compiler, card, keep_hlo)):
+            for task, stages in zip(tasks, run.stages(tasks), strict=True):
+                state = rehearsal.task(task, tasks[: task.index + 1], stages, state)
+
+    entries = {id(entry): entry for entry in rehearsal.entries.values()}
+    longest = max(rehearsal.host_seconds, key=lambda key: entries[key[-1]].calls, default=None)
+    return {
+        "precision": precision,
+        "programs": [
+            {"name": one.name, **one.compiled._asdict(), "steps_per_call": one.steps_per_call}
+            for one in entries.values()
+        ],
+        "resident_bytes": round(rehearsal.resident_bytes),
+        "host_seconds_per_step": rehearsal.host_seconds[longest] if longest else 0.0,
+        "seconds": rehearsal.seconds,
+        "projected_seconds": sum(rehearsal.seconds.values()),
+        "projection_is_estimate": True,
+    }

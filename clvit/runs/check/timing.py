@@ -1,0 +1,204 @@
+"""Times a run's first two tasks on a sample of their images, and projects the whole run."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import logging
+import math
+import time
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from clvit.data import tasks as splits
+from clvit.data import workers
+from clvit.data.examples import Dataset
+from clvit.runs.check import cards, runs
+from clvit.runs.check.clock import Clock
+from clvit.training.engine import Engine, Training
+from clvit.training.phase import Phase, State
+
+log = logging.getLogger(__name__)
+
+WINDOW_SECONDS = 3.0  # For how long a phase's steps are timed.
+_SAMPLE_BATCHES = 8  # A task's sample has at least so many batches' worth of images,
+_SAMPLE_IMAGES = 1000  # and on a fast model, where fixed costs would swamp those, this many.
+
+
+@dataclasses.dataclass(frozen=True)
+class Pace:
+    """What a kind of phase costs.
+
+    Attributes:
+        step_seconds: A step as the run takes it, with its input.
+        compute_seconds: A step on a batch that is at hand.
+        input_seconds: One core's making of a batch.
+        start_seconds: Starting and ending the phase, with its frozen pass and its workers.
+        device_bytes: What the compiled step needs on each device.
+    """
+
+    step_seconds: float
+    compute_seconds: float
+    input_seconds: float
+    start_seconds: float
+    device_bytes: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Projection:
+    """The whole run's time.
+
+    Attributes:
+        seconds: Its parts, by what they are spent on.
+        phases: The pace of each kind of phase, and its number of "steps" in the whole run.
+        is_whole: False if time ran out. Phases that were not reached then took the slowest pace.
+    """
+
+    seconds: dict[str, float]
+    phases: dict[str, dict[str, Any]]
+    is_whole: bool
+
+
+@dataclasses.dataclass
+class _Costs:
+    """What a task takes at its full size."""
+
+    paces: dict[str, Pace] = dataclasses.field(default_factory=dict)
+    other_stages: float = 0.0
+    each_test_image: float = 0.0
+
+
+def project(config: ConfigDict, limit_seconds: float) -> Projection:
+    """Starts no further stage once about `limit_seconds` have passed."""
+    run = runs.open_run(config)
+    deadline = time.monotonic() + limit_seconds
+    with Clock() as clock:
+        start, sample = clock(), _sample(run, config)
+        share = _size(sample) / _size(run.dataset)
+        sample = splits.cached(sample, config.data.cache_mb * share)
+        loading = (clock() - start) / share if config.data.cache_mb else 0.0
+        costs, state, is_whole = _rehearse(run, sample, clock, deadline)
+        start = clock()
+        runs.save(state)
+        saving, compiling = clock() - start, clock.compiling()
+
+    seconds: dict[str, float] = collections.defaultdict(float)
+    steps = collections.Counter[str]()
+    paces = {name: pace for task in costs for name, pace in task.paces.items()}
+    scored = 0
+    for task, phases in zip(run.tasks, run.phases, strict=True):
+        own = costs[min(task.index, len(costs) - 1)]
+        for name, phase in phases.items():
+            slowest = max(paces.values(), key=lambda pace: pace.step_seconds)
+            pace = own.paces.get(name) or paces.get(name, slowest)
+            seconds[name] += pace.start_seconds + pace.step_seconds * phase.sampling.steps
+            steps[name] += phase.sampling.steps
+        scored = len(task.test) + (0 if run.scores_once else scored)
+        seconds["other stages"] += own.other_stages
+        seconds["evaluation"] += own.each_test_image * scored
+    timed_saves = sum(seconds.values()) / max(config.checkpoint_seconds, saving)
+    parts = {"saving": saving * (len(run.tasks) + timed_saves), "loading": loading}
+    return Projection(
+        {**seconds, **parts, "compiling": compiling},
+        {name: {"steps": steps[name]} | dataclasses.asdict(pace) for name, pace in paces.items()},
+        is_whole,
+    )
+
+
+def _sample(run: runs.Run, config: ConfigDict) -> Dataset:
+    images = _SAMPLE_BATCHES * config.batch_size
+    images = images if config.model.image_size > 64 else max(images, _SAMPLE_IMAGES)
+    return runs.sample(run, math.ceil(images / min(filter(None, run.task_sizes[:2]))))
+
+
+def _size(dataset: Dataset) -> int:
+    return len(dataset.train) + len(dataset.test)
+
+
+def _rehearse(
+    run: runs.Run, sample: Dataset, clock: Clock, deadline: float
+) -> tuple[list[_Costs], State, bool]:
+    """Goes through two tasks, or more if later ones have other phases. Says whether it ended."""
+    tasks, state = splits.cut(sample, run.task_sizes), run.first_state()
+    costs: list[_Costs] = []
+    paces: dict[str, Pace] = {}
+    for task, stages in zip(tasks, run.stages(tasks), strict=True):
+        if task.index > 1 and all(name in paces for phases in run.phases for name in phases):
+            break
+        log.info("Timing task %d.", task.index + 1)
+        costs.append(own := _Costs())
+        scale = len(run.tasks[task.index].train) / len(task.train)
+        for stage in stages:
+            # The stage that comes next may pass over the sample, at a third of a step a batch.
+            slowest = max((pace.step_seconds for pace in paces.values()), default=0)
+            if paces and time.monotonic() + slowest * _SAMPLE_BATCHES / 3 > deadline:
+                return costs, state, False
+            if isinstance(stage, Phase):
+                full = run.phases[task.index].get(stage.name, stage)
+                pace, params = _time_phase(run.engine, stage, full, task.index, state, clock)
+                paces[stage.name] = own.paces[stage.name] = pace
+                state = state | {stage.result: params}
+            else:
+                start, state = clock(), stage(state)
+                own.other_stages += (clock() - start) * scale
+        start, seen = clock(), tasks[: task.index + 1]
+        run.score(state, seen)
+        scored = len(task.test) if run.scores_once else sum(len(one.test) for one in seen)
+        own.each_test_image = (clock() - start) / scored
+    return costs, state, True
+
+
+def _time_phase(
+    engine: Engine, phase: Phase, full: Phase, task: int, state: State, clock: Clock
+) -> tuple[Pace, Any]:
+    """Times the first steps of `phase`, which is `full` on the sample. Returns its params too."""
+    # The number of steps decides on the workers, and the share of the images on the token cache.
+    epochs = math.ceil(max(full.sampling.steps, 200) / phase.sampling.steps_per_epoch)
+    scale = full.sampling.epoch_size / phase.sampling.epoch_size
+    engine = runs.for_sample(engine, scale, engine.uploads.most_bytes)
+    phase = dataclasses.replace(
+        phase,
+        sampling=dataclasses.replace(phase.sampling, epochs=epochs),
+        schedule=functools.partial(_capped, phase),
+    )
+    start, training = clock(), engine.start(phase, task, state)
+    is_prepared = training.feed.table is not None or training.resident
+    starting = (clock() - start) * (scale if is_prepared else 1)
+
+    with contextlib.closing(training.steps()) as steps:
+        warm = workers.TRIAL_STEPS + 2  # By then any workers have delivered.
+        warming, warm_steps = _take(training, steps, clock, 3 * WINDOW_SECONDS, warm)
+        seconds, count = _take(training, steps, clock, WINDOW_SECONDS)
+    step = compute = seconds / count
+    making = 0.0
+    if not training.resident:
+        start, batches = clock(), [training.feed(index) for index in range(2)]
+        making = (clock() - start) / len(batches)
+        again = map(training.take, [batches[0]] * count)
+        seconds, count = _take(training, again, clock, WINDOW_SECONDS / 3)
+        compute = seconds / count
+
+    start, params = clock(), training.params()
+    starting += clock() - start + max(0, warming - warm_steps * step)
+    program, arguments = training.next_call()
+    needs = cards.device_bytes(program.mapped.lower(*arguments).compile())
+    return Pace(step, compute, making, starting, needs), params
+
+
+def _capped(phase: Phase, epoch: float) -> float:
+    return phase.schedule(min(epoch, phase.sampling.epochs))
+
+
+def _take(
+    training: Training, steps: Any, clock: Clock, seconds: float, most: float = math.inf
+) -> tuple[float, int]:
+    """Makes from one call to `most`, and waits for the last. Returns their time and their steps."""
+    start, first = clock(), training.step
+    for calls, _ in enumerate(steps, 1):
+        if calls == 1:  # Steps are waited for one late, which would double a slow one's cost.
+            training.wait()
+        if calls >= most or clock() - start >= seconds:
+            break
+    training.read_metrics()
+    return clock() - start, training.step - first

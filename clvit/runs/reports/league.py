@@ -1,0 +1,218 @@
+"""The league: methods by their plain names, ranked, with their costs and the published figures."""
+
+import collections
+import dataclasses
+import functools
+import json
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from clvit.config import loading
+from clvit.runs.reports.formats import Cell, Number, Table
+from clvit.runs.reports.runs import Protocol, Variant
+from clvit.runs.reports.tables import interval
+from clvit.runs.sweeps.entrants import Entrant
+from clvit.runs.sweeps.league import ENTRANTS, ON_FEATURES
+
+# With its recipe, these say which method a run is.
+_IDENTITY = ("method", "learner", "head", "train.freeze_after", "model.embedding")
+_BRIEF = ("Method", "Seeds", "Last", "± seeds", "Average", "Stored MB", "TFLOP", "Minutes")
+_CAPTION = (
+    "Accuracy in percent, after the last task and averaged over the tasks. The ± columns are half "
+    "of the last accuracy's 95% interval: Student's over the seeds, and the binomial one over the "
+    "test images. TFLOP counts the gradient steps' products. Published figures were not run here. "
+    "They are for all of CIFAR-100 in 10 tasks, on the backbone that is named."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """A variant, the name that it goes by, and the entrant that it is, if any."""
+
+    title: str
+    variant: Variant
+    entrant: Entrant | None
+
+    def mean(self, key: str) -> float | None:
+        """Returns the mean of a result over the seeds, unless a run lacks it."""
+        values: list[Any] = [run.results.get(key) for run in self.variant.runs]
+        return None if None in values else statistics.fmean(values)
+
+    @property
+    def last(self) -> float:
+        """The mean last accuracy."""
+        return statistics.fmean(self.variant.values("last_accuracy"))
+
+    @property
+    def seed_margin(self) -> float | None:
+        """Half of its 95% interval over the seeds."""
+        ends = interval(self.variant.values("last_accuracy"))
+        return (ends[1] - ends[0]) / 2 if ends else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Division:
+    """The entries on the same images and backbone, the best first."""
+
+    title: str
+    entries: list[Entry]
+
+
+def is_wanted(protocols: Sequence[Protocol]) -> bool:
+    """Whether there is a rival, and something to compare it with."""
+    variants = [variant for protocol in protocols for variant in protocol.variants]
+    recipes = {variant.runs[0].config["recipe"].partition(":")[0] for variant in variants}
+    return len(variants) > 1 and any(map(loading.is_rival, recipes))
+
+
+def plainly_named(protocol: Protocol) -> Protocol:
+    """Labels its variants as the league does. Rivals differ in too many keys to go by those."""
+    entries = _entries(protocol.variants)
+    return Protocol(protocol.title, [Variant(one.title, one.variant.runs) for one in entries])
+
+
+def divisions(protocols: Sequence[Protocol]) -> list[Division]:
+    """Ranks the runs on test images. One of a single task stands beside those of several."""
+    grounds = collections.defaultdict(list)
+    for protocol in protocols:
+        if (run := protocol.variants[0].runs[0]).config["data.split"] == "test":
+            model = [run.config[f"model.{key}"] for key in ("image_size", "width", "depth", "stem")]
+            digests = [run.results[key] for key in ("data_sha256", "weights_sha256")]
+            grounds[json.dumps([model, digests])].append(protocol)
+    made = []
+    for same in grounds.values():
+        by_tasks = collections.defaultdict(list)
+        for protocol in same:
+            by_tasks[_task_sizes(protocol)].append(protocol)
+        joint = [one for sizes, own in by_tasks.items() if len(sizes) == 1 for one in own]
+        for members in [own + joint for sizes, own in by_tasks.items() if len(sizes) > 1] or [
+            joint
+        ]:
+            entries = _entries([variant for one in members for variant in one.variants])
+            made.append(Division(members[0].title, sorted(entries, key=lambda one: -one.last)))
+    return made
+
+
+def table(ranked: Sequence[Division]) -> Table:
+    """Returns one table. If there are several divisions, it numbers them."""
+    rows = [
+        {"Protocol": str(number) if len(ranked) > 1 else None} | _row(entry)
+        for number, division in enumerate(ranked, start=1)
+        for entry in division.entries
+    ]
+    titles = [f"{division.title}." for division in ranked]
+    if len(ranked) > 1:
+        titles = [f"Protocol {number}, {title}" for number, title in enumerate(titles, start=1)]
+    return Table("league", " ".join([*titles, _CAPTION]), rows)
+
+
+def briefs(protocols: Sequence[Protocol]) -> list[Table]:
+    """Returns as much of each division, and of the search, as fits a terminal."""
+    made = [
+        Table(
+            "league",
+            one.title,
+            [{key: row[key] for key in _BRIEF} for row in map(_row, one.entries)],
+        )
+        for one in divisions(protocols)
+    ]
+    return [table for table in (*made, search_table(protocols)) if table.rows]
+
+
+def search_table(protocols: Sequence[Protocol]) -> Table:
+    """Returns each entrant's last accuracy on validation images, at each value that was tried."""
+    rows: list[dict[str, Cell]] = []
+    for protocol in protocols:
+        trials = collections.defaultdict(list)
+        for variant in protocol.variants:
+            config, entrant = variant.runs[0].config, _entrant_of(variant)
+            if config["data.split"] == "validation" and entrant and (search := entrant.search):
+                score = statistics.fmean(variant.values("last_accuracy"))
+                trials[entrant.title, search.key].append((config[search.key], score))
+        for (title, key), scores in trials.items():
+            values, accuracies = zip(*sorted(scores), strict=True)
+            rows.append(
+                {
+                    "Method": title,
+                    "Key": key,
+                    "Values": ", ".join(f"{value:g}" for value in values),
+                    "Last accuracy": ", ".join(f"{accuracy:.1f}" for accuracy in accuracies),
+                    "Best": Number(values[accuracies.index(max(accuracies))], style="g"),
+                }
+            )
+    return Table("search", "The search, on validation images. A tie goes to the least value.", rows)
+
+
+def _task_sizes(protocol: Protocol) -> tuple[int, ...]:
+    """Joint training keeps the config of the protocol that it bounds, but has one task."""
+    lists = (variant.runs[0].results["tasks"] for variant in protocol.variants)
+    return tuple(map(len, max(lists, key=len)))
+
+
+def _entries(variants: Sequence[Variant]) -> list[Entry]:
+    entrants = [*map(_entrant_of, variants)]
+    entries = []
+    for variant, entrant in zip(variants, entrants, strict=True):
+        twins = [one for one, own in zip(variants, entrants, strict=True) if own == entrant]
+        title = _title(entrant, variant, twins) if entrant else variant.label
+        entries.append(Entry(title, variant, entrant))
+    return entries
+
+
+def _title(entrant: Entrant, variant: Variant, twins: Sequence[Variant]) -> str:
+    """Tells one entrant's variants apart, by the searched key if that is enough."""
+    if len(twins) == 1:
+        return entrant.title
+    key = entrant.search.key if entrant.search else None
+    if key and len({one.runs[0].config[key] for one in twins}) == len(twins):
+        return f"{entrant.title} ({key}={variant.runs[0].config[key]:g})"
+    return f"{entrant.title} ({variant.label})"
+
+
+def _entrant_of(variant: Variant) -> Entrant | None:
+    config = variant.runs[0].config
+    recipe, _, size = config["recipe"].partition(":")
+    for name, entrant in (ENTRANTS | ON_FEATURES).items():
+        if entrant.config == recipe and _identity(config) == _identity_of(name, size):
+            return entrant
+    return None
+
+
+def _identity(values: Mapping[str, Any]) -> list[Any]:
+    return [values[key] for key in _IDENTITY]
+
+
+@functools.cache
+def _identity_of(name: str, size: str) -> list[Any]:
+    entrant = (ENTRANTS | ON_FEATURES)[name]
+    config = loading.load(f"{entrant.config}:{size}", entrant.overrides).config
+    return _identity(loading.values_of(config))
+
+
+def _row(entry: Entry) -> dict[str, Cell]:
+    def number(value: float | None, unit: float = 1, style: str = ".1f") -> Cell:
+        return None if value is None else Number(value / unit, style=style)
+
+    first = entry.variant.runs[0]
+    images = sum(first.results["test_counts"])
+    is_cifar = Path(first.config["data.source"]).name.lower().startswith(("cifar100", "cifar-100"))
+    published = entry.entrant.published if entry.entrant and is_cifar else None
+    is_sequential = len(first.results["tasks"]) > 1
+    return {
+        "Method": entry.title,
+        "Seeds": Number(len(entry.variant.runs), style="d"),
+        "Last": Number(entry.last),
+        "± seeds": number(entry.seed_margin),
+        "± images": Number(1.96 * math.sqrt(entry.last * (100 - entry.last) / images)),
+        "Average": number(entry.mean("average_accuracy") if is_sequential else None),
+        "Stored MB": number(entry.mean("stored_bytes"), 1e6, ",.1f"),
+        "TFLOP": number(entry.mean("training_flops"), 1e12, ",.1f"),
+        "Minutes": number(entry.mean("seconds"), 60),
+        "Published last": number(published.last if published else None, style="g"),
+        "Published average": number(published.average if published else None, style="g"),
+        "Published on": published.backbone if published else None,
+        "Note": published.note or None if published else None,
+    }

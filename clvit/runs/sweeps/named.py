@@ -1,0 +1,6 @@
+"""Every named sweep. Most also come as NAME:cpu, and the papers' and the league's as NAME:quick."""
+
+from clvit.runs.sweeps import hc2d_readings, league, papers, recommended
+
+SWEEPS = papers.SWEEPS | hc2d_readings.SWEEPS | recommended.sweeps("") | recommended.sweeps(":cpu")
+SWEEPS |= league.SWEEPS

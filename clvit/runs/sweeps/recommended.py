@@ -1,0 +1,28 @@
+"""The named sweeps that measure the recommended recipe."""
+
+from clvit.runs.sweeps.jobs import Row, Sweep
+
+_FROZEN = {"method": "frozen"}
+_PARTS = {
+    "no_average": {"average.floor": "1"},
+    "no_carry": {"heads.carry": "false"},
+    "no_head_start": {"train.head_start": "random", "train.head_rate_factor": "200"},
+    "masks": {"method": "arcl"},
+    "joint": {"method": "joint"},
+}
+
+
+def sweeps(variant: str) -> dict[str, Sweep]:
+    """Returns them for one variant of the config."""
+
+    def rows(overrides: dict[str, dict[str, str]]) -> list[Row]:
+        return [Row(name, f"recommended{variant}", own) for name, own in overrides.items()]
+
+    both = rows({"recommended": {"other_heads": "concatenated,class_mean"}, "frozen": _FROZEN})
+    parts = [*both, *rows(_PARTS), Row("arcl", f"arcl_cifar{variant}", {})]
+    return {
+        f"recommended{variant}": Sweep(
+            "The recommended recipe and the frozen backbone", both, (2025, 2026, 2027)
+        ),
+        f"recommended_parts{variant}": Sweep("Each of its parts taken away", parts, (2025,)),
+    }

@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+from scipy.special import softmax
+
+from clvit.classifier import calibration, features
+from clvit.classifier.duplicate_groups import CopyGroups
+from clvit.classifier.scores import Scores
+
+
+def test_the_temperature_that_made_the_labels_is_found():
+    rng = np.random.default_rng(0)
+    logits = rng.normal(0, 50, (5000, 4))
+    truth = (logits / 25 + rng.gumbel(size=logits.shape)).argmax(axis=1)
+    assert calibration.temperature(logits, truth) == pytest.approx(25, rel=0.05)
+
+
+def test_eight_right_answers_support_nine_in_ten():
+    logits = np.tile([100.0, 0], (8, 1))
+    fitted = calibration.temperature(logits, np.zeros(8, int))
+    assert softmax(logits[0] / fitted)[0] == pytest.approx(0.9, abs=1e-4)
+
+
+def test_scores_by_hand():
+    scores = Scores(
+        ["a", "b"], *map(np.array, ([0, 0, 1, 1], [0, 1, 1, 1], [0.95, 0.91, 0.6, 1.0]))
+    )
+    assert (scores.accuracy, scores.of(["a"]).accuracy) == (75, 50)
+    assert scores.calibration_error == pytest.approx(100 * (0.86 + 0.4) / 4)
+    assert scores.confusions(5) == [("a", "b", 1)]
+
+
+def test_probes_are_bounded_and_independent_of_the_order():
+    rng = np.random.default_rng(0)
+    digests, was_trained_on = rng.integers(256, size=(500, 16), dtype="u1"), np.arange(500) >= 490
+    columns = rng.normal(size=(500, 2)), np.arange(500) // 450, digests, was_trained_on
+    late = features.added({}, *(part[300:] for part in columns))
+    at_once, in_turn = (
+        features.probes(state["features"], CopyGroups({}))
+        for state in (
+            features.added({}, *columns),
+            features.added(late, *(part[:300] for part in columns)),
+        )
+    )
+    np.testing.assert_equal(in_turn, at_once)
+    assert np.bincount(at_once["labels"]).tolist() == [200, 40]

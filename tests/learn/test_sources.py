@@ -1,0 +1,221 @@
+"""One set of images gives one model, however it is handed over."""
+
+import csv
+import dataclasses
+import io
+import itertools
+import json
+import shutil
+
+import numpy as np
+import openpyxl
+import pytest
+from PIL import Image
+
+import clvit
+from clvit.classifier import locations, saved
+from clvit.commands import main
+from clvit.data import tasks
+from tests.helpers import same, tiny_config
+from tests.small_models import FLAGS, small_model, write_digits
+
+
+@dataclasses.dataclass
+class ClassLabel:
+    names: list
+
+
+class HubDataset:
+    """What is used of `datasets.Dataset`."""
+
+    def __init__(self, rows, names):
+        self.rows, self.features = rows, {"img": None, "kind": ClassLabel(names)}
+        self.column_names = [*self.features]
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, key):
+        return [row[key] for row in self.rows] if isinstance(key, str) else self.rows[key]
+
+
+def random_images(rng):
+    """Returns (class, file name, PNG) for each of a few images, as a folder would list them."""
+    pool = ["train", "7", "café", "wild rose", "猫", "a,b", "test_tube", "photo"]
+    images = []
+    for name in sorted(map(str, rng.choice(pool, 3, replace=False))):
+        tint = rng.integers(200, size=3)
+        for _ in range(rng.integers(3, 6)):
+            pixels = np.uint8(tint + rng.integers(56, size=(8, 8, 3)))
+            Image.fromarray(pixels).save(png := io.BytesIO(), "PNG")
+            images.append((name, f"{len(images):03}.png", png.getvalue()))
+    return images
+
+
+def layouts(root, images, rng):
+    """Writes the images in each layout. Yields its path and the options that it needs."""
+
+    def write(case, *patterns):
+        for pattern in patterns:
+            for name, file, content in images:
+                path = root / case / pattern.format(name) / file
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(content)
+        return root / case
+
+    def table(path, header, spell=str, **dialect):
+        rows = [(spell(images[k][1]), images[k][0]) for k in rng.permutation(len(images))]
+        with path.open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file, **dialect).writerows([*filter(None, [header]), *rows])
+        return rows
+
+    yield (plain := write("plain", "{}")), {}
+    yield write("nested", "{}/images"), {}
+    yield write("wrapped", "flowers/{}"), {}
+    yield write("splits", "training_set/{}", "test_set/{}"), {}
+    yield write("doubled", "seg_train/seg_train/{}", "seg_test/seg_test/{}"), {}
+    yield write("domains", "art/{}"), {"layout": "domains"}
+    yield write("inside", "{}/train", "{}/val"), {"layout": "splits-in-classes"}
+    table(write("tiny", "train/{}/images", "val/images") / "val/val.txt", None, delimiter="\t")
+    yield root / "tiny", {}
+    table(write("hub", ".") / "metadata.csv", ("file_name", "label"))
+    yield root / "hub", {}
+    kaggle = write("kaggle", "train_images", "test_images")
+    table(kaggle / "train.csv", ("id", "label"), lambda file: file.removesuffix(".png"))
+    yield kaggle, {}
+    for folder, kind in ((plain, "zip"), (plain, "tar"), (kaggle, "gztar")):
+        yield shutil.make_archive(str(root / kind), kind, root, folder.name), {}
+    flat = write("flat", "images")
+    rows = table(root / "labels.tsv", ("x", "y"), delimiter="\t")
+    packed = shutil.make_archive(str(root / "flat"), "zip", flat)
+    yield root / "labels.tsv", {"images": packed, "path_column": "x", "label_column": "y"}
+    lines = (json.dumps({"image": file, "class": name}) for file, name in rows)
+    (flat / "labels.jsonl").write_text("\n".join(lines))
+    yield flat / "labels.jsonl", {}
+    book = openpyxl.Workbook()
+    for row in [("File", "Label"), *rows]:
+        book.active.append(row)
+    book.save(flat / "labels.xlsx")
+    yield flat / "labels.xlsx", {}
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(k, marks=pytest.mark.slow) for k in (1, 2))])
+def test_every_layout_gives_the_same_model(tmp_path, seed):
+    images = random_images(rng := np.random.default_rng(seed))
+    names, _, contents = zip(*images, strict=True)
+    order = [*map(str, rng.permutation(sorted({*names})))]
+    rows = [{"img": {"bytes": png}, "kind": order.index(name)} for name, _, png in images]
+    ways = [
+        *layouts(tmp_path, images, rng),
+        (contents, {"labels": names}),
+        (zip(contents, names, strict=True), {}),
+        ({key: [png for name, _, png in images if name == key] for key in order}, {}),
+        ({"train": HubDataset(rows, order)}, {}),
+    ]
+    (first := small_model()).learn(tmp_path / "plain")
+    assert first.classes == sorted({*names})
+    for source, options in ways:
+        (model := small_model()).learn(source, **options)
+        assert model.classes == first.classes, source
+        for one, column in itertools.product((model, first), locations.COLUMNS):
+            one._trained.state["learned"].pop(column, None)
+        assert same(model._trained.state, first._trained.state), source
+        assert model._trained.temperature == first._trained.temperature, source
+    # Arrays have no file, and so other digests, which draw other folds for the calibration.
+    (model := small_model()).learn(np.stack([Image.open(io.BytesIO(c)) for c in contents]), names)
+    assert same(model._trained.state["statistics"], first._trained.state["statistics"])
+
+
+def test_a_run_reads_every_layout_alike(tmp_path):
+    images = random_images(rng := np.random.default_rng(3))
+    expected = sorted(
+        (name, np.asarray(Image.open(io.BytesIO(png))).tobytes()) for name, _, png in images
+    )
+    for source, options in layouts(tmp_path, images, rng):
+        keys = (f"data.{key}={value}" for key, value in {"source": source, **options}.items())
+        dataset = tasks.open_dataset(tiny_config(*keys, "data.class_order=()"))
+        found = {
+            (dataset.class_names[label], split.read(place).tobytes())
+            for split in (dataset.train, dataset.test)
+            for place, label in enumerate(split.labels)
+        }
+        assert sorted(found) == expected, source
+
+
+def test_commands_take_tables_and_archives(tmp_path, capsys):
+    photos = write_digits(tmp_path / "photos", dict.fromkeys("01", 4))
+    archive = shutil.make_archive(str(photos), "zip", photos)
+    rows = (f"{digit}/{k}.png;x;digit {digit}\n" for digit in "01" for k in range(4))
+    (table := tmp_path / "labels.csv").write_text(listed := "a;b;c\n" + "".join(rows))
+    model, hints = str(tmp_path / "model"), [f"--images={archive}", "--label-column=c"]
+    assert main(["learn", model, str(table), hints[0], *FLAGS]) == 2
+    assert "--label-column=b" in capsys.readouterr().err
+    assert main(["learn", model, str(table), *hints, *FLAGS]) == 0
+    out, err = capsys.readouterr()
+    assert "digit 0 (4), digit 1 (4)" in out and err.index("Reading") < err.index("Learning")
+    others = write_digits(tmp_path / "others", dict.fromkeys("01", 4), start=100)
+    (table := tmp_path / "others.csv").write_text(listed.replace("/", "/10"))
+    hints[0] = f"--images={shutil.make_archive(str(others), 'zip', others)}"
+    assert main(["evaluate", model, str(table), *hints, "--format=json"]) == 0
+    assert json.loads(capsys.readouterr().out)["images_by_class"] == {"digit 0": 4, "digit 1": 4}
+    assert main(["predict", model, str(photos)]) == 0
+    from_folder = capsys.readouterr().out
+    assert main(["predict", model, archive]) == 0
+    assert capsys.readouterr().out == from_folder.replace(str(photos), archive)
+    assert main(["explain", model, f"{archive}/1/2.png", f"--out={tmp_path}/out"]) == 0
+    assert (tmp_path / "out/2.attention.png").exists()
+    assert main(["predict", model, f"{archive}/9.png"]) == 2
+
+
+def test_json_has_all_that_the_text_has(model_dir, held_out, tmp_path, capsys):
+    folder = shutil.copytree(held_out, tmp_path / "test")
+    (folder / "1/100.png").rename(folder / "4/misfiled.png")
+    paths = sorted(folder.rglob("*.png"))
+    answers = clvit.load(model_dir).predict(paths)
+    pairs = [(path.parent.name, one.label) for path, one in zip(paths, answers, strict=True)]
+    assert main(["evaluate", str(model_dir), str(folder), "--format=json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    confusions = {(one["label"], one["taken_for"]): one["images"] for one in result["confusions"]}
+    assert confusions == {pair: pairs.count(pair) for pair in pairs if pair[0] != pair[1]} != {}
+    assert result["images_by_addition"] == {"1": 39, "2": 41}
+    right = sum(truth == answer for truth, answer in pairs if truth in "46")
+    assert result["by_addition"]["2"] == pytest.approx(100 * right / 41)
+
+
+def test_twins_are_named_first_with_a_fix_that_works(tmp_path, capsys):
+    model = str(tmp_path / "model")
+    assert main(["learn", model, str(write_digits(tmp_path / "a", {"0 rose": 3})), *FLAGS]) == 0
+    assert "only one class, 0 rose" in capsys.readouterr().err
+    assert main(["learn", model, str(write_digits(tmp_path / "b", {"0 Rose ": 3}, start=9))]) == 0
+    err = capsys.readouterr().err
+    assert err.index("merge '0 rose' '0 Rose ' '--into=0 rose'") < err.index("Learning")
+    assert main(["classes", model, "merge", "0 rose", "0 Rose ", "--into=0 rose"]) == 0
+    assert saved.load(tmp_path / "model").classes == ["0 rose"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((np.zeros((3, 8, 8, 3), np.uint8), "ab"), "one label for each"),
+        ((np.zeros((3, 8, 8, 3), np.uint8), [0, 1]), "3 images and 2 labels"),
+        ((np.zeros((2, 8, 8, 3), np.uint8), np.eye(2)), "argmax"),
+        ((np.zeros((2, 8, 8, 3), np.uint8), [0.5, 1]), "whole number"),
+        ((np.zeros((2, 8, 8, 3), np.uint8),), "have no labels"),
+        ((HubDataset([{"img": b"", "kind": -1}], ["a"]),), "no image with a label"),
+    ],
+)
+def test_mistakes_with_images_in_memory(arguments, message):
+    with pytest.raises(clvit.UserError, match=message):
+        small_model().learn(*arguments)
+
+
+def test_a_stream_that_fills_one_frame_again_gets_each_frames_answer(model_dir, held_out):
+    pictures = [np.array(Image.open(held_out / name / "100.png")) for name in "0146"]
+
+    def camera():
+        frame = np.empty_like(pictures[0])
+        for picture in pictures:
+            frame[:] = picture
+            yield frame
+
+    assert [one.label for one in clvit.load(model_dir).predict(camera())] == [*"0146"]

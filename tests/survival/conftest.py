@@ -1,1 +1,0 @@
-from tests.lifecycle.conftest import held_out, model_dir  # noqa: F401
