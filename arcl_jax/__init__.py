@@ -1,4 +1,4 @@
-"""The mathematics of ARCL-ViT: continual learning by masking attention's gradients.
+"""ARCL-ViT, continual learning by masking attention's gradients. Start at `paired_optimizer`.
 
 Equation numbers are those of "Attention Retention for Continual Learning with Vision Transformers"
 (Lu et al., 2026). This folder works alone; it needs jax, optax, numpy, einops and

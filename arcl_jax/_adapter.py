@@ -1,12 +1,12 @@
-"""What the Linen and NNX adapters share.
+"""The code that the Linen and NNX adapters share.
 
-An adapter lends each attention layer one array, as if it were among its parameters, and swaps its
-`attention_fn`. Scan then slices that array and remat and sharding carry it, with no change to the
-model. A mask goes in that way, and the attention comes out, as the lent array's gradient.
+An adapter injects one extra array into each attention layer's variables, and replaces the layer's
+`attention_fn`. Scan, remat and sharding treat that array as they do a parameter, so the model needs
+no change. The array brings the mask in, and its gradient brings the attention out.
 
-Each adapter has two ways to lend. The first is out of the loss's sight, so that it may compare
-or merge whole trees of parameters. The second is among the parameters themselves, which reaches the
-layers even where the loss slices or routes them by hand.
+There are two ways to inject it. The first hides it from the loss, which can then compare or merge
+whole parameter trees. The second puts it among the parameters, so that it reaches the layers even
+if the loss slices or routes the parameters by hand.
 """
 
 import dataclasses
@@ -29,7 +29,7 @@ PROJECTIONS = ("query", "key", "value")
 Masks = Shaped[ArrayLike, "layers *mask_heads tokens"]
 Where = Callable[[str], bool] | None
 
-# Part of the key of JAX's caches. A jitted function's earlier trace would have other hooks in it.
+# A new value invalidates JAX's caches, so a jitted function is traced again with the current hooks.
 _RUN = jax.make_user_context()
 
 
@@ -38,20 +38,20 @@ class Layer(NamedTuple):
 
     name: str  # Its path.
     lent: Array
-    sample: Array  # One of its own parameters. Its shape shows which axes a scan has taken off.
+    sample: Array  # One of the layer's parameters. Its shape shows which axes a scan has removed.
     is_standard: bool  # Whether it uses Flax's own `attention_fn`.
 
 
-# Stands in for a layer's attention_fn: (layer, its own routine, its sowing, query, key, value).
+# Replaces a layer's attention_fn. Takes (layer, original attention_fn, sow, query, key, value).
 Hook = Callable[[Layer, Attend, Sow | None, Array, Array, Array], Array]
-# Maps a layer's name and its sample, before any scan, to what it is lent. None leaves it alone.
+# Maps a layer's name and unscanned sample to the array to inject, or to None to skip the layer.
 Lend = Callable[[str, Array], Array | None]
 # Runs the user's function on some parameters. Returns its output, and the state that it changed.
 Run = Callable[[PyTree, Lend, Hook], tuple[Any, PyTree]]
 
 
 def hooked(attention_fn: Attend, hook: Hook, layer: Layer) -> Attend:
-    """Returns an `attention_fn` that hands the layer's own to `hook`."""
+    """Returns an `attention_fn` that calls `hook` with the layer's original `attention_fn`."""
 
     @functools.wraps(attention_fn)  # Linen reads the signature to choose the options it passes.
     def replacement(query: Array, key: Array, value: Array, **options: Any) -> Array:
@@ -71,7 +71,7 @@ def attention_maps(
     runs: Sequence[Run], params: PyTree
 ) -> tuple[Float[Array, "batch layers heads tokens tokens"], PyTree]:
     """Returns every self-attention layer's probabilities, and the changed state."""
-    # Among the parameters first, which keeps a teacher's attention out of the student's maps.
+    # Try injecting among the parameters first: that keeps a teacher's attention out of the maps.
     run, found = _find_layers(runs[::-1], params)
     shapes = [layer.attention for layer in found.values()]
     if len(set(shapes)) > 1:
@@ -97,8 +97,8 @@ def attention_maps(
     with _RUN(object()):
         leaked, state = jax.grad(touch_all, has_aux=True)(taps)
     maps = jnp.concatenate([leaked[name].reshape(-1, *shapes[0]) for name in found])
-    # A layer that runs several times leaks the sum of its maps, which this averages. One that no
-    # gradient reaches leaks zeros, which this turns to NaN so that they cannot pass for a map.
+    # A layer that runs several times gives the sum of its maps, so normalising averages them. A
+    # layer that no gradient reaches gives zeros, which become NaN and cannot be taken for a map.
     maps /= maps.sum(axis=-1, keepdims=True)
     return einops.rearrange(maps, "l ... h q k -> (...) l h q k"), state
 
@@ -114,7 +114,7 @@ def paired_gradients(
     own_masks = {} if masks is None else _share_out(jnp.asarray(masks, jnp.float32), found)
 
     def lend(name: str, _: Array) -> Array | None:
-        # Zeros in the plain lane, and under a mask of ones: a norm of all leaves is then unmoved.
+        # Inject 1 - mask, so that a norm over all leaves is unchanged in the plain lane.
         return _lanes.by_lane(0.0, 1 - own_masks[name]) if name in own_masks else None
 
     def hook(layer: Layer, attend: Attend, sow: Sow | None, *qkv: Array) -> Array:
@@ -148,7 +148,7 @@ class _Shapes(NamedTuple):
 
 
 def _find_layers(runs: Sequence[Run], params: PyTree) -> tuple[Run, dict[str, _Shapes]]:
-    """Returns the first of two ways to run that suits the function, and the layers it finds."""
+    """Returns the first of the two injection modes that works, and the layers that it finds."""
     preferred, other = runs
     try:
         return preferred, _trace(preferred, params)
@@ -213,7 +213,7 @@ def _as_usual(attend: Attend, sow: Sow | None, *qkv: Array) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class _Sower:
-    """A module, except that what it sows is changed first."""
+    """A proxy for a module that applies `change` to every value that is sown."""
 
     module: Any
     change: Callable[[Array], Array]

@@ -1,8 +1,8 @@
 """Attention whose one backward pass gives the plain and the masked gradient (equations 4 and 5).
 
-The masked gradient needs somewhere to arrive, so each of Q, K and V has a *probe*: an input that
-does not affect the value. The mask has rank one, which lets any attention routine serve unopened,
-with no mask of tokens by tokens.
+Each of Q, K and V has a *probe*: an extra input that does not affect the output, and whose gradient
+is the masked gradient. The mask has rank one, so any attention routine can be used as a black box,
+and no tokens-by-tokens mask is formed.
 """
 
 import math
@@ -39,8 +39,8 @@ def paired_attention(
 
     Args:
         query: [*batch, tokens, heads, depth].
-        key: Likewise. If it has more tokens, the queries are those of the first ones.
-        value: Likewise.
+        key: The same layout. If it has more tokens, the queries belong to its first tokens.
+        value: The same shape as `key`.
         probes: Three arrays shaped like those. Their values are ignored, so under jit whatever
             computes them is not run. Make each as `stop_gradient(x) @ kernel_probe`, and the
             gradient of `kernel_probe` is that kernel's masked gradient.
@@ -136,7 +136,7 @@ def softmax_attention(query: Array, key: Array, value: Array) -> Array:
 def _opened(
     query: Array, key: Array, value: Array, probes: Sequence[Array], mask: Array, axis: str
 ) -> Array:
-    """Softmax attention. Both gradients share ∇A, so the masked one adds one or two products."""
+    """Both gradients share ∇A, so the masked gradient adds only one or two products."""
     query_probe, key_probe, value_probe = probes
     if axis == "query":  # ∇Q' = m ⊙ ∇Q, ∇K' = ∇Aᵀ·(m ⊙ Q) and ∇V' = Sᵀ·(m ⊙ ∇F).
         shadow = _scores(masked_tokens(stop_gradient(query), mask), key_probe)
@@ -163,8 +163,8 @@ def _unopened(
     attend: Attend,
 ) -> Array:
     if axis == "query":
-        # Masking rows is the ordinary backward pass of the masked cotangent. The second pass that
-        # carries it has the same inputs as the first, so XLA computes their forward half once.
+        # Masking rows equals an ordinary backward pass of the masked cotangent, which a second call
+        # provides. Both calls have the same inputs, so XLA runs their forward pass once.
         output = attend(query, key, value)
         inputs = [
             graft(stop_gradient(x), p) for x, p in zip((query, key, value), probes, strict=True)
@@ -235,7 +235,7 @@ def masked_tokens(x: Array, mask: Float[Array, "tokens #heads 1"]) -> Array:
 
 @jax.custom_jvp
 def _softmax(scores: Array) -> Array:
-    """Keeps only its result for the backward pass. `jax.nn.softmax` keeps the exponentials too."""
+    """A softmax that saves only its output for the backward pass, and not the exponentials."""
     return jax.nn.softmax(scores)
 
 

@@ -1,8 +1,8 @@
 """One backward pass that gives two gradients of any loss, for any parameters.
 
-The loss is differentiated under a `vmap` of two *lanes*: 0 is plain and 1 is masked. They differ
-only where `scale_gradient` says so, and `rejoin` ends the difference. `vmap` computes once whatever
-its lanes share, so the forward pass and most of the backward pass are not repeated.
+The loss is differentiated under a `vmap` with two *lanes*: lane 0 gives the plain gradient and lane
+1 the masked one. They diverge at `scale_gradient` and become equal again at `rejoin`. `vmap`
+computes shared values once, so the forward pass and most of the backward pass are not repeated.
 """
 
 from collections.abc import Callable
@@ -51,14 +51,14 @@ def paired_value_and_grad(
 
 
 def by_lane(plain: ArrayLike, masked: ArrayLike) -> Array:
-    """Returns each lane's own value. Under an ordinary `jax.grad` there is only the plain one."""
+    """Returns `plain` in lane 0 and `masked` in lane 1. Under plain `jax.grad`, returns `plain`."""
     if not _has_lanes():
         return jnp.asarray(plain)
     return jnp.where(jax.lax.axis_index(_LANE) == 0, plain, masked)
 
 
 def of_lane(lane: int, x: Array) -> Array:
-    """Gives both lanes one lane's value, as a constant. `shard_map` would refuse `all_gather`."""
+    """Broadcasts one lane's value to both as a constant. `all_gather` fails under `shard_map`."""
 
     @custom_vmap
     def pick(index: Array, x: Array) -> Array:
@@ -97,7 +97,7 @@ def _rejoin_backward(_: None, gradient: Array) -> tuple[Array]:
     return (graft(of_lane(0, gradient), gradient) if _has_lanes() else gradient,)
 
 
-# Each forward rule calls its own function, so that the rule outlasts a gradient inside the loss.
+# Each forward rule calls its own function, so it still applies if the loss itself uses `jax.grad`.
 scale_gradient.defvjp(lambda x, *factors: (scale_gradient(x, *factors), factors), _scale_backward)
 rejoin.defvjp(lambda x: (rejoin(x), None), _rejoin_backward)
 
@@ -111,7 +111,7 @@ def _has_lanes() -> bool:
 
 
 def _differ_by_lane(leaves: list[Array], lane: Array) -> list[bool]:
-    """Asks `vmap` which leaves it computed twice. It always maps `lane`, so the rule does run."""
+    """Returns which leaves `vmap` batched. `lane` is always batched, so the rule always runs."""
     answers = []
 
     @custom_vmap

@@ -30,15 +30,15 @@ def image_masks(
 ) -> Float[Array, "batch layers *mask_heads tokens"]:
     """Returns each image's mask for each layer: 1 where gradient may pass, and otherwise 0.
 
-    A map with a NaN gives a mask with NaN, which would else block the layer in silence.
+    A map that contains NaN gives a mask with NaN. Otherwise it would silently block the layer.
 
     Args:
         attention: Every layer's probabilities, queries before keys.
         reading: Follows the authors' "released" code or their "paper". Train with `axis="query"`
             for the first and `axis="key"` for the second.
-        order: Overrides the reading's; see `rollout`.
+        order: Overrides the rollout order that `reading` implies; see `rollout`.
         kind: See `rollout`.
-        rule: Overrides the reading's; see `threshold`.
+        rule: Overrides the threshold rule that `reading` implies; see `threshold`.
         regions: What is protected: the "attention" regions or, as in the paper's ablation, the
             "non_attention" ones or as many "random" patches.
         per_head: Gives each head its own mask.
@@ -64,7 +64,7 @@ def image_masks(
 
 
 class MaskMean(NamedTuple):
-    """The running mean of images' masks. `mask` is what training takes."""
+    """The running mean of the images' masks. Training uses its `mask`."""
 
     total: Float[ArrayLike, "layers *mask_heads tokens"]
     images: Float[ArrayLike, ""]

@@ -77,7 +77,7 @@ def paired_optimizer(
             )
         plain_grads = updates if plain_grads is MISSING else plain_grads
         checked_pair(updates, plain_grads, masked_grads)
-        # `apply_if_finite` looks only at the updates, so a bad masked gradient has to spoil them.
+        # `apply_if_finite` checks only the updates, so make them NaN if the masked gradient is bad.
         is_good = is_finite(masked_grads)
         updates, plain_grads = jax.tree.map(
             lambda leaf: jnp.where(is_good, leaf, jnp.nan), (updates, plain_grads)
@@ -93,7 +93,7 @@ class AccumulationState(NamedTuple):
     """The sums over the micro-batches since the last real update, in at least float32."""
 
     micro_batches: Int[Array, ""]
-    update_sum: optax.Updates  # Not the plain gradient if, say, a clip comes first.
+    update_sum: optax.Updates  # It differs from `plain_sum` if a clip comes first.
     plain_sum: optax.Updates
     masked_sum: optax.Updates
     inner_state: optax.OptState
@@ -115,7 +115,7 @@ def accumulate_paired_gradients(
     """
     if isinstance(every, int) and every < 1:
         raise ValueError(f"every must be 1 or more; got {every}.")
-    if callable(every):  # A scale of 1 is there for its state, which counts the real updates.
+    if callable(every):  # This scale of 1 is added only for its state, which counts the updates.
         inner = optax.chain(inner, optax.scale_by_schedule(lambda _: 1))
     inner = optax.with_extra_args_support(inner)
 

@@ -1,7 +1,7 @@
-"""Equations 4 and 5 for whatever makes the queries, keys and values: matrices, LoRA, norms.
+"""Equations 4 and 5 for any parameters that produce Q, K and V: kernels, LoRA factors or norms.
 
-Between a layer's input and its attention, the masked lane carries the masked gradient. Every
-parameter on that stretch receives it by the chain rule, on top of what reaches it by other routes.
+Between a layer's input and its attention, the masked lane holds the masked gradient. Each parameter
+in between receives it by the chain rule, in addition to its gradient from other paths.
 """
 
 import math
@@ -17,7 +17,7 @@ from ._attention import AXES, Attend, Mask, graft, masked_tokens, softmax_attent
 from ._lanes import rejoin, scale_gradient
 from ._options import check_choice
 
-# Has a Flax layer record its probabilities: (query, key, value, what to do to them first).
+# Makes a Flax layer sow its probabilities. Takes (query, key, value, a function to apply first).
 Sow = Callable[[Array, Array, Array, Callable[[Array], Array]], None]
 
 
@@ -74,7 +74,7 @@ def protect(
 ) -> Array:
     """Returns the attention's output. In the masked lane, Q, K and V get the masked gradients."""
     mask = token_mask(mask, key.shape[-3], (query if axis == "query" else key).shape[-2], "float32")
-    # A NaN in the masked lane alone would make the ratio skip every step, with a finite loss.
+    # Make the loss NaN too. Otherwise a NaN mask would silently make the optimiser skip every step.
     query = query * jnp.where(jnp.isnan(mask).any(), jnp.nan, 1).astype(query.dtype)
     mask_on_axis = _mask_rows if axis == "query" else _mask_columns
     return mask_on_axis(attend, query, key, value, mask, sow)
@@ -90,7 +90,7 @@ def rejoin_all(tree: PyTree) -> PyTree:
 
 
 def probabilities(attend: Attend, query: Array, key: Array, value: Array) -> Array:
-    """Reads the probabilities out of any routine, by having it average columns of the identity."""
+    """Recovers any routine's attention probabilities by passing identity columns as the values."""
     tokens, depth = value.shape[-3], value.shape[-1]
     identity = jnp.eye(tokens, depth * math.ceil(tokens / depth), dtype=value.dtype)
     columns = einops.rearrange(identity, "k (c d) -> c k 1 d", d=depth)
@@ -104,7 +104,7 @@ def probabilities(attend: Attend, query: Array, key: Array, value: Array) -> Arr
 def _mask_rows(
     attend: Attend, query: Array, key: Array, value: Array, mask: Array, sow: Sow | None
 ) -> Array:
-    """Masking the rows of ∇A and S is the ordinary backward pass of a masked gradient."""
+    """Masking the rows of ∇A and S equals masking the output's gradient by token."""
     mask = mask[: query.shape[-3]]
 
     def mask_sown(sown: Array) -> Array:
@@ -126,7 +126,7 @@ def _mask_columns(
 
     That product is the gradient of a block of zeros appended to Q, if (1 - m) ⊙ K is appended to K.
     """
-    query = scale_gradient(query, 1, mask.any().astype(mask.dtype))  # Rounding must leave no rest.
+    query = scale_gradient(query, 1, mask.any().astype(mask.dtype))  # Exactly 0 if all is masked.
     halves = (
         [query, graft(jnp.zeros_like(query), scale_gradient(query, 0, -1))],
         [scale_gradient(key, 1, mask), stop_gradient(masked_tokens(key, 1 - mask))],

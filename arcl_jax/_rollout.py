@@ -1,4 +1,4 @@
-"""From every layer's attention to a map of the patches that matter (equation 9)."""
+"""Attention rollout: how much each patch matters to the class token (equation 9)."""
 
 import functools
 
@@ -21,7 +21,7 @@ def rollout(
     per_head: bool = False,
     prefix_tokens: int = 1,
 ) -> Float[Array, "batch layers *map_heads patches"]:
-    """Returns, for each layer, how much the class token draws on each patch.
+    """Returns, for each layer, the class token's rolled-out attention to each patch.
 
     With S a layer's attention, S̃ is I + S with its rows normalised.
 
@@ -29,8 +29,8 @@ def rollout(
         attention: Probabilities, queries before keys.
         order: The map of layer l comes from S̃¹·S̃²·…·S̃ˡ in the "paper", and from S̃ˡ·…·S̃²·S̃¹ in the
             authors' "released" code.
-        kind: "layerwise" is that. Of the paper's ablations, "naive" gives every layer the last
-            layer's map, and "raw" reads each layer's own S.
+        kind: "layerwise" gives each layer that product. The others are the paper's ablations:
+            "naive" gives every layer the last layer's map, and "raw" uses each layer's own S.
         per_head: Keeps the heads apart instead of averaging them first.
         prefix_tokens: How many tokens stand before the patches, the class token first. With 0 the
             mean over all queries takes the class token's place, as it does in a model that pools.

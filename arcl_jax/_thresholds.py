@@ -12,7 +12,7 @@ from ._options import check_choice
 
 RULES = ("released", "paper", "fixed")
 _FIXED_SHARE = 0.2
-# The released rule's constants. The offset is absolute, so it weighs more with more patches.
+# The released rule's constants. The offset is absolute, so it matters more with more patches.
 _GRID_POINTS, _SIGMA, _OFFSET = 10_000, 20, 0.001
 
 _Sorted = Float[Array, " patches"]

@@ -18,7 +18,7 @@ With NNX: optimizer.update(model, grads, plain_grads=grads, masked_grads=masked)
 paired_optimizer needs only masked_grads. Before there is a mask, pass masked_grads=None.
 TrainState.apply_gradients cannot pass them on, so call state.tx.update yourself."""
 MISSING: Any = object()
-TAKEN = object()  # In place of a masked gradient that an outer transform is going to apply.
+TAKEN = object()  # Passed as `masked_grads` when an outer transform already applies the ratio.
 Clip = int | float | Array | None
 
 
@@ -74,7 +74,7 @@ def scale_by_gradient_ratio(
         del params, extra_args
         plain, masked = map(by_path, checked_pair(updates, plain_grads, masked_grads))
         check_place(state)
-        # `optax.apply_if_finite` sees only the plain gradient. A NaN in that one is left to show.
+        # Skip a step only if the masked gradient alone is not finite. Other NaNs stay visible.
         goes_on = is_finite(masked_grads) | ~is_finite(plain_grads)
 
         def unless_skipped(value: Array) -> Array:
@@ -149,7 +149,7 @@ def _is_flattened(updates: optax.Updates, plain_grads: PyTree) -> bool:
 
 
 def _check_mirrors(masked: dict[jax.tree_util.KeyPath, Array], updates: optax.Updates) -> None:
-    """A masked gradient that matched no update would otherwise switch ARCL off in silence."""
+    """Raises if a masked gradient matches no update, which would silently switch ARCL off."""
     places = dict(
         jax.tree.leaves_with_path(updates, lambda node: isinstance(node, optax.MaskedNode))
     )

@@ -83,7 +83,7 @@ def _run(
     lend: Lend,
     hook: Hook,
 ) -> tuple[Any, None]:
-    """Lends to the variables as `apply` receives them, or else to `params` beforehand."""
+    """Injects into the variables that `apply` receives if `at_apply`, and else into `params`."""
     mark = f"arcl{id(hook)}:"  # One adapter may run inside another.
 
     def lent_key(layer: Mapping[str, Any]) -> str | None:
@@ -100,7 +100,7 @@ def _run(
         return jax.tree.map_with_path(visit, tree, is_leaf=_is_layer)
 
     def lend_to_root(root: Any) -> None:
-        # A lifted transform makes a root of its own, from variables that were lent to before it.
+        # A lifted transform has its own root scope, whose variables already hold the array.
         if root.path or any(root is other for other in roots):
             return
         roots.append(root)
@@ -136,7 +136,7 @@ def _run(
 
 def _place(applied: dict[_Path, Any], known: dict[_Path, Any]) -> _Path:
     """Returns where the layers that `apply` received lie in the user's parameters."""
-    if not known:  # They are made from those, as from LoRA factors.
+    if not known:  # The layers are computed from the parameters, as from LoRA factors.
         return ()
     shapes = {path: _sample(layer).shape for path, layer in known.items()}
     places = [

@@ -71,7 +71,7 @@ def paired_value_and_grad(
 
 
 class _Lent(nnx.Variable):
-    """Is not a parameter, so a loss that reads the model's parameters does not meet it."""
+    """The injected array. It is no `Param`, so a loss that reads the parameters does not see it."""
 
 
 def _split(
@@ -89,7 +89,7 @@ def _split(
             if isinstance(node, nnx.MultiHeadAttention) and (where is None or where(name)):
                 _lend(node, name, kind, lend, hook)
         output = function(twin)
-        # Such as random streams and batch statistics.
+        # The call may have changed state, such as random streams and batch statistics.
         changed = [
             (path, variable)
             for path, variable in nnx.to_flat_state(nnx.state(twin))
@@ -120,7 +120,7 @@ def _hooked_class(cls: type) -> type:
     class Hooked(nnx.MultiHeadAttention):
         __call__ = _call_hooked
 
-    # Last but one in the order, so that a user's subclass still prepares the call.
+    # `Hooked` comes after a user's subclass in the MRO, so the subclass's `__call__` runs first.
     return Hooked if cls is nnx.MultiHeadAttention else type(cls.__name__, (cls, Hooked), {})
 
 

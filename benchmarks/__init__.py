@@ -1,1 +1,1 @@
-"""Speed and memory, measured. See `docs/speed.md`."""
+"""Measures speed, memory and accuracy for the figures in docs/. Start at `docs/speed.md`."""

@@ -1,6 +1,6 @@
 """Adds five images to a large learned folder: python -m benchmarks.adding [OLD_CLONE/main.py]
 
-The backbone is the tests' tiny one, so that the cost of the images that were learned before shows.
+It uses the tests' tiny backbone, so the time that the already learned images cost is visible.
 Each program makes its own model. The times are CPU seconds, each a median over new processes.
 """
 

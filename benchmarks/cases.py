@@ -1,4 +1,4 @@
-"""What is compared, and what both sides of a comparison are given and give back."""
+"""The training steps that are benchmarked, and the inputs and outputs of both implementations."""
 
 import dataclasses
 from collections.abc import Mapping

@@ -1,9 +1,9 @@
-"""Holds each engine and export to `predict`, with real weights.
+"""Compares each engine and export with `predict`, on real weights.
 
     python -m benchmarks.eight_bits SET... --out=FILE.json [--weights NAME...]
 
 Each SET has the folders train/CLASS and test/CLASS. For each backbone, one default model learns all
-the sets. Speed is a ratio of process CPU time on one core, with the ways taking turns.
+the sets. Speed is a ratio of process CPU time on one core, with the engines taking turns.
 """
 
 import argparse

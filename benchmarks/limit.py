@@ -1,4 +1,4 @@
-"""The machine's limit: the rate of one large matrix product, in either library."""
+"""Measures the FLOP/s of one large matrix product, in JAX and in PyTorch."""
 
 import numpy as np
 
@@ -31,7 +31,7 @@ class InJax:
 
 
 class InTorch:
-    """Likewise."""
+    """The same measurement in PyTorch."""
 
     def __init__(self, is_gpu: bool):
         import torch

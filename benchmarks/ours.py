@@ -1,4 +1,4 @@
-"""Our side: the phase that the real learner makes, run by the real engine, on random weights."""
+"""clvit's side of a step benchmark: the real learner and engine, on random weights."""
 
 import dataclasses
 from typing import Any
@@ -168,7 +168,7 @@ def _state(model: Classifier, method: str) -> State:
 
 
 def _nudged(params: PyTree, seed: int) -> PyTree:
-    """A teacher that equalled its student would leave its loss unchecked."""
+    """Adds noise to a teacher. If it equalled the student, its loss term would be zero."""
     rng = np.random.default_rng(seed)
     return jax.tree.map(lambda leaf: leaf + 0.02 * rng.standard_normal(leaf.shape, "f4"), params)
 

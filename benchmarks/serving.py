@@ -57,13 +57,13 @@ class Predict(Engine):
 
 
 class PredictFast(Predict):
-    """The same with `--fast`."""
+    """`clvit predict --fast`."""
 
     is_fast = True
 
 
 class PredictByJax(Predict):
-    """The same on XLA."""
+    """`clvit predict`, made to use JAX."""
 
     by_jax = True
 

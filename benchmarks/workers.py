@@ -1,4 +1,4 @@
-"""Each side of a comparison has a process of its own, and so its own memory and threads."""
+"""Runs each side of a comparison in its own process, with its own memory and threads."""
 
 import ctypes
 import importlib
@@ -39,7 +39,7 @@ class Worker:
         return self.start(method).result()
 
     def start(self, method: str) -> Future[Any]:
-        """Likewise, without waiting for it."""
+        """Starts the side's method, without waiting for it."""
         self.wait()
         return self._pool.submit(_call, method)
 

@@ -1,4 +1,4 @@
-"""Which kind of device programs are written for. Code that suits only one kind asks here."""
+"""Says which kind of device programs are traced for. All platform-specific code asks here."""
 
 import contextlib
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ def platform() -> str:
 
 @contextlib.contextmanager
 def assuming(name: str) -> Iterator[None]:
-    """Has the programs inside written for another platform, which this machine may lack."""
+    """Makes `platform` return `name` inside the block, even if this machine has no such device."""
     _assumed.append(name)
     try:
         yield

@@ -1,4 +1,4 @@
-"""ARCL on your own images: the recommended recipe, under ARCL's masks. It stores no images.
+"""ARCL on your own images: the recommended recipe with ARCL's masks. It stores no images.
 
     python main.py learn MODEL_DIR FOLDER --config=arcl
 

@@ -1,9 +1,9 @@
-"""What `learn` does unless it is told otherwise: `recommended` where training pays, else `frozen`.
+"""The default of `learn`: `recommended` where training is worth its time, otherwise `frozen`.
 
     python main.py learn MODEL_DIR FOLDER
 
-It chooses again for each addition, by the device and the number of images, and keeps the training
-only if held-out images do better for it.
+It chooses again for each addition, by the device and the number of images. It keeps the trained
+model only if that is more accurate on held-out images.
 """
 
 from ml_collections import ConfigDict

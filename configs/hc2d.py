@@ -12,7 +12,7 @@ from clvit.config import load_config
 
 def get_config() -> ConfigDict:
     config = load_config("recommended")
-    # Replay keeps the trained head right, so it needs no class statistics.
+    # Replay keeps the trained head calibrated, so no class statistics are needed.
     config.update(method="hc2d", head="concatenated")
     config.model.embedding = "class"
     config.train.update(head_start="random", temperature=30, head_rate_factor=1000)

@@ -1,4 +1,4 @@
-"""Training without stored images, by averaged weights and carried statistics.
+"""Training without stored images, by weight averaging and drift-compensated class statistics.
 
     python main.py learn MODEL_DIR FOLDER --config=recommended    # DINOv2-S at 224 pixels
     python main.py --config=configs/recommended.py:cpu            # CIFAR-100, as arcl_cifar:cpu
@@ -43,7 +43,7 @@ def get_config(variant: str = "") -> ConfigDict:
         config.update(seed=2025, batch_size=50, micro_batches=1)
         config.data.update(train_per_class=100, test_per_class=30)
         config.pixels = default_config().pixels  # As in arcl_cifar, whose protocol this is.
-        config.head = "discriminant"  # Its training was tuned and measured under this one.
+        config.head = "discriminant"  # The variants were tuned and measured with this head.
         config.model.update(image_size=84, embedding="class")
         config.augment.update(crop="padded", padding=8)
         config.train.learning_rate = 5e-5

@@ -61,7 +61,7 @@ def train(
     mask: jax.Array | None,
     batch: jax.Array,
 ) -> dict[str, LoRA]:
-    """An ordinary loop, but for the second gradient."""
+    """An ordinary training loop, except for the second gradient."""
     tx = arcl_jax.paired_optimizer(optax.adam(1e-2))
 
     def step(_: int, carry: tuple) -> tuple:

@@ -1,4 +1,4 @@
-"""ARCL on a Linen model that knows nothing about it. Of clvit it needs `arcl_jax` alone.
+"""ARCL on an unmodified Linen model. It needs only `arcl_jax`, and not the rest of clvit.
 
 The model learns the digits 0-4, then 5-9: once freely, and once with the first task's masks.
 """
@@ -48,7 +48,7 @@ def attention(params: Any, images: jax.Array) -> jax.Array:
 def train(
     params: Any, optimizer: Any, masks: jax.Array | None, images: jax.Array, labels: jax.Array
 ) -> Any:
-    """An ordinary loop, but for the wrapped optimiser and the second gradient."""
+    """An ordinary training loop, except for the wrapped optimiser and the second gradient."""
     tx = arcl_jax.paired_optimizer(optimizer)
 
     @jax.jit

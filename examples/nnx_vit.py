@@ -1,4 +1,4 @@
-"""ARCL on an NNX model that knows nothing about it. Of clvit it needs `arcl_jax` alone.
+"""ARCL on an unmodified NNX model. It needs only `arcl_jax`, and not the rest of clvit.
 
 The model learns the digits 0-4, then 5-9: once freely, and once with the first task's masks.
 """
@@ -57,7 +57,7 @@ def attention(model: ViT, images: jax.Array) -> jax.Array:
 def train(
     model: ViT, rate: float, wrt: Any, masks: jax.Array | None, images: jax.Array, labels: jax.Array
 ) -> None:
-    """An ordinary loop, but for the wrapped optimiser and the second gradient."""
+    """An ordinary training loop, except for the wrapped optimiser and the second gradient."""
     tx = arcl_jax.paired_optimizer(optax.adam(rate))
 
     @nnx.jit

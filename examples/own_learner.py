@@ -15,7 +15,7 @@ from clvit.learners import HC2D, Replay, Setup
 def focal_loss(
     logits: Float[Array, "batch classes"], labels: Int[Array, " batch"]
 ) -> Float[Array, " batch"]:
-    """Cross-entropy that counts the examples less the better they are classified."""
+    """Cross-entropy that gives less weight to examples that are already classified well."""
     of_label = jnp.take_along_axis(jax.nn.log_softmax(logits), labels[:, None], axis=1)[:, 0]
     return -jnp.square(jnp.expm1(of_label)) * of_label
 

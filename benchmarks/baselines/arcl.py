@@ -1,4 +1,4 @@
-"""ARCL's step: equation 5 on the attention tensors and their gradients, kept from the backward."""
+"""ARCL's step, which applies equation 5 to attention tensors kept from the backward pass."""
 
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ class _Kept(NamedTuple):
 
 
 class Step(base.Baseline):
-    """Masks query rows, as the released reading does, for the whole batch at once."""
+    """Masks query rows, as the authors' released code does, for the whole batch at once."""
 
     def __init__(self, inputs: Inputs):
         super().__init__(inputs)

@@ -1,6 +1,6 @@
-"""Which examples a step draws under `augment.on_device`, and their seeds.
+"""Chooses each step's examples and their seeds under `augment.on_device`.
 
-It is integer arithmetic without state, so JAX on a device and NumPy on the host draw the same.
+It uses only stateless integer arithmetic, so JAX on a device and NumPy on the host agree.
 """
 
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ import numpy as np
 
 from clvit.data.streams import Pool, Sampling
 
-# NumPy's or JAX's uint32: a scalar in an `Order`, and elsewhere one for each place in a batch.
+# A NumPy or JAX uint32 array: a scalar in an `Order`, and elsewhere one value for each batch row.
 Words = Any
 
 _ROUNDS = 24  # Two positions stay together through a shuffle with probability 2**-24.
@@ -19,14 +19,14 @@ class Order(NamedTuple):
     """A phase's `Sampling` as scalars, so that one compiled program serves every phase.
 
     Attributes:
-        seed: The phase's.
+        seed: The phase's seed.
         steps_per_epoch: As in `Sampling`.
         batch_size: As in `Sampling`.
-        examples: The number in a batch, which is less than `batch_size` if an epoch is.
+        examples: The real examples in a batch. Fewer than `batch_size` only if the epoch is.
         repeats: As in `Sampling`.
         shuffle: 1 or 0.
-        num_shards: The pool's.
-        shard_size: The number of examples in each.
+        num_shards: The number of shards in the pool.
+        shard_size: The number of examples in each shard.
     """
 
     seed: Words
@@ -46,7 +46,7 @@ class Order(NamedTuple):
 
 
 def draw(order: Order, steps: Words, rows: Words) -> tuple[Words, Words, Words]:
-    """Returns the shard, the index in it and the seed of the example in each step's row."""
+    """Returns the shard, the index in the shard and the seed for each (step, row) pair."""
     epochs, steps_in_epoch = divmod(steps, order.steps_per_epoch)
     places = steps_in_epoch * order.batch_size + rows
     indices = places // order.repeats % order.shard_size
@@ -57,14 +57,14 @@ def draw(order: Order, steps: Words, rows: Words) -> tuple[Words, Words, Words]:
 
 
 def partners(order: Order, rows: Words) -> Words:
-    """Returns each row's partner for mixup: each shard's part of a batch meets its own reverse."""
+    """Returns each row's mixup partner. A shard's rows are paired with the same rows reversed."""
     shard = rows % order.num_shards
     last = shard + (order.examples - 1 - shard) // order.num_shards * order.num_shards
     return last + shard - rows
 
 
 def shuffled(indices: Words, size: Words, keys: Words) -> Words:
-    """Returns where a random permutation of `range(size)` takes each index, without making it.
+    """Returns each index's image under a random permutation of `range(size)`, in O(1) memory.
 
     This is the swap-or-not shuffle of Hoang, Morris and Rogaway (2012).
     """

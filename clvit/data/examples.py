@@ -114,7 +114,7 @@ class Dataset:
 
 
 def rank_in_class(labels: Indices) -> Indices:
-    """Returns how many examples of its class come before each."""
+    """Returns, for each example, the number of earlier examples of the same class."""
     order = np.argsort(labels, kind="stable")
     ranks = np.empty(len(labels), int)
     ranks[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
@@ -122,7 +122,7 @@ def rank_in_class(labels: Indices) -> Indices:
 
 
 def digest(content: bytes) -> bytes:
-    """Returns the 16 bytes by which an image is known."""
+    """Returns the 16-byte hash that identifies an image."""
     return hashlib.sha256(content).digest()[:16]
 
 
@@ -151,7 +151,7 @@ def split_each_class(
 def hold_out(
     examples: Examples, class_names: Sequence[str], fraction: float, purpose: str
 ) -> Dataset:
-    """Sets `fraction` of each class aside for scoring: at least one image, but never the last."""
+    """Holds out `fraction` of each class as a test split: at least one image, but never all."""
     held, rest = split_each_class(
         examples, class_names, lambda size: min(size - 1, max(1, round(fraction * size))), purpose
     )

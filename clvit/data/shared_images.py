@@ -18,10 +18,10 @@ _Pixels = UInt8[np.ndarray, "height width 3"]
 
 
 class HeldImages:
-    """Returns the image at a position.
+    """A list of decoded images, indexed by calling it.
 
-    The first time that it is pickled, it moves its pixels to a temporary file, and from then on
-    only a handle to that file travels. The file has no name, so not even a kill leaves it behind.
+    When it is first pickled, it moves the pixels to a temporary file, and workers receive only that
+    file's descriptor. The file has no name, so it vanishes even if the process is killed.
     """
 
     def __init__(self, images: Iterable[_Pixels]):

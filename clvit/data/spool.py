@@ -1,4 +1,4 @@
-"""A temporary file without a name, so that not even a kill leaves its content behind."""
+"""A temporary file without a name, which vanishes even if the process is killed."""
 
 import os
 import tempfile

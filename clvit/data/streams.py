@@ -19,7 +19,7 @@ from clvit.data.augment.transforms import Transform
 from clvit.data.examples import Examples, Indices
 from clvit.data.threads import cores
 
-# "image", "label" and "weight"; in training also the "seed" of each example's randomness.
+# Has "image", "label" and "weight". In training it also has each example's random "seed".
 Batch = dict[str, Any]
 Seeds = UInt32[np.ndarray, " examples"]
 
@@ -38,13 +38,13 @@ def example_seeds(seed: int, count: int) -> Seeds:
 
 @dataclasses.dataclass(frozen=True)
 class Pool:
-    """What a phase draws from.
+    """The examples that a training phase samples from.
 
     Attributes:
         examples: Every example that it may draw.
-        shards: Positions in `examples`. The places of a batch are dealt to the rows in turn, and
-            all rows are read in the same order. This is DyTox's distributed memory, but with a
-            number of shards that does not depend on the devices.
+        shards: Positions in `examples`, one row for each shard. A batch takes its examples from the
+            shards in turn, and all shards are shuffled alike. This is DyTox's distributed memory,
+            except that the number of shards does not depend on the devices.
     """
 
     examples: Examples
@@ -58,7 +58,7 @@ class Pool:
 
 @dataclasses.dataclass(frozen=True)
 class Sampling:
-    """How a phase draws. Each epoch has its own order, whose start tops up its last batch.
+    """How a phase samples. Each epoch is shuffled anew, and wraps around to fill its last batch.
 
     Attributes:
         epochs: The number of epochs.
@@ -67,7 +67,7 @@ class Sampling:
         repeats: How many times in a row each example is drawn (repeated augmentation). An epoch
             keeps its length, so it sees that many times fewer distinct examples.
         mixup: If not 0, batches are `mixed` with shares drawn from Beta(mixup, mixup).
-        shuffle: If false, every epoch reads the pool in the order in which it stands.
+        shuffle: If false, every epoch reads the pool in its stored order.
     """
 
     epochs: int
@@ -103,13 +103,13 @@ def _permutation(seed: int, size: int) -> Indices:
 
 @dataclasses.dataclass(frozen=True)
 class Share:
-    """One host's `places` in batches of `batch_size`, which are padded to suit the devices."""
+    """The rows (`places`) of each batch that one host loads, after padding for the devices."""
 
     batch_size: int
     places: range
 
     def rows(self, size: int) -> tuple[Indices, Float[np.ndarray, " examples"]]:
-        """Returns which of a batch's `size` examples fill the places, and their weights."""
+        """Returns the example index and weight of each of this host's rows. Padding weighs 0."""
         places = np.array(self.places)
         return places % size, (places < size).astype(np.float32)
 
@@ -127,7 +127,7 @@ def load_batch(
 
 
 def mixup_partners(size: int, shards: int) -> Indices:
-    """Pairs each shard's part of a batch with its own reverse."""
+    """Returns each row's mixup partner. A shard's rows are paired with the same rows reversed."""
     partners = np.arange(size)
     for shard in range(shards):
         partners[shard::shards] = partners[shard::shards][::-1].copy()
@@ -137,7 +137,7 @@ def mixup_partners(size: int, shards: int) -> Indices:
 def mixed(
     batch: Batch, rows: Indices, partners: Indices, share: Float[np.ndarray, " examples"]
 ) -> Batch:
-    """Mixup: blends the images at `rows`, which keep their `share`, with those at `partners`."""
+    """Mixup: returns `share` * images[`rows`] + (1 - `share`) * images[`partners`]."""
     images, labels, share = batch["image"], batch["label"], share.astype(np.float32)
     own = share[:, None, None, None]
     blend = np.rint(own * images[rows] + (1 - own) * images[partners]).astype(np.uint8)
@@ -151,7 +151,7 @@ def in_order(
     seeds: Seeds | None = None,
     augment: bool = False,
 ) -> Iterator[Batch]:
-    """Yields a host's share of every example once, with its seed if it is given one.
+    """Yields this host's rows of each batch, in one pass over the examples.
 
     If the devices are to augment, a batch holds canvases, for `on_device.Augment`.
     """

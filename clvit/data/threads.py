@@ -1,4 +1,4 @@
-"""Work on a stream, in threads and ahead of its reader."""
+"""Applies a function to a stream in background threads, ahead of the consumer."""
 
 import collections
 import os
@@ -19,7 +19,7 @@ def cores() -> int:
 def ahead(
     work: Callable[[_Item], _Result | None], items: Iterable[_Item], count: int
 ) -> Iterator[tuple[_Item, _Result]]:
-    """Yields in order each item with its result, unless that is None, and keeps `count` going."""
+    """Yields (item, work(item)) in order, with `count` in flight. None results are skipped."""
     pending: collections.deque[tuple[_Item, Future[_Result | None]]] = collections.deque()
 
     def finished(left: int) -> Iterator[tuple[_Item, _Result]]:

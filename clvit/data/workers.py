@@ -1,4 +1,4 @@
-"""Decides who makes a phase's batches: background threads, or how many worker processes."""
+"""Loads a phase's batches in threads or in worker processes, and chooses how many."""
 
 import functools
 import itertools
@@ -27,7 +27,7 @@ def batches(load: Callable[[int], Batch], steps: range, workers: int) -> Iterato
     if not workers:
         yield from streams.prefetched(load, steps)
         return
-    # The first batches are made before any is used, so that making and using are timed apart.
+    # Load the first batches before yielding any, so that loading and training are timed separately.
     start = time.perf_counter()
     first = [load(step) for step in steps[: TRIAL_STEPS if workers == AUTO else 1]]
     times, rest = [time.perf_counter()], steps[len(first) :]
@@ -37,7 +37,7 @@ def batches(load: Callable[[int], Batch], steps: range, workers: int) -> Iterato
     if not rest:
         return
     if workers == AUTO:
-        # The first step is compiled, and the second is the first that is waited for.
+        # Skip two steps: the first compiles, and the host first waits during the second.
         using = statistics.median(b - a for a, b in itertools.pairwise(times[2:]))
         workers = choose((times[0] - start) / len(first), using, len(rest), streams.cores())
     batch_bytes = sum(leaf.nbytes for leaf in first[0].values())
@@ -47,7 +47,7 @@ def batches(load: Callable[[int], Batch], steps: range, workers: int) -> Iterato
 
 
 def choose(making: float, using: float, steps: int, cores: int) -> int:
-    """Returns how many workers keep up, from the seconds to make a batch and to train on one."""
+    """Returns the number of workers needed, from the seconds to load and to train on a batch."""
     # Python runs one thread at a time, and the steps need part of that time too.
     if steps * (making - using / 2) < _START_SECONDS:
         return 0
@@ -56,8 +56,8 @@ def choose(making: float, using: float, steps: int, cores: int) -> int:
 
 
 def _fits_shared_memory(batch_bytes: int, workers: int) -> bool:
-    """A worker that overfills it dies of a bus error, and Docker gives it only 64 MB."""
-    if not _SHARED_MEMORY.exists():  # macOS sets it no size.
+    """A worker that overfills /dev/shm dies of a bus error, and Docker's default is only 64 MB."""
+    if not _SHARED_MEMORY.exists():  # macOS does not limit shared memory.
         return True
     # grain's queues hold up to four batches for each worker, and the steps a few more.
     needed = batch_bytes * 4 * (workers + 1)

@@ -1,4 +1,4 @@
-"""Test-time heads, which any learner can take. Each is a file, and a row in `HEADS`."""
+"""Classifier heads that are fitted to embeddings after training. Start at `base.py`."""
 
 from ml_collections import ConfigDict
 
@@ -30,10 +30,10 @@ HEADS = {head.name: head for head in _ALL}
 
 
 def wanted(config: ConfigDict) -> list[str]:
-    """Returns the names of the heads that a run is scored under, its own first."""
+    """Returns the names of the heads that a run is scored with, starting with `config.head`."""
     return [*dict.fromkeys([config.head, *config.other_heads])]
 
 
 def build(config: ConfigDict, network: Network) -> list[Head]:
-    """Returns those heads."""
+    """Returns an instance of each head that `wanted` names."""
     return [HEADS[name](config, network) for name in wanted(config)]

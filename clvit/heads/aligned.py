@@ -1,4 +1,4 @@
-"""SLCA's classifier alignment: all tasks' columns train together on the classes' Gaussians."""
+"""SLCA's classifier alignment: retrains the last layer on samples from class Gaussians."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from clvit.heads.statistics import Features, Labels, Linear, Means
 
 
 class Aligned(Refined):
-    """Keeps what `Refined` does, and "tasks": which addition brought each class."""
+    """Keeps the statistics of `Refined`, and "tasks": the task that introduced each class."""
 
     name = "aligned"
     keys = ("heads.carry", "heads.align_")
@@ -23,7 +23,7 @@ class Aligned(Refined):
         from clvit.data.streams import seed_for
         from clvit.heads.alignment import align
 
-        if not kept["tasks"].any():  # One task's columns were trained together already.
+        if not kept["tasks"].any():  # A single task's columns were already trained together.
             return dict(trained)
         options = self.config.heads
         return align(
@@ -39,5 +39,5 @@ class Aligned(Refined):
 
 
 def faded(means: Means, tasks: Labels) -> Means:
-    """Shrinks the means by up to a tenth, the oldest most, as SLCA's code does."""
+    """Scales each mean by 0.9 to 1, with the oldest task's shrunk most, as SLCA's code does."""
     return means * (0.9 + 0.1 * (tasks + 1) / (tasks.max() + 1))[:, None]

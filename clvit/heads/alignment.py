@@ -15,7 +15,7 @@ from clvit.heads.statistics import Labels, Linear, Means, Square
 _SAMPLES_PER_CLASS = _BATCH_SIZE = 256
 _RATE = 0.01
 _DIRECTION = optax.chain(optax.add_decayed_weights(5e-4), optax.trace(0.9))
-# It has as many rows as columns, and most are empty. So its shape stays as tasks are added.
+# Marks each task's classes. It is padded to a square, so its shape is the same after every task.
 Membership = Bool[np.ndarray | Array, "tasks classes"]
 
 
@@ -30,7 +30,7 @@ def align(
     normalises: bool,
     seed: int,
 ) -> Linear:
-    """Returns `head` after training it to tell apart the classes that have a covariance factor."""
+    """Returns `head` after SLCA's alignment on the classes that have a covariance factor."""
     rng, columns = np.random.default_rng(seed), len(head["bias"])
     members = np.zeros((columns, columns), bool)
     members[tasks[[*factors]], [*factors]] = True
@@ -53,7 +53,7 @@ def loss(
     temperature: float,
     normalises: bool,
 ) -> Float[Array, ""]:
-    """Cross-entropy. If it `normalises`, logits are divided by the mean of the tasks' norms too."""
+    """Cross-entropy. With `normalises`, logits are first divided by their mean norm per task."""
     logits = jnp.dot(features, head["kernel"], precision="highest") + head["bias"][None]
     if normalises:
         squares = jnp.dot(logits**2, members.T, precision="highest")

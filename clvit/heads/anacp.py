@@ -1,17 +1,17 @@
 """AnaCP (Momeni et al., 2025): a projection in closed form that moves the classes apart.
 
-Three random layers are each regressed onto a target for each class. A fourth classifies their mean
-output. It is fitted anew for each task, on samples of the classes' Gaussians.
+Three random-feature layers are each regressed onto a target vector for each class. A fourth layer
+classifies their mean output, and is refitted after each task on samples from class Gaussians.
 
-It departs from the authors' code in two ways. The covariance is the exact pooled one, so the order
-of the tasks makes no difference. The direction that centring takes from the means is not stretched,
-since it would be whichever the SVD happened to return.
+It differs from the authors' code in two ways. The covariance is the exact pooled one, so the order
+of the tasks does not matter. The zero singular value that centring the means creates is not
+increased, because its direction would be whichever the SVD happened to return.
 """
 
 from collections.abc import Sequence
 
 import numpy as np
-import scipy  # It loads its slow parts when they are first used.
+import scipy  # SciPy imports its slow submodules only when they are first used.
 
 from clvit.heads import random_features, ridge
 from clvit.heads.base import Fitted, Kept, Logits
@@ -25,7 +25,7 @@ _SAMPLES_PER_CLASS = 100
 
 
 class AnaCP(RandomFeaturesHead):
-    """Its inputs have length 1, and it also keeps their pooled scatter."""
+    """Works on L2-normalised embeddings, and also keeps their pooled scatter matrix."""
 
     name = "anacp"
     keys = ("anacp.",)
@@ -83,7 +83,7 @@ class AnaCP(RandomFeaturesHead):
 
 
 def targets(means: Means, covariance: Square) -> Means:
-    """Whitens the means, adds 1 to their singular values, whitens again, and gives length 1."""
+    """Whitens the means, adds 1 to their singular values, whitens again, and L2-normalises."""
     variances, axes = np.linalg.eigh(covariance)
     whitening, centre = axes / np.sqrt(variances) @ axes.T, means.mean(axis=0)
     left, values, right = np.linalg.svd((means - centre) @ whitening, full_matrices=False)

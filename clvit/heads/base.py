@@ -1,4 +1,4 @@
-"""What a test-time head is."""
+"""The interface of a classifier head that is fitted to embeddings."""
 
 import abc
 from collections.abc import Mapping, Sequence
@@ -15,22 +15,22 @@ from clvit.heads.statistics import Features, Labels, Linear
 # As in `models.networks` and `training.phase`. Those import JAX, which predicting can do without.
 Network = dict[str, Any]
 State = dict[str, Any]
-Kept = dict[str, Any]  # What a head keeps of the images. The state's "statistics" has each head's.
-Fitted = dict[str, np.ndarray]  # What it answers with. The state's "heads" has each head's.
+Kept = dict[str, Any]  # A head's statistics of its images, in state["statistics"][name].
+Fitted = dict[str, np.ndarray]  # The arrays that it predicts with, in state["heads"][name].
 Logits = Float[np.ndarray, "examples classes"]
 Folds = Sequence[Bool[np.ndarray, " examples"]]
 Operation = Literal["add", "remove", "merge", "merge_classes", "carry"]
 
 
 class Head(abc.ABC):
-    """Turns the network's embeddings into answers. It holds no state: its methods are given it.
+    """Turns embeddings into logits. It holds no state: statistics and parameters are arguments.
 
-    A label is a column's number. A head implements every `Operation` that `cannot` does not name.
+    A label is a column index. A head implements every `Operation` that is not a key of `cannot`.
 
     Attributes:
-        name: Its value of the config's `head`.
-        keys: The config keys that only some heads read, of which it is one.
-        cannot: The reason against each operation that it lacks.
+        name: The value of the config's `head` that selects it.
+        keys: The head-specific config keys that it reads.
+        cannot: For each unsupported operation, the reason that an error message gives.
         is_closed_form: Whether it follows from what it keeps alone, with no trained column. Such a
             head may lack only "carry", and keeps its inputs' "means" and "counts" by class.
     """
@@ -45,11 +45,11 @@ class Head(abc.ABC):
 
     @classmethod
     def can(cls, operation: Operation) -> bool:
-        """Whether it has the operation."""
+        """Returns whether the head supports the operation."""
         return operation not in cls.cannot
 
     def inputs(self, embeddings: Features) -> Features:
-        """Returns the part that it reads. Of DyTox's tokens, all classes have had the first."""
+        """Returns the features that the head reads. For DyTox that is the first task's token."""
         vectors = 2 if self.network.get("is_joined") else 1
         return embeddings[:, : vectors * self.network["spec"]["width"]]
 
@@ -62,35 +62,35 @@ class Head(abc.ABC):
         raise self._refusal("remove")
 
     def drop(self, kept: Kept, label: int) -> Kept:
-        """Forgets what it can of a class without being shown its images."""
+        """Removes as much of a class as is possible without its images."""
         return kept
 
     def merge(self, kept: Kept, other: Kept, labels: Labels) -> Kept:
-        """Adds the images of another head of its kind, whose class k is `labels[k]` here."""
+        """Adds another head's statistics, whose class k is class `labels[k]` here."""
         raise self._refusal("merge")
 
     def merge_classes(self, kept: Kept, source: int, target: int) -> Kept:
-        """Returns what it would keep had the images of `source` been labelled `target`."""
+        """Returns the statistics as if the images of `source` had been labelled `target`."""
         raise self._refusal("merge_classes")
 
     def carry(self, kept: Kept, move: AffineMap) -> Kept:
-        """Returns what it would keep had all inputs gone through `move`."""
+        """Compensates drift: returns the statistics as if all inputs were mapped by `move`."""
         raise self._refusal("carry")
 
     def start_column(self, state: State, column: int) -> State:
-        """Makes up for the training that a class did not get, because it came alone."""
+        """Initialises the column of a class that was added alone, and so was never trained."""
         return state
 
     def fit(self, kept: Kept, trained: Linear, task: int) -> Fitted:
-        """Returns its arrays after `task`. `trained` is the network's own last layer."""
+        """Returns the head's parameters after `task`. `trained` is the network's last layer."""
         raise self._refusal("add")
 
     def cross_validate(
         self, kept: Kept, inputs: Features, labels: Labels, folds: Folds
     ) -> tuple[Fitted, Logits]:
-        """Returns its arrays, and the logits of some kept images with each fold left out in turn.
+        """Returns the head's parameters, and each input's logits from a fit without its fold.
 
-        Only a closed-form head can.
+        The inputs must already be counted in the statistics, and the head must be closed-form.
         """
         fitted = self.fit(kept, {}, 0)
         logits = np.zeros_like(self.logits(fitted, inputs), float)
@@ -100,23 +100,23 @@ class Head(abc.ABC):
         return fitted, logits
 
     def fitted(self, state: State) -> Fitted:
-        """Returns its arrays as they stand in `state`."""
+        """Returns the head's parameters from `state`."""
         return state["heads"][self.name]
 
     @abc.abstractmethod
     def served(self, fitted: Fitted, columns: Sequence[int], temperature: float) -> Fitted:
-        """Returns arrays whose logits are those of `columns`, over `temperature`.
+        """Returns parameters that give the logits of `columns`, divided by `temperature`.
 
-        They are its part of an export. A "kernel" and a "bias" alone are a linear layer, which
-        other programs' classifiers can load.
+        An export stores these. If they are only a "kernel" and a "bias", they are a linear layer
+        that other libraries' classifiers can load.
         """
 
     @abc.abstractmethod
     def logits(self, fitted: Fitted, embeddings: Features) -> Logits:
-        """Scores each column. It reads no config, and takes JAX's arrays as it does NumPy's."""
+        """Returns every column's logit. It reads no config, and accepts NumPy or JAX arrays."""
 
     def detector(self, kept: Kept, columns: Sequence[int]) -> Fitted:
-        """Returns the arrays with which `novelty.score` tells `columns` from all else, if any."""
+        """Returns the arrays that `novelty.score` needs to detect unknown classes, if any."""
         return {}
 
     def _refusal(self, operation: Operation) -> UserError:
@@ -124,7 +124,7 @@ class Head(abc.ABC):
 
 
 class LinearHead(Head):
-    """A head that answers with a "kernel" and a "bias" on the start of the embedding."""
+    """A head that applies a "kernel" and a "bias" to the leading features of the embedding."""
 
     def served(self, fitted: Fitted, columns: Sequence[int], temperature: float) -> Fitted:
         return {

@@ -1,6 +1,6 @@
-"""Carried statistics: what is known of old classes follows the features as the backbone changes.
+"""Drift compensation (`heads.carry`): updates old classes' statistics as the backbone trains.
 
-The old images are gone, so the change is measured on the new task's, before and after it.
+The old images are gone, so the drift is estimated from the new task's features before and after.
 """
 
 from typing import NamedTuple
@@ -12,14 +12,14 @@ from clvit.heads.statistics import Features, Square, Statistics
 
 
 class AffineMap(NamedTuple):
-    """Takes a row of features f to f @ matrix + shift."""
+    """Maps a row of features f to f @ matrix + shift."""
 
     matrix: Square
     shift: Float[np.ndarray, " width"]
 
 
 def fit_map(before: Features, after: Features, ridge: float = 0.3) -> AffineMap:
-    """Regresses `after` on `before`. Directions that the images do not span stay as they are.
+    """Regresses `after` on `before`, with a ridge penalty that pulls towards the identity map.
 
     `ridge` is in units of the features' mean variance.
     """

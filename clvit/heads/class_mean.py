@@ -1,4 +1,4 @@
-"""The nearest class mean, by cosine."""
+"""The nearest-class-mean classifier, by cosine similarity."""
 
 import numpy as np
 

@@ -10,7 +10,7 @@ from clvit.heads.statistics import Features
 
 
 class Concatenated(LinearHead):
-    """Answers with the trained parameters, and keeps nothing of its own."""
+    """Predicts with the trained last layer, and keeps no statistics."""
 
     name = "concatenated"
     cannot: ClassVar[Mapping[Operation, str]] = dict.fromkeys(

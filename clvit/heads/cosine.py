@@ -1,8 +1,8 @@
-"""The class mean with the greatest cosine, once the features are whitened and centred.
+"""The nearest class mean by cosine similarity, after whitening and centring the features.
 
-A blurred or unusual image lies between its class and the centre of all classes. By distance, as the
-discriminant goes, it then falls to whichever class is near the centre. Its direction stays right.
-An image's own length is the same for every class, so the head is a linear layer.
+A blurred or unusual image lies between its class mean and the centre of all classes. A distance, as
+in the discriminant head, then picks a class near the centre, but the direction stays right. The
+image's own norm is the same for every class, so the head is a linear layer.
 """
 
 from collections.abc import Callable
@@ -18,10 +18,9 @@ from clvit.heads.statistics import Counts, Linear, Means
 _Columns = Float[np.ndarray, "width columns"]
 Whiten = Callable[[_Columns], _Columns]  # Multiplies by the inverse covariance.
 
-# Of a few classes, one may lie at the centre and have no direction, as "ripe" does between "green"
-# and "rotten". So the angles are taken from a point outside the features' space, above the centre.
-# From far above they rank the classes as distances do. Its squared height is this over
-# the number of classes.
+# With few classes, one may lie at the centre and have no direction, as "ripe" does between "green"
+# and "rotten". So angles are measured from a point above the centre, in one extra dimension. A very
+# high point would rank the classes by distance. Its squared height is _HEIGHT / number of classes.
 _HEIGHT = 1000
 
 
@@ -38,7 +37,7 @@ class Cosine(MomentsHead):
 
 
 def layer(means: Means, counts: Counts, whiten: Whiten, spread: float) -> Linear:
-    """Returns the head of these classes. `spread` is that of `whitening.Metric`."""
+    """Returns the cosine head as a linear layer. `spread` is `whitening.Metric.spread`."""
     is_live = counts > 0
     centre, height = means[is_live].mean(axis=0), _HEIGHT / is_live.sum()
     directions = whiten((means - centre).T)

@@ -8,7 +8,7 @@ from clvit.heads.moments import MomentsHead
 from clvit.heads.statistics import Features, Labels, Linear, Square, Statistics
 
 _SHRINKAGES = np.geomspace(1e-3, 1, 121)
-# The whole correction is unbiased, but lets the noisy mean of a one-image class win too often.
+# The full correction is unbiased, but lets the noisy mean of a one-image class win too often.
 _SMALL_CLASS_CORRECTION = 0.75
 
 
@@ -25,10 +25,11 @@ class Discriminant(MomentsHead):
     def cross_validate(
         self, kept: Kept, inputs: Features, labels: Labels, folds: Folds
     ) -> tuple[Fitted, Logits]:
-        """Also corrects for the classes' sizes.
+        """Cross-validates, and corrects the biases for the classes' sizes.
 
-        The mean of n images is off by 1/n of a class's squared spread. That distance counts against
-        a small class for every image, so it is given back. The folds measure the spread.
+        The mean of n images has a squared error of s / n, where s is an image's expected squared
+        distance to its class mean. That error lowers a small class's logit for every image, so it
+        is added back to the bias. The held-out folds estimate s.
         """
         logits, inverse_counts = np.zeros((2, len(labels), len(kept["counts"])))
         spreads = np.zeros(len(labels))
@@ -49,7 +50,7 @@ class Discriminant(MomentsHead):
 
 
 def likeliest_shrinkage(covariance: Square, degrees: int) -> float:
-    """Returns the shrinkage under which each image is likeliest, had it been left out.
+    """Returns the shrinkage that maximises the leave-one-out Gaussian likelihood.
 
     As in generalised cross-validation, every image is given the mean leverage. That needs only the
     covariance's eigenvalues, and so no image or feature.
@@ -65,10 +66,10 @@ def likeliest_shrinkage(covariance: Square, degrees: int) -> float:
 def precision(kept: Statistics, shrinkage: float, fit: bool = False) -> Square:
     """Inverts the pooled covariance, shrunk towards a multiple of I.
 
-    With `fit`, it is shrunk further if there are too few images to bear so little.
+    With `fit`, the shrinkage is raised to `likeliest_shrinkage` if that is greater.
     """
     width = len(kept["scatter"])
-    if not kept["degrees"] or not np.trace(kept["scatter"]):  # One image a class has no spread.
+    if not kept["degrees"] or not np.trace(kept["scatter"]):  # As with one image per class.
         return np.eye(width)
     covariance = kept["scatter"] / kept["degrees"]
     if fit:
@@ -78,6 +79,6 @@ def precision(kept: Statistics, shrinkage: float, fit: bool = False) -> Square:
 
 
 def discriminant(kept: Statistics, inverse_covariance: Square) -> Linear:
-    """Returns the layer whose logits are the classes' log-likelihoods, less a shared term."""
+    """Returns the layer whose logits are the classes' log-likelihoods, up to a shared term."""
     kernel = inverse_covariance @ kept["means"].T
     return {"kernel": kernel, "bias": -0.5 * np.einsum("cw,wc->c", kept["means"], kernel)}

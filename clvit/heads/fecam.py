@@ -10,12 +10,12 @@ from clvit.heads.base import Fitted, Head, Kept, Logits, Operation
 from clvit.heads.statistics import Features, Labels, Linear, Square, Statistics
 from clvit.heads.unit_length import unit_length
 
-_CLASSES_AT_ONCE = 32  # Each takes a copy of the embeddings.
-_ALONE = np.zeros(1, int)  # The label that a class has in its own statistics.
+_CLASSES_AT_ONCE = 32  # Bounds memory, since each class needs a copy of the embeddings.
+_ALONE = np.zeros(1, int)  # In its own statistics, a class has the label 0.
 
 
 class FeCAM(Head):
-    """Its inputs have length 1. Under "classes" it keeps each class's own `statistics` as well."""
+    """Works on L2-normalised embeddings, and keeps each class's own scatter under "classes"."""
 
     name = "fecam"
     keys = ("fecam.",)
@@ -72,7 +72,7 @@ class FeCAM(Head):
 
 
 def correlation(scatter: Square, shrinkage: float, off_diagonal: float) -> Square:
-    """Adds those multiples of the mean entry on and off the diagonal, and makes the diagonal 1."""
+    """Shrinks a scatter matrix as FeCAM does, and normalises it to a correlation matrix."""
     width, total = len(scatter), np.trace(scatter)
     if total < 1e-12:  # One image has no spread.
         return np.eye(width)
@@ -96,6 +96,6 @@ def _added(kept: Kept, inputs: Features, labels: Labels, sign: int) -> Kept:
 
 
 def _with_classes(kept: Kept, changed: Mapping[int, Statistics]) -> Kept:
-    """Puts in the `changed` classes' statistics, and leaves out those of classes with no image."""
+    """Replaces the statistics of the `changed` classes, and drops classes that have no image."""
     present = np.flatnonzero(kept["counts"]).tolist()
     return kept | {"classes": {str(k): changed.get(k) or _own(kept, k) for k in present}}

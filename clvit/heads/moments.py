@@ -1,4 +1,4 @@
-"""What the linear heads on class statistics share."""
+"""The base class of the linear heads that are fitted to class means and a pooled scatter."""
 
 from collections.abc import Sequence
 from typing import ClassVar
@@ -9,7 +9,7 @@ from clvit.heads.statistics import Features, Labels
 
 
 class MomentsHead(LinearHead):
-    """Keeps `statistics`: the classes' means and counts and, if it `has_scatter`, their scatter."""
+    """Keeps the classes' means and counts, and their pooled scatter if `has_scatter`."""
 
     keys: ClassVar[tuple[str, ...]] = ("heads.carry",)
     has_scatter: ClassVar[bool] = False

@@ -1,4 +1,4 @@
-"""How unlike all known classes an image is, from plain arrays that an export can hold."""
+"""Scores how unlike all known classes an image is, from plain arrays that can be exported."""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,9 +12,10 @@ Novelty = Float[np.ndarray, " examples"]
 
 
 def detector(kept: Statistics, columns: Sequence[int], shrinkage: float) -> dict[str, np.ndarray]:
-    """Returns the arrays under which novelty is 1 less the greatest whitened cosine with a mean.
+    """Returns the arrays for novelty = 1 - max over classes of cos(whitened image, whitened mean).
 
-    The features are not centred, since the centre of a few classes says little of all else.
+    The features are not centred, because the centre of a few classes says little about other
+    images.
     """
     metric = whitening.metric(kept, shrinkage)
     factor, means = np.linalg.cholesky(metric.precision), kept["means"][columns]
@@ -28,12 +29,12 @@ def score(
     embeddings: Features,
     logits: Float[np.ndarray, "examples classes"],
 ) -> Novelty:
-    """Higher is stranger. It takes JAX's arrays as it does NumPy's.
+    """Returns each image's novelty, which is higher for unfamiliar images. Accepts JAX arrays too.
 
     Args:
-        arrays: What `Head.detector` gave. Without any, the logits alone decide.
-        embeddings: The network's.
-        logits: The classes', at the model's temperature.
+        arrays: The result of `Head.detector`. If it is empty, novelty is minus the largest logit.
+        embeddings: The network's embeddings of the images.
+        logits: The images' logits, at the model's temperature.
     """
     if not arrays:
         return -logits.max(axis=1)
@@ -43,7 +44,7 @@ def score(
 def similarities(
     arrays: Mapping[str, np.ndarray], embeddings: Features
 ) -> Float[np.ndarray, "examples classes"]:
-    """Returns the whitened cosines with the classes' means, after any `rescaled`."""
+    """Returns the whitened cosines with the class means, including any change by `rescaled`."""
     white = embeddings[:, : len(arrays["whitening"])] @ arrays["whitening"]
     cosines = white @ arrays["directions"] / (white * white).sum(axis=1, keepdims=True) ** 0.5
     return cosines + arrays["offsets"][None] if "offsets" in arrays else cosines

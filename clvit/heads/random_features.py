@@ -1,4 +1,4 @@
-"""What the heads share that regress from wide, fixed, random layers."""
+"""The base class of the heads that regress on the outputs of fixed random layers."""
 
 from collections.abc import Callable, Mapping
 from typing import ClassVar
@@ -41,7 +41,7 @@ def empty_layer(units: int, classes: int = 0) -> Kept:
 
 
 class RandomFeaturesHead(Head):
-    """Keeps the inputs' `statistics` and, under "layers", each random layer's sums and projection.
+    """Keeps the inputs' statistics, and each random layer's projection and sums under "layers".
 
     The size of those sums depends on the units, and hardly on the images or the classes.
     """
@@ -53,7 +53,7 @@ class RandomFeaturesHead(Head):
     has_scatter: ClassVar[bool] = False
 
     def hidden(self, inputs: Features, projection: Projection) -> Hidden:
-        """Returns a layer's outputs, which are ReLUs unless a head has its own."""
+        """Returns a random layer's activations. The default activation is ReLU."""
         return (inputs.astype(projection.dtype) @ projection).clip(0)
 
     def add(self, kept: Kept | None, inputs: Features, labels: Labels) -> Kept:
@@ -63,7 +63,7 @@ class RandomFeaturesHead(Head):
         return self._added(kept, inputs, labels, -1)
 
     def drop(self, kept: Kept, label: int) -> Kept:
-        """The class's part of a Gram matrix cannot be told apart, and stays."""
+        """The class's contribution to the Gram matrix cannot be separated, so it remains."""
         is_kept = np.arange(len(kept["counts"]))[:, None] != label
         return _each_layer_of(
             statistics.dropped(kept, label),
@@ -101,7 +101,7 @@ class RandomFeaturesHead(Head):
 
     def _added(self, kept: Kept, inputs: Features, labels: Labels, sign: int) -> Kept:
         def added(_: str, layer: Kept) -> Kept:
-            # In float64, so that `remove` takes out what `add` put in, whatever the batch.
+            # Use float64, so that `remove` undoes `add` however the images were batched.
             projection = layer["projection"].astype(float)
             return with_images(
                 layer, lambda rows: self.hidden(rows, projection), inputs, labels, sign

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-import scipy  # It loads its slow parts when they are first used.
+import scipy  # SciPy imports its slow submodules only when they are first used.
 
 from clvit.heads import ridge
 from clvit.heads.base import Fitted, Kept, Logits
@@ -11,12 +11,12 @@ from clvit.heads.random_features import RandomFeaturesHead
 from clvit.heads.ridge import Hidden
 from clvit.heads.statistics import Features, Labels, Linear
 
-_RIDGES = 10.0 ** np.arange(8, -9, -1)  # The greatest wins a tie.
-_MOST_IMAGES = 5000  # To choose the ridge on, at a cost of their number cubed. A task of CIFAR-100.
+_RIDGES = 10.0 ** np.arange(8, -9, -1)  # In descending order, so the largest wins a tie.
+_MOST_IMAGES = 5000  # Choosing the ridge costs the cube of this. It is one task of CIFAR-100.
 
 
 class RanPAC(RandomFeaturesHead):
-    """If `ranpac.ridge` is 0, it also keeps the "ridge" that was chosen on the latest images."""
+    """If `ranpac.ridge` is 0, each `add` chooses a penalty and keeps it as "ridge"."""
 
     name = "ranpac"
     keys = ("ranpac.",)
@@ -43,9 +43,10 @@ class RanPAC(RandomFeaturesHead):
 
 
 def best_ridge(hidden: Hidden, labels: Labels) -> float:
-    """Returns the power of ten whose fit to the first 80% of the rows errs least on the others.
+    """Returns the power of ten with the least squared error, in an 80/20 split of the rows.
 
-    There are fewer rows than units, so it solves the dual form, where one decomposition serves all.
+    There are fewer rows than units, so it solves the dual form, with one eigendecomposition for
+    all.
     """
     if not (cut := 4 * len(labels) // 5):
         return float(_RIDGES[0])

@@ -19,7 +19,7 @@ _JITTER = 1e-4
 
 @dataclasses.dataclass(frozen=True)
 class Factors(Mapping[int, Square]):
-    """Each class's `covariance_factor`, by label. Only its triangle is kept until it is needed."""
+    """Maps a label to its `covariance_factor`, unpacking the stored lower triangle on access."""
 
     kept: Mapping[str, np.ndarray]
 
@@ -57,7 +57,7 @@ class Refined(LinearHead):
             )
 
     def inputs(self, embeddings: Features) -> Features:
-        """Returns what the trained columns read, since it starts from them."""
+        """Returns the features that the trained last layer reads, since fitting starts from it."""
         return embeddings[:, : self.network["spec"]["width"]]
 
     def add(self, kept: Kept | None, inputs: Features, labels: Labels) -> Kept:
@@ -86,7 +86,7 @@ class Refined(LinearHead):
         return carrying.carried(kept, move) | {"covariances": factors}
 
     def start_column(self, state: State, column: int) -> State:
-        """Points it from the other classes to this one, whose mean gets the logit of theirs."""
+        """Points the column from the other classes' centre to this class's mean, at their scale."""
         kept, head = state["statistics"][self.name], state["params"]["head"]
         others = np.flatnonzero(kept["counts"][:column])
         if not len(others):

@@ -17,7 +17,7 @@ _SAMPLES_PER_CLASS = _BATCH_SIZE = 128
 _OPTIMIZER = optax.chain(
     optax.add_decayed_weights(1e-4), optax.sgd(1e-3, momentum=0.9, nesterov=True)
 )
-_Carry = tuple[Linear, optax.OptState]  # The last axis of every leaf has a place for each column.
+_Carry = tuple[Linear, optax.OptState]  # The last axis of every leaf is the class axis.
 
 
 def refine(
@@ -29,11 +29,11 @@ def refine(
     seed: int,
     group: int = 0,
 ) -> Linear:
-    """Returns `head` after training it to tell apart the classes that have a factor.
+    """Returns `head` after training it on samples from the class Gaussians.
 
-    An epoch takes a step for each class, and a step moves each column, so its cost grows with the
-    square of the classes. If there are more than `group`, each epoch deals them at random into
-    groups of at most that size, and a class competes only within its own. Then it grows linearly.
+    An epoch takes one step per class and each step updates every column, so the cost is quadratic
+    in the number of classes. With more than `group` classes, each epoch splits them at random into
+    groups of at most that size and trains each group alone, which makes the cost linear.
     """
     rng, classes = np.random.default_rng(seed), np.array([*factors], np.int32)
 
@@ -53,7 +53,7 @@ def refine(
     carry = jax.tree.map(np.array, carry)
     for _ in range(epochs):
         for members in np.array_split(rng.permutation(classes), math.ceil(len(classes) / group)):
-            count, padded = len(members), np.resize(members, group)  # One shape compiles once.
+            count, padded = len(members), np.resize(members, group)  # Pad to compile only once.
             own = jax.tree.map(functools.partial(np.take, indices=padded, axis=-1), carry)
             own = epoch(own, members, np.arange(count, dtype=np.int32), count)
             for whole, part in zip(jax.tree.leaves(carry), jax.tree.leaves(own), strict=True):

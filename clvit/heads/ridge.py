@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-import scipy  # It loads its slow parts when they are first used.
+import scipy  # SciPy imports its slow submodules only when they are first used.
 from jaxtyping import Float, Int
 
 Gram = Float[np.ndarray, " packed"]
@@ -16,7 +16,7 @@ Hidden = Float[np.ndarray, "examples units"]
 Columns = Float[np.ndarray, "units outputs"]
 
 MOST_UNITS = 32_768  # LAPACK counts the entries in 32 bits.
-# Of the trace. With fewer rows than units, a smaller ridge would be lost in the sums' rounding.
+# A fraction of the trace. With fewer rows than units, a smaller ridge is lost to rounding.
 _LEAST_RIDGE = 1e-12
 
 
@@ -32,7 +32,7 @@ def with_rows(gram: Gram, hidden: Hidden, sign: int = 1) -> Gram:
 
 
 def trace(gram: Gram) -> float:
-    """Returns the sum of its diagonal."""
+    """Returns the trace of a packed Gram matrix."""
     return float(gram[_diagonal(gram)].sum())
 
 
@@ -52,7 +52,7 @@ def solver(gram: Gram, ridge: float) -> Callable[[Columns], Columns]:
 
 
 def _diagonal(gram: Gram) -> Int[np.ndarray, " units"]:
-    """The format folds one half's triangle under the other's, so their diagonals are adjacent."""
+    """Returns the diagonal's indices in the packed format, which interleaves its two halves."""
     units = math.isqrt(2 * len(gram))
     half, column_length = units // 2, units + 1 - units % 2
     lower_right = half + (column_length + 1) * np.arange(units - half)

@@ -1,6 +1,6 @@
-"""The stages by which test-time heads follow a task's training.
+"""The stages of a task that update and fit the classifier heads.
 
-While the task trains, the state's "features_before" holds what the statistics are carried from.
+While the task trains, the state's "features_before" holds its images' features before training.
 """
 
 import functools
@@ -17,19 +17,19 @@ from clvit.inference.evaluator import Evaluator
 from clvit.inference.surveys import Survey
 from clvit.training.phase import Stage, State, Update
 
-# Sends further entries of the state through the map that carries the first head's statistics.
+# Applies the drift map of the first head's statistics to other entries of the state.
 CarryAlong = Callable[[State, AffineMap], State]
 
 
 def head_start(head: Head, evaluator: Evaluator, task: Task) -> Stage:
-    """Starts the task's trained columns as `head`'s, so the backbone need not adapt to noise.
+    """Initialises the task's columns from `head`, so the backbone need not adapt to random ones.
 
-    The features are the served model's, as the statistics are, even if that is an average.
+    Like the statistics, it uses the features of the model that predicts, which may be an average.
     """
 
     def start(state: State, embeddings: Features) -> State:
         by_head = state.get("statistics", {})
-        known = by_head.get(head.name, by_head.get(Cosine.name))  # It keeps the same.
+        known = by_head.get(head.name, by_head.get(Cosine.name))  # It has the same statistics.
         kept = head.add(known, head.inputs(embeddings), task.train.labels)
         params, columns = state["params"], slice(task.classes.start, task.classes.stop)
         linear = {name: leaf.copy() for name, leaf in params["head"]["linear"].items()}
@@ -49,7 +49,7 @@ def with_carrying(
     ridge: float,
     carry_along: CarryAlong | None,
 ) -> list[Stage]:
-    """Embeds the task's images before and after `training`, and carries the heads across it."""
+    """Embeds the task's images before and after `training`, and compensates the heads for drift."""
     heads = [head for head in heads if head.can("carry")]
     if not heads:
         return [*training]
@@ -90,7 +90,7 @@ def adding(heads: Sequence[Head], evaluator: Evaluator, examples: Examples) -> l
 
 
 def fitting(heads: Sequence[Head], task: Task) -> list[Stage]:
-    """Fits those heads anew."""
+    """Returns the stage that refits every head that keeps statistics."""
     heads = [head for head in heads if head.can("add")]
     return [Update("fit heads", functools.partial(_fit, heads, task.index))] if heads else []
 

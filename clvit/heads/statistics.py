@@ -1,7 +1,7 @@
 """Class statistics, to which images can be added and from which they can be taken, in float64.
 
-Statistics hold each class's "means" and "counts". For the discriminant they also hold the classes'
-pooled "scatter" about their means, and its "degrees" of freedom.
+Statistics hold each class's "means" and "counts". Some also hold the within-class "scatter" matrix,
+pooled over the classes, and its "degrees" of freedom.
 """
 
 import numpy as np
@@ -23,7 +23,7 @@ def empty(width: int, has_scatter: bool) -> Statistics:
 
 
 def added(before: Statistics, features: Features, labels: Labels, sign: int = 1) -> Statistics:
-    """Adds images of new or known classes. A `sign` of -1 takes such images out again, exactly."""
+    """Adds images of new or known classes. A `sign` of -1 removes images that were added before."""
     classes, members, counts = np.unique(labels, return_inverse=True, return_counts=True)
     means = np.zeros((len(classes), features.shape[1]))
     np.add.at(means, members, features)
@@ -43,13 +43,13 @@ def merged(before: Statistics, source: int, target: int) -> Statistics:
 
 
 def joined(before: Statistics, other: Statistics, labels: Labels) -> Statistics:
-    """Adds the images of `other`, whose class k is `labels[k]`. Those labels must differ."""
+    """Adds the statistics `other`, whose class k is class `labels[k]`. Labels must be distinct."""
     after = _pooled(before, labels, other["means"], other["counts"])
     return after | {name: after[name] + other[name] for name in {"scatter", "degrees"} & {*after}}
 
 
 def dropped(before: Statistics, label: int) -> Statistics:
-    """Clears a class's mean and count. Its part of the pooled scatter cannot be told apart."""
+    """Clears a class's mean and count. Its part of the pooled scatter cannot be separated."""
     is_kept = np.arange(len(before["counts"])) != label
     return before | {
         "means": before["means"] * is_kept[:, None],
@@ -64,12 +64,12 @@ def narrowed(before: Statistics, width: int) -> Statistics:
 
 
 def in_float32(head: Linear) -> Linear:
-    """Returns a fitted head as it is stored."""
+    """Casts a head's parameters to float32, in which they are stored."""
     return {name: leaf.astype(np.float32) for name, leaf in head.items()}
 
 
 def _pooled(before: Statistics, classes: Labels, means: Means, counts: Counts) -> Statistics:
-    """Joins groups of images to their classes, all but the scatter within each group."""
+    """Merges group means into their classes. The caller adds the scatter within each group."""
     new = max(classes.max() + 1 - len(before["counts"]), 0)
     all_means, all_counts = (
         np.pad(before["means"], ((0, new), (0, 0))),

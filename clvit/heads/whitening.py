@@ -1,4 +1,4 @@
-"""The metric in which the images of a class spread alike in every direction."""
+"""Whitening by the pooled within-class covariance, shrunk towards a multiple of the identity."""
 
 from typing import NamedTuple
 
@@ -9,26 +9,26 @@ from clvit.heads.statistics import Counts, Means, Square, Statistics
 
 Squares = Float[np.ndarray, " classes"]
 
-_PRIOR_IMAGES = 1.5  # For each value of an embedding: how many images the round prior is worth.
-# Taking off all of a mean's noise is unbiased, but lets a class of one image win too often.
+_PRIOR_IMAGES = 1.5  # The identity prior counts as this many images for each feature dimension.
+# Subtracting all of a mean's noise is unbiased, but lets a class of one image win too often.
 _NOISE_TAKEN_OFF, _MOST_TAKEN_OFF = 0.6, 0.7
 
 
 class Metric(NamedTuple):
-    """The inverse covariance, and under it a new image's expected squared distance to its class."""
+    """The inverse covariance, and a new image's expected squared distance to its class mean."""
 
     precision: Square
     spread: float
 
     def squared_lengths(self, means: Means, counts: Counts) -> Squares:
-        """Returns those of the classes' means, less their noise."""
+        """Returns the squared Mahalanobis norms of the class means, corrected for noise."""
         return less_noise(((means @ self.precision) * means).sum(axis=1), counts, self.spread)
 
 
 def metric(kept: Statistics, least_shrinkage: float) -> Metric:
     """Inverts the pooled covariance, shrunk towards a multiple of I."""
     width, degrees = len(kept["scatter"]), int(kept["degrees"])
-    if not degrees or not np.trace(kept["scatter"]):  # One image a class has no spread.
+    if not degrees or not np.trace(kept["scatter"]):  # As with one image per class.
         return Metric(np.eye(width) / scale_of(kept["means"], kept["counts"]), 0.0)
     covariance = kept["scatter"] / degrees
     shrinkage = shrinkage_for(width, degrees, least_shrinkage)
@@ -39,21 +39,21 @@ def metric(kept: Statistics, least_shrinkage: float) -> Metric:
 
 
 def shrinkage_for(width: int, degrees: int, least: float) -> float:
-    """The fewer the images, the greater it is."""
+    """Returns max(least, 1 / (1 + n / 1.5d)), for n degrees of freedom and d features."""
     return max(least, 1 / (1 + degrees / (_PRIOR_IMAGES * width)))
 
 
 def spread_of_new(learned: float, shrinkage: float, degrees: int) -> float:
-    """The learned images shaped the metric, so they lie closer, by their mean leverage."""
+    """Corrects the training images' mean squared distance for their leverage on the covariance."""
     return learned / (1 - (1 - shrinkage) * learned / degrees)
 
 
 def scale_of(means: Means, counts: Counts) -> float:
-    """Returns the variance that stands in where no class has any spread: that of the means."""
+    """Returns the variance of the class means, for use when there is no within-class variance."""
     return means[counts > 0].var(axis=0).mean() or 1
 
 
 def less_noise(squares: Squares, counts: Counts, spread: float) -> Squares:
-    """Takes from the means' squared lengths the noise that a mean of few images has."""
+    """Subtracts the sampling noise, about spread / count, from each mean's squared norm."""
     noise = _NOISE_TAKEN_OFF * spread / counts.clip(1)
     return squares - np.minimum(noise, _MOST_TAKEN_OFF * squares)

@@ -1,7 +1,7 @@
 """The cosine head on thousands of random ReLU features, for classes of hundreds of images.
 
-Such classes can settle more than a linear layer holds. RanPAC regresses from the same features, and
-so favours the large classes. Here each class is its mean, whatever its size.
+Large classes have enough images to fit more than a linear layer. RanPAC regresses on the same
+features, which favours the largest classes. Here each class is represented by its mean.
 """
 
 from collections.abc import Sequence
@@ -15,12 +15,12 @@ from clvit.heads.ridge import Gram
 from clvit.heads.statistics import Counts, Features, Linear, Means
 from clvit.heads.unit_length import unit_length
 
-_PROBES = 32  # Random vectors that estimate the inverse's trace, which spares forming it.
-_ROUNDING = 1e-10  # Of the Gram matrix's trace. A smaller scatter is no spread at all.
+_PROBES = 32  # Random vectors for Hutchinson's estimate of the inverse covariance's trace.
+_ROUNDING = 1e-10  # A scatter below this fraction of the Gram matrix's trace is rounding error.
 
 
 class Wide(RandomFeaturesHead):
-    """Its inputs have length 1. Their own scatter serves to tell unknown images."""
+    """Works on L2-normalised embeddings, whose pooled scatter it keeps to detect unknown images."""
 
     name = "wide"
     keys = ("wide.", "heads.shrinkage")
@@ -30,7 +30,7 @@ class Wide(RandomFeaturesHead):
         return unit_length(super().inputs(embeddings))
 
     def drop(self, kept: Kept, label: int) -> Kept:
-        """The class's mean leaves the Gram matrix. Its scatter cannot be told apart, and stays."""
+        """Subtracts the class's mean from the Gram matrix. Its scatter cannot be separated."""
         layer, own = kept["layers"]["0"], [label]
         gram = _about_means(layer["gram"], layer["sums"][own], kept["counts"][own])
         return super().drop(kept | {"layers": {"0": layer | {"gram": gram}}}, label)
@@ -64,14 +64,14 @@ class Wide(RandomFeaturesHead):
         sphere = shrinkage * ridge.trace(scatter) / degrees / units
         whiten = ridge.solver(scatter * ((1 - shrinkage) / degrees), sphere)
         probes = np.random.default_rng(self.config.seed).choice([-1.0, 1.0], (units, _PROBES))
-        # The shrunk covariance times its inverse has a trace of `units`, and this is the sphere's.
+        # With C = (1 - shrinkage) Σ + sphere I, units = tr(C C⁻¹). This is the term sphere tr(C⁻¹).
         of_sphere = sphere * (probes * whiten(probes)).sum() / _PROBES
         learned = (units - of_sphere) / (1 - shrinkage)
         return whiten, whitening.spread_of_new(learned, shrinkage, degrees)
 
 
 def shrinkage_for(units: int, degrees: int) -> float:
-    """It is the cosine head's, but falls faster once the images are enough to span the units."""
+    """Returns the cosine head's shrinkage, or 1 / (1 + (degrees / units)²) if that is smaller."""
     return min(whitening.shrinkage_for(units, degrees, 0), 1 / (1 + (degrees / units) ** 2))
 
 

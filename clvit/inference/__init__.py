@@ -1,1 +1,1 @@
-"""Runs a model without training it. Runs, `learn` and `predict` all come this way."""
+"""Runs a model without training it. Start at `backbone.py`, or at `evaluator.py` for a run."""

@@ -1,4 +1,4 @@
-"""Turns pictures into embeddings, by the engine that is the faster on this machine."""
+"""Turns images into embeddings, with ONNX Runtime on a CPU and with JAX otherwise."""
 
 import dataclasses
 import functools
@@ -12,7 +12,7 @@ from clvit.inference import runtime
 from clvit.inference.runtime import Embedding
 from clvit.storage.store import Arrays
 
-if TYPE_CHECKING:  # JAX is imported only where it is used, which on a CPU may be nowhere.
+if TYPE_CHECKING:  # JAX is imported only when needed, and a CPU may never need it.
     from clvit.models.classifier import Classifier
     from clvit.models.networks import Network
 
@@ -33,8 +33,8 @@ class Backbone:
     """A network with its parameters, and how pictures are prepared for it.
 
     Attributes:
-        precision: As the config says it.
-        engine: What embeds in place of the usual engine, as for `--fast`.
+        precision: The config's `precision`.
+        engine: Replaces the default engine, as `--fast` does.
     """
 
     network: "Network"
@@ -58,14 +58,14 @@ class Backbone:
     def stream(
         self, items: Iterable[_Item], load: Callable[[_Item], Pixels | None]
     ) -> Iterator[tuple[_Item, Embedding]]:
-        """Yields each item with its embedding, but for those that `load` turns into None."""
+        """Yields each item with its embedding. Items that `load` maps to None are skipped."""
         engine = self.engine or self.cpu_runtime
         return (engine.stream if engine else self.stream_by_jax)(items, load)
 
     def stream_by_jax(
         self, items: Iterable[_Item], load: Callable[[_Item], Pixels | None]
     ) -> Iterator[tuple[_Item, Embedding]]:
-        """Does the same with the code that trains, on any machine."""
+        """Like `stream`, but always with JAX, which runs the same code as training."""
         import jax
 
         from clvit.inference.evaluator import Evaluator

@@ -1,4 +1,4 @@
-"""Passes over images in evaluation mode, on all devices."""
+"""Runs a model over images in evaluation mode, on all devices."""
 
 import collections
 import dataclasses
@@ -28,7 +28,7 @@ _Item = TypeVar("_Item")
 
 @dataclasses.dataclass(frozen=True)
 class _Embed:
-    """It compares by value, so all evaluators of one network share a compiled program."""
+    """Embeds a batch. Equal instances share one compiled program, which closures would not."""
 
     model: Classifier
 
@@ -45,9 +45,9 @@ class Evaluator:
     model: Classifier
     transform: Transform
     batch_size: int
-    cache: FeatureCache | None = None  # For the embeddings, if the parameters never change.
-    on_runtime: bool = False  # Whether a CPU leaves the embeddings to ONNX Runtime.
-    cache_joined: bool = False  # Whether a class token is cut from the cache's joined embedding.
+    cache: FeatureCache | None = None  # Caches embeddings. Only for parameters that never change.
+    on_runtime: bool = False  # Whether a CPU computes the embeddings with ONNX Runtime.
+    cache_joined: bool = False  # Whether to cache joined embeddings, and slice out the class token.
 
     @property
     def embed(self) -> Callable[[PyTree, Batch], Features]:
@@ -82,8 +82,8 @@ class Evaluator:
         seeds: Seeds | None = None,
         augment: bool = False,
     ) -> PyTree:
-        """Joins what `in_batches` yields."""
-        # Hosts must agree on the batches, and each would find other images in its cache.
+        """Concatenates what `in_batches` yields, or reads the embeddings from the cache."""
+        # Several hosts must run the same batches, but their caches could hold different images.
         if self.cache and function == self.embed and not (augment or devices.has_other_hosts()):
             return self._cached(self.cache, examples, *arguments)
         return devices.concatenate(self.in_batches(function, arguments, examples, seeds, augment))
@@ -95,10 +95,10 @@ class Evaluator:
     def stream(
         self, replicated: PyTree, items: Iterable[_Item], load: Callable[[_Item], Pixels | None]
     ) -> Iterator[tuple[_Item, Float[np.ndarray, " width"]]]:
-        """Yields each item with its embedding, but for those that `load` turns into None.
+        """Yields each item with its embedding. Items that `load` maps to None are skipped.
 
-        Unlike `in_batches`, it need not know the images' number, and its memory does not grow with
-        it. `replicated` is the parameters, from `devices.replicate`.
+        Unlike `in_batches`, it takes a stream of unknown length, in constant memory. `replicated`
+        holds the parameters, from `devices.replicate`.
         """
         share = devices.share_of(self.batch_size)
         loaded = threads.ahead(load, items, 2 * self.batch_size + 2)
@@ -126,7 +126,7 @@ class Evaluator:
         return runtime.start(networks.describe(self.model), params, precision)
 
     def _setting(self) -> tuple[object, ...]:
-        """Returns all that shapes an embedding, or its rounding, but the image and parameters."""
+        """Returns everything except the image and the parameters that affects an embedding."""
         spec, transform = self.model.encoder.spec, self.transform
         return (
             networks.describe(self.model) | {"columns": 0},

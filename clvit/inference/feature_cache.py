@@ -1,9 +1,9 @@
 """Keeps a frozen backbone's embeddings on the disk, so that other runs need not compute them again.
 
-A shard is a file of images' digests and their embeddings. It appears whole, under a name of its
-own, and never changes. So processes share the folder without locks, which a cluster may lack, and a
-shard that vanishes or fails its checksum is just a miss. Only runs use it: `learn` keeps nothing of
-an image outside the model's folder.
+A shard is a file of image digests and their embeddings. It is written atomically under a unique
+name and never changes. Processes can therefore share the folder without locks, and a missing or
+damaged shard is a cache miss. Only runs use the cache: `learn` stores nothing about an image
+outside the model's folder.
 """
 
 import contextlib
@@ -30,16 +30,16 @@ log = logging.getLogger(__name__)
 _Rows = Float[np.ndarray, "examples width"]
 _Found = dict[bytes, Float[np.ndarray, " width"]]
 
-_ROWS_A_SHARD = 1024  # A pass that is stopped loses no more.
-# All that lies between a file and a row, beside the libraries that `provenance` names.
+_ROWS_A_SHARD = 1024  # An interrupted pass loses at most this many embeddings.
+# The code and libraries that can affect an embedding, besides the libraries in `provenance`.
 _CODE = ("clvit/data", "clvit/models", "clvit/inference")
 _LIBRARIES = ("imagecodecs", "onnxruntime", "pi-heif", "tifffile")
-_OURS = re.compile(r"\.?[0-9a-f]{32}-[0-9a-f]{32}\.npz.*")  # Also what a kill left half written.
+_OURS = re.compile(r"\.?[0-9a-f]{32}-[0-9a-f]{32}\.npz.*")  # Also matches half-written shards.
 
 
 @dataclasses.dataclass(eq=False)
 class FeatureCache:
-    """The cache as one run uses it. Beyond `megabytes`, the least recently used shards go."""
+    """A run's view of the cache. Above `megabytes`, the least recently used shards are deleted."""
 
     megabytes: float
     decoding: Decoding
@@ -57,7 +57,8 @@ class FeatureCache:
         """Returns each example's embedding.
 
         Args:
-            setting: Its `repr` tells all else that they depend on, from the crop to the processor.
+            setting: Anything else that affects the embeddings, such as the crop. Its `repr` is
+                hashed.
             params: The parameters that they depend on.
             examples: The images.
             compute: Yields the embeddings of those that are not in the cache, a batch at a time.
@@ -98,7 +99,7 @@ class FeatureCache:
 
 
 def purge(digests: Collection[bytes]) -> None:
-    """Deletes each shard that holds one of these images, or that cannot be read to tell."""
+    """Deletes every shard that holds one of these images, and every unreadable shard."""
     with files.deleting(_folder()):
         for path in files.listing(_folder()):
             if _OURS.fullmatch(path.name):

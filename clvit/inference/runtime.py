@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 Embedding = Float[np.ndarray, " width"]
 _Item = TypeVar("_Item")
-_CODE = ("clvit/inference", "clvit/models")  # The packages that decide a graph.
+_CODE = ("clvit/inference", "clvit/models")  # The packages whose source affects a graph.
 
 
 class Runtime:
@@ -48,7 +48,7 @@ class Runtime:
     def stream(
         self, items: Iterable[_Item], load: Callable[[_Item], Pixels | None]
     ) -> Iterator[tuple[_Item, Embedding]]:
-        """Yields each item with its embedding, but for those that `load` turns into None."""
+        """Yields each item with its embedding. Items that `load` maps to None are skipped."""
         items, cores, at_once = shared_out(items)
 
         def work(item: _Item) -> Embedding | None:
@@ -70,7 +70,7 @@ class Runtime:
 
 
 def shared_out(items: Iterable[_Item]) -> tuple[Iterator[_Item], int, int]:
-    """Returns the items, how many cores each gets, and how many of them to keep going at once.
+    """Returns the items, the cores for each item, and the number of items to keep in flight.
 
     Each core decodes and embeds an image of its own, and so never waits for another core.
     Only if there are too few images for that do the cores share one.
@@ -137,7 +137,7 @@ def _graphs(network: "Network", weights: Arrays, int8: bool) -> bytes:
 
 
 def _has_accelerator() -> bool:
-    """JAX finds its accelerators through these plug-ins, so without one it need not be asked."""
+    """Avoids importing JAX unless an accelerator plug-in is installed."""
     if "jax" not in sys.modules:
         has_plugin = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
         if os.environ.get("JAX_PLATFORMS") == "cpu" or not (

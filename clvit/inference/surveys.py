@@ -1,4 +1,4 @@
-"""Stages that look at each image of a task once, and how several of them share a pass."""
+"""Stages that make one pass over a task's images, and the merging of consecutive passes."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -18,8 +18,8 @@ class Survey:
     """A stage that measures every unaugmented image, and leaves the parameters as they are.
 
     Attributes:
-        name: That of the stage.
-        evaluator: Makes the pass.
+        name: The stage's name.
+        evaluator: Runs the pass.
         examples: The images.
         measure: Maps (params, batch) to rows, one for each image. It is compiled once a run.
         keep: Puts all the rows, or a summary of them, into the state.
@@ -40,7 +40,7 @@ class Survey:
 
 
 def sharing_passes(stages: Sequence[Stage]) -> list[Stage]:
-    """Joins neighbouring surveys of the same images into one, which has the first one's name."""
+    """Merges consecutive surveys of the same images into one, named after the first."""
     joined: list[Stage] = []
     for stage in stages:
         last = joined[-1] if joined else None
@@ -58,10 +58,7 @@ def sharing_passes(stages: Sequence[Stage]) -> list[Stage]:
 
 @dataclasses.dataclass(frozen=True)
 class _Both:
-    """Takes two measures, for which XLA runs the model once.
-
-    It compares by value, as a closure would not. So the next task's reuses its compiled program.
-    """
+    """Computes two measures in one program. Equal instances share the compiled program."""
 
     first: Measure
     second: Measure

@@ -1,4 +1,4 @@
-"""The methods. Each says which stages a task has, and what is kept afterwards.
+"""The continual learning methods, each of which lists a task's stages. Start at `base.py`.
 
 A method of your own subclasses one of these; `docs/api.md` says which of their parts are stable.
 """

@@ -1,4 +1,4 @@
-"""ARCL-ViT: Seq-FT whose updates of Wq, Wk and Wv spare what earlier tasks attended to."""
+"""ARCL-ViT: Seq-FT that masks the updates of Wq, Wk and Wv where earlier tasks attended."""
 
 import dataclasses
 from typing import Any
@@ -34,7 +34,7 @@ _AXES = {"released": "query", "paper": "key"}
 
 
 class ARCL(SeqFT):
-    """Masks the gradient from the second task on. The state's "masks" is their running mean."""
+    """Masks gradients from the second task on, with the mean mask in the state's "masks"."""
 
     def __init__(self, setup: Setup):
         super().__init__(setup)
@@ -71,7 +71,7 @@ class ARCL(SeqFT):
 
     def _masks(self, state: State) -> Float[Array, "layers *heads tokens"]:
         masks = arcl_jax.MaskMean(**state["masks"]).mask
-        if self.options.regions == "constant":  # A control: as small a step, with no regions.
+        if self.options.regions == "constant":  # A control: the same mean, but the same for all.
             return jnp.broadcast_to(masks.mean(axis=-1, keepdims=True), masks.shape)
         return masks
 
@@ -87,7 +87,7 @@ class ARCL(SeqFT):
                     *origin.inputs, probe.astype(x.dtype), mask, axis=axis, **options
                 )
                 return mixed.reshape(qkv.query.shape)
-            # A prefix adapter's keys follow the tokens'. Like the class token's, they are masked.
+            # A prefix adapter's keys come after the tokens' keys, and are always masked.
             prompts = jnp.zeros((*mask.shape[:-1], qkv.key.shape[1] - mask.shape[-1]))
             mask = jnp.concatenate([mask, prompts], axis=-1)
             return arcl_jax.paired_attention(
@@ -128,7 +128,7 @@ class ARCL(SeqFT):
                 regions="attention" if options.regions == "constant" else options.regions,
                 per_head=options.per_head,
                 prefix_tokens=self.setup.model.prefix_tokens,
-                key=jax.random.key(seed),  # An image's own, so the device count changes nothing.
+                key=jax.random.key(seed),  # Seeded per image, so the device count has no effect.
             )[0]
 
         attention = attention_maps(self.setup.model, params, batch["image"], options.per_head)

@@ -1,4 +1,4 @@
-"""Averaged weights: training goes on from its own last weights, and their average is served.
+"""Weight averaging: training continues from its own weights, and their average predicts.
 
 Between tasks the state's "params" holds the average, and "unaveraged" the trained parameters as
 training left them. Inside a task "params" holds those, and the average waits in "averaged".
@@ -14,13 +14,13 @@ from clvit.training.step import join_params, split_params
 
 
 def moved_average(average: PyTree, newest: PyTree, count: float, floor: float) -> PyTree:
-    """Adds weights that count as one of `count`. It is a mean until 1/count falls below `floor`."""
+    """Returns average + (newest - average) * max(floor, 1 / count)."""
     share = np.float32(max(floor, 1 / count))
     return jax.tree.map(lambda old, new: old + share * (new - old), average, newest)
 
 
 def swap_in_unaveraged(trains: tuple[str, ...], state: State) -> State:
-    """Swaps the average of the parameters that match `trains` for those that training left."""
+    """Before a task: restores the "unaveraged" weights, and moves the average to "averaged"."""
     state = dict(state)
     average, rest = split_params(state["params"], trains)
     left = traverse_util.flatten_dict(state.pop("unaveraged", {}), sep="/")
@@ -29,7 +29,7 @@ def swap_in_unaveraged(trains: tuple[str, ...], state: State) -> State:
 
 
 def update_average(trains: tuple[str, ...], count: float, floor: float, state: State) -> State:
-    """Serves the average again, after moving it towards the weights that have just trained."""
+    """After a task: updates the average, puts it in "params", and keeps "unaveraged" too."""
     state = dict(state)
     newest, rest = split_params(state["params"], trains)
     average = moved_average(split_params(state.pop("averaged"), trains)[0], newest, count, floor)
@@ -37,5 +37,5 @@ def update_average(trains: tuple[str, ...], count: float, floor: float, state: S
 
 
 def drop_unaveraged(state: State) -> State:
-    """Lets training go on from the average, for a model that is no longer to keep one."""
+    """Drops the unaveraged weights, so that training continues from the average."""
     return {name: entry for name, entry in state.items() if name != "unaveraged"}

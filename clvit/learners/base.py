@@ -1,4 +1,4 @@
-"""What a learner is."""
+"""The interface of a learner, and the `Setup` that it is built from."""
 
 import abc
 import dataclasses
@@ -27,7 +27,8 @@ class Setup:
     """What every learner is made from: the config, the model, and each task's number of classes.
 
     A learner that never changes the backbone sets `is_frozen`, and its features are then reused.
-    `on_runtime` is the evaluator's. It moves the last bits of an embedding, so no run sets it.
+    `on_runtime` embeds with ONNX Runtime. That changes the rounding, so benchmark runs leave it
+    off.
     """
 
     config: ConfigDict
@@ -48,7 +49,7 @@ class Setup:
 
     @functools.cached_property
     def heads(self) -> list[Head]:
-        """The test-time heads, the config's own first."""
+        """The classifier heads, starting with `config.head`."""
         return heads.build(self.config, networks.describe(self.model))
 
     def has_frozen(self, tasks_done: int) -> bool:
@@ -81,7 +82,7 @@ class Learner(abc.ABC):
         self.setup = setup
 
     def as_trained(self, task: Task) -> Task:
-        """Returns the task with those classes whose columns it starts anew."""
+        """Returns the task with `classes` set to the columns that its training initialises."""
         return task
 
     def prepare(self, task: Task) -> list[Stage]:
@@ -90,10 +91,10 @@ class Learner(abc.ABC):
 
     @abc.abstractmethod
     def learn(self, task: Task) -> list[Stage]:
-        """Returns the stages that learn them."""
+        """Returns the stages that train on the task."""
 
     def retain(self, task: Task) -> list[Stage]:
-        """Returns the stages that follow, which keep what later tasks need."""
+        """Returns the stages after training, which store what later tasks need."""
         return []
 
     def stages(self, task: Task) -> list[Stage]:

@@ -1,4 +1,4 @@
-"""Learning with the model before the task as a teacher."""
+"""Knowledge distillation, with the model from before the task as the teacher."""
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ def soft_cross_entropy(
 
 
 class Taught(Finetune):
-    """Gives each batch the "teacher_logits" of the state's "teacher", while there is one."""
+    """Adds "teacher_logits" to each batch whenever the state has a "teacher"."""
 
     def teachers(self, state: State) -> dict[str, PyTree]:
         return {"teacher": state["teacher"]} if "teacher" in state else {}
@@ -34,10 +34,10 @@ class Taught(Finetune):
 
 
 class Distilling(Taught):
-    """Holds the old classes' logits to those of the model before the task, the state's "teacher".
+    """Distils the old classes' logits from the model before the task, the state's "teacher".
 
-    The batch has its logits as "teacher_logits", from the second task on. For a memory too,
-    subclass both this and `Replay`, in that order.
+    From the second task on, each batch has "teacher_logits". To add a replay memory, subclass both
+    this and `Replay`, in that order.
     """
 
     temperature: float = 2.0

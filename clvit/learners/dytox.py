@@ -22,7 +22,7 @@ from clvit.models.classifier import Classifier, Head, Logits
 from clvit.models.layers import ClassAttention, Features, Seeds, Tokens, keep_first
 from clvit.training.phase import Scalar, Stage, State, Terms, Update
 
-# A step computes the tokens of 10, 30, 90, ... tasks, since each number is compiled anew.
+# A step computes 10, 30, 90, ... task tokens, because each distinct number needs a compilation.
 _FEWEST_TOKENS, _GROWTH = 10, 3
 
 
@@ -35,7 +35,7 @@ class _Tokens:
 
 
 class ByHead(NamedTuple):
-    """Logits or targets. The divergence head's are "any old class", then each new one."""
+    """Logits or targets of both heads. Divergence column 0 is "any old class"; the rest are new."""
 
     classes: Logits
     divergence: Float[Array, "batch columns"] | None
@@ -127,7 +127,7 @@ class DyTox(Taught, Replay):
         return ByHead(soft, pooled)
 
     def _so_far(self, params: PyTree, context: PyTree) -> Classifier:
-        """Returns the bound model, without the tokens and heads that the step leaves out."""
+        """Returns the bound model, cut down to the task tokens and heads that the step computes."""
         sizes = self.setup.task_sizes[: self.class_tokens(context)]
         model = classifier.with_task_tokens(self.setup.model, sizes)
         return model.using(task_tokens.of_first_tasks(params, sizes))

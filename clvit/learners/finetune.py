@@ -1,4 +1,4 @@
-"""The two bounds: fine-tuning with no defence against forgetting, and joint training."""
+"""The lower and upper baselines: plain fine-tuning, and joint training on all classes."""
 
 import dataclasses
 from collections.abc import Callable
@@ -23,11 +23,11 @@ LAST_BLOCK_AND_HEAD = ("readout/*", "head/*")
 class Finetune(Learner):
     """Trains on each task's images alone, against all classes seen, by the `train` recipe.
 
-    The other learners override its parts, and HC2D builds its phases from them.
+    Other learners override its methods, and HC2D builds its phases from them.
 
     Attributes:
-        trains: The patterns of the parameters that learn a task.
-        trains_top: Those that learn it when the encoder is frozen.
+        trains: Path patterns of the parameters to train.
+        trains_top: Path patterns of the parameters to train when the encoder is frozen.
         classification_loss: Maps what `outputs` and `targets` return to each example's loss.
     """
 
@@ -69,7 +69,7 @@ class Finetune(Learner):
         return Pool.of(task.train)
 
     def epoch_size(self, task: Task) -> int:
-        """Returns the size of a shard of that pool."""
+        """Returns the number of examples in one shard of `pool`."""
         return len(task.train)
 
     def sampling(self, epochs: int, epoch_size: int, repeats: int = 1) -> Sampling:
@@ -93,7 +93,7 @@ class Finetune(Learner):
         return {}
 
     def teacher_pass(self, context: PyTree, batch: Batch) -> Batch:
-        """Returns what the teachers say of a batch's images, as further fields of the batch."""
+        """Runs the teachers on a batch, and returns their outputs as extra fields of the batch."""
         return {}
 
     def objective(self, outputs: Any, context: PyTree, batch: Batch) -> tuple[Scalar, Terms]:
@@ -122,7 +122,7 @@ class Finetune(Learner):
         return self.setup.model.using(params)(images, seen)[0]
 
     def targets(self, context: PyTree, batch: Batch) -> Any:
-        """Returns what `outputs` are held against."""
+        """Returns the targets that `classification_loss` compares `outputs` with."""
         return batch["label"]
 
     def mean_loss(self, outputs: Any, context: PyTree, batch: Batch) -> Scalar:

@@ -91,18 +91,18 @@ class HC2D(Learner):
         )
 
     def _with_attention(self, task: Task, stage: Stage) -> Stage:
-        """The phase keeps its name, and so its batches: with both λ at 0 it is the base's own."""
+        """Adds the attention terms. The phase keeps its name, and so its seed and its batches."""
         if not isinstance(stage, Phase) or stage.name != "train":
             return stage
         context = functools.partial(self._objectives.context, task)
         return dataclasses.replace(stage, loss=self._objectives.joined, context=context)
 
     def _measure_units(self, task: Task, state: State) -> State:
-        """Finds the weight at which each term pulls the last block as hard as the base's loss."""
+        """Finds each term's weight at which its last-block gradient norm equals the base loss's."""
         examples = gallery.spread(self.base.pool(task, state).examples, _MEASURED_IMAGES)
         rows, ones = np.arange(len(examples)), np.ones(len(examples), np.float32)
         plain = streams.load_batch(examples, rows, self.setup.evaluator.transform)
-        batch = streams.mixed(plain, rows, rows, ones) | {"weight": ones}  # Mixup wants its fields.
+        batch = streams.mixed(plain, rows, rows, ones) | {"weight": ones}  # Adds mixup's fields.
         context = self._objectives.context(task, state)
         arguments = devices.replicate((state["params"], context, batch))
         norms = devices.unreplicate(self._objectives.unit_norms(*arguments))

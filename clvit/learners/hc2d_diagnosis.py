@@ -62,7 +62,7 @@ class Diagnosis:
         return state | {"diagnosis": figures}
 
     def with_term_norms(self, stage: Stage) -> Stage:
-        """Makes a phase log the norm of each weighted term's gradient on a device."""
+        """Makes a phase also log the gradient norm of each weighted term, per device."""
         if not isinstance(stage, Phase):
             return stage
         return dataclasses.replace(stage, differentiate=self._gradients)
@@ -113,16 +113,17 @@ def attention_figures(
     core_mass: float,
     anchor_mass: float,
 ) -> _Figures:
-    """Holds each image's attention, by network, against that of "snapshot" and "hippocampal".
+    """Compares each network's attention with that of "snapshot" and "hippocampal", per image.
 
-    The snapshot is compared on the `old_tokens` that it has, and the other teacher on all `tokens`.
+    The snapshot is compared on `old_tokens`, which it has trained, and the other teacher on
+    `tokens`.
     """
 
     def of_image(rows: Mapping[str, Array]) -> _Figures:
         snapshot, hippocampal = rows["snapshot"], rows["hippocampal"]
         core = hc2d_jax.top_mass_mask(snapshot, core_mass)
         figures = {}
-        for name in rows.keys() - {"snapshot"}:  # Here each token stands as an example.
+        for name in rows.keys() - {"snapshot"}:  # Each class token counts as one example.
             on_core = (rows[name] * core).sum(-1).mean(-1)
             figures[f"{name}_core_mass"] = jnp.average(on_core, weights=old_tokens)
             figures[f"{name}_divergence"] = hc2d_jax.positive_loss(

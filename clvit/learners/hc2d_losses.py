@@ -1,4 +1,4 @@
-"""HC2D's objectives on a base learner's model: who the teachers are, and what they share."""
+"""Applies HC2D's losses to a base learner's model, sharing encoder passes with the teachers."""
 
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from clvit.models.layers import ClassAttention, Seeds
 from clvit.training import devices
 from clvit.training.phase import Scalar, State, Terms
 
-ENTRIES = ("snapshot", "hippocampal", "lambda_units")  # What the state holds inside a task.
+ENTRIES = ("snapshot", "hippocampal", "lambda_units")  # State entries that last for one task.
 LAMBDAS = {"introspection": "lambda_ind", "positive": "lambda_pos", "asymmetric": "lambda_neg"}
 
 
@@ -24,7 +24,7 @@ class Network(NamedTuple):
 
     params: PyTree
     context: PyTree
-    last_task: Int[ArrayLike, ""]  # The newest that it has trained on.
+    last_task: Int[ArrayLike, ""]  # The last task that it has trained on.
     seeds: Seeds = None
 
 
@@ -44,7 +44,7 @@ def hippocampal(context: PyTree) -> Network:
 
 
 class Objectives:
-    """The phases' losses. Each is made once a run, so each is compiled once."""
+    """The losses of HC2D's phases. They are created once per run, so each is compiled once."""
 
     def __init__(self, base: Finetune):
         self.base, self.model, self.options = base, base.setup.model, base.setup.config.hc2d
@@ -53,7 +53,7 @@ class Objectives:
         self.unit_norms = devices.Program(self._norms_against_other_images)
 
     def context(self, task: Task, state: State) -> PyTree:
-        """Returns the base learner's own context, and the entries of HC2D's that exist so far."""
+        """Returns the base learner's context, and those of HC2D's state entries that exist."""
         own = {name: state[name] for name in ENTRIES if name in state}
         return {"base": self.base.context(task) | self.base.teachers(state)} | own
 
@@ -101,7 +101,7 @@ class Objectives:
         return self._decode(network, self.model.using(network.params).encode(pixels, network.seeds))
 
     def tokens_of(self, network: Network) -> Float[Array, " tokens"]:
-        """Marks the class tokens that `network` has trained. Base has one, and DyTox one a task."""
+        """Marks the class tokens that `network` has trained. DyTox has one per task, others one."""
         count = self.base.class_tokens(network.context) if self.options.tokens == "shared" else 1
         return (jnp.arange(count) <= network.last_task).astype(jnp.float32)
 
@@ -116,7 +116,7 @@ class Objectives:
     def _base_teachers(self, context: PyTree, batch: Batch) -> Batch:
         """Runs the base learner's own teachers. XLA shares an encoder pass with the snapshot's."""
         base = context["base"]
-        if "teacher" in base:  # It is the snapshot, which XLA sees only if the arrays are the same.
+        if "teacher" in base:  # Use the snapshot's arrays, so XLA sees that the encoders are equal.
             base = base | {"teacher": base["teacher"] | {"encoder": context["snapshot"]["encoder"]}}
         return self.base.teacher_pass(base, batch)
 
@@ -162,10 +162,10 @@ class Objectives:
         return {"mass": self.options.anchor_mass, "per_head": self.options.anchor == "per_head"}
 
     def _norms_against_other_images(self, params: PyTree, context: PyTree, batch: Batch) -> Terms:
-        """Returns the norm of each term's gradient in the last block, and of the "base" loss's.
+        """Returns the last block's gradient norm for each term, and for the "base" loss.
 
-        A student that equals its teacher has no gradient to measure. So each image's attention is
-        held against another image's, a distance that means the same in any model.
+        A student that equals its teacher has zero gradient. So each image's attention is compared
+        with another image's, which is a distance that means the same in any model.
         """
         tokens = self.model.using(params).encode(batch["image"])
         batch = batch | self._base_teachers(context, batch)

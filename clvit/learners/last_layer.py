@@ -6,7 +6,7 @@ from clvit.training.phase import State
 
 
 def with_linear(state: State, **leaves: np.ndarray) -> State:
-    """Returns the state with another `kernel`, [width, classes], or `bias` in the last layer."""
+    """Returns the state with a new `kernel`, [width, classes], or `bias` in the last layer."""
     params, head = state["params"], state["params"]["head"]
     linear = head["linear"] | {name: leaf.astype(np.float32) for name, leaf in leaves.items()}
     return state | {"params": params | {"head": head | {"linear": linear}}}

@@ -1,7 +1,7 @@
 """The class-balanced replay memory.
 
-It is the state's "memory" entry: the exemplars' own pixels, so that it outlives their files. Within
-a shard and a class, exemplars stand in order of merit, and a shrinking quota keeps the front.
+The state's "memory" entry stores the exemplars' pixels, so it does not need their files. Within a
+shard, each class's exemplars are in herding order, so a smaller quota keeps the first ones.
 """
 
 import dataclasses
@@ -47,9 +47,9 @@ class Memory:
         features: Callable[[int], Float[np.ndarray, "examples features"]],
         tasks: int = 1,
     ) -> Stored:
-        """Makes room for the images of `new`, and herds them by each shard's `features(shard)`.
+        """Shrinks old classes' quotas, and adds exemplars of `new` by herding `features(shard)`.
 
-        A class that has exemplars already gives its new images the share of one of `tasks` tasks.
+        If a class already has exemplars, its new images get 1 / `tasks` of its quota.
         """
         everything = new if stored is None else Examples.joined([new, examples_of(stored)])
         quota = self.quota(len(np.unique(everything.labels)))
@@ -70,7 +70,7 @@ class Memory:
 
 
 def examples_of(stored: Stored) -> Examples:
-    """Returns the stored images. One that several shards chose is there once."""
+    """Returns the stored images. An image that several shards chose appears once."""
     ends = np.cumsum(stored["shapes"].prod(axis=1))
     images = [
         flat.reshape(shape)
@@ -90,7 +90,7 @@ def without(stored: Stored, labels: Int[np.ndarray, " classes"]) -> tuple[Stored
 
 
 def by_merit(stored: Stored) -> Stored:
-    """Lets the classes take turns in each shard, so that a merged class keeps some of each part."""
+    """Sorts each shard by rank within class, so a merged class keeps the best of each part."""
     shards = stored["shards"]
     ranks = [rank_in_class(stored["labels"][shard]) for shard in shards]
     return stored | {"shards": np.take_along_axis(shards, np.argsort(ranks, kind="stable"), 1)}
@@ -113,12 +113,12 @@ def balanced_pool(stored: Stored) -> Pool:
 
 
 def pool_by_class(stored: Stored) -> Pool:
-    """Returns them class after class, the newest last."""
+    """Returns the exemplars of all shards sorted by class, with the newest class last."""
     return Pool(examples_of(stored), stored["shards"].T.reshape(1, -1))
 
 
 def _shared(old: Indices, new: Indices, quota: int, tasks: int) -> Indices:
-    """Fills a quota from two rankings, so that every front of it has its share of each."""
+    """Interleaves two rankings into one quota, so that every prefix has both in proportion."""
     new = new[: max(round(quota / tasks), quota - len(old))]
     old = old[: quota - len(new)]
     places = [(np.arange(len(part)) + 0.5) / max(len(part), 1) for part in (old, new)]

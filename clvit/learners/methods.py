@@ -27,14 +27,14 @@ from clvit.learners.task_heads import Frozen, SeqFT
 
 
 class Method(NamedTuple):
-    """How to make a learner, and which it reads of the keys that only some methods read."""
+    """A learner's constructor, and the prefixes of the method-specific config keys it reads."""
 
     make: Callable[[Setup], Learner]
     keys: tuple[str, ...] = ()
 
 
 _REPLAY = ("memory.", "balance.")
-# Reports keep this order, in which each method follows the one that it adds to.
+# Reports list the methods in this order, in which each follows the method that it extends.
 METHODS = {
     "finetune": Method(Finetune),
     "replay": Method(Replay, _REPLAY),

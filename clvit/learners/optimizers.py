@@ -13,13 +13,13 @@ from clvit.training.phase import FlatParams, Scalar
 
 @dataclasses.dataclass(frozen=True)
 class Adam:
-    """Makes Adam for a rate. It takes flat parameters, keyed by path.
+    """Maps a learning rate to Adam, for flat parameters that are keyed by path.
 
     Attributes:
-        weight_decay: Its strength.
-        decoupled: Whether it is AdamW's, which spares biases, norms and gates, or else an L2 term
-            added to every gradient.
-        head_factor: Multiplies the rate of the head's parameters.
+        weight_decay: The weight decay coefficient.
+        decoupled: If true, the decay is AdamW's and skips biases, norms and gates. If false, it is
+            an L2 term added to every gradient.
+        head_factor: Multiplies the learning rate of the head's parameters.
     """
 
     weight_decay: float
@@ -36,7 +36,7 @@ class Adam:
 
 @dataclasses.dataclass(frozen=True)
 class SGD:
-    """Makes SGD with a momentum of 0.9 for a rate. Its decay is an L2 term, as in PyTorch."""
+    """Maps a learning rate to SGD with momentum 0.9. Weight decay is an L2 term, as in PyTorch."""
 
     weight_decay: float
     head_factor: float = 1.0
@@ -50,7 +50,7 @@ class SGD:
 
 
 Optimizer = Callable[[Scalar], optax.GradientTransformation]
-# Each takes the weight decay and, by name, the head's factor.
+# Each takes the weight decay, and `head_factor` as a keyword.
 OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
     "adamw": Adam,
     "adam": functools.partial(Adam, decoupled=False),
@@ -60,7 +60,7 @@ OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Clipped:
-    """Makes `optimizer` for gradients whose norm is first cut to `norm`."""
+    """Wraps `optimizer` so that gradients are first clipped to a global norm of `norm`."""
 
     optimizer: Optimizer
     norm: float
@@ -101,22 +101,22 @@ def _cosine(schedule: Schedule, epoch: float, start: float = 0, end: float = 0) 
 
 
 def _dytox(schedule: Schedule, epoch: float) -> float:
-    """DyTox's cosine holds still within an epoch, and runs one epoch late."""
+    """DyTox's cosine schedule is constant within an epoch, and lags by one epoch."""
     return _cosine(schedule, max(int(epoch) - 1, 0), start=1e-6, end=1e-5)
 
 
 def _step(schedule: Schedule, epoch: float) -> float:
-    """ARCL's rate drops to a tenth for the last fifth."""
+    """ARCL's schedule divides the learning rate by 10 for the last 20% of the epochs."""
     return schedule.peak if 5 * epoch < 4 * schedule.epochs else schedule.peak / 10
 
 
 def _late_step(schedule: Schedule, epoch: float) -> float:
-    """SLCA's does so for the last tenth."""
+    """SLCA's schedule divides the learning rate by 10 for the last 10% of the epochs."""
     return schedule.peak if 10 * epoch < 9 * schedule.epochs else schedule.peak / 10
 
 
 def _coda(schedule: Schedule, epoch: float) -> float:
-    """CODA-Prompt's quarter of a cosine holds still within an epoch, and ends just above 0."""
+    """CODA-Prompt's quarter cosine is constant within an epoch, and ends just above 0."""
     return schedule.peak * math.cos(0.495 * math.pi * int(epoch) / max(schedule.epochs - 1, 1))
 
 

@@ -1,4 +1,4 @@
-"""Replay, which is the HC2D paper's Base."""
+"""Experience replay, which the HC2D paper calls Base."""
 
 import dataclasses
 import functools
@@ -17,10 +17,10 @@ from clvit.training.phase import FrozenPass, Phase, Scalar, Stage, State, Terms,
 
 
 class Replay(Finetune):
-    """Trains on the new images and the memory, refills the memory, and may then balance on it.
+    """Trains on new images and the memory, updates the memory, then fine-tunes on it alone.
 
     Attributes:
-        balances: False for a method that corrects the newest classes' advantage in its own way.
+        balances: False for a method that corrects the bias towards new classes in another way.
     """
 
     balances = True

@@ -1,6 +1,6 @@
-"""A task's own parameters train in a "slot" beside the model's, and are then copied in.
+"""A task's new parameters train in a temporary "slot", and are then copied into the model.
 
-That way the earlier tasks' columns and tokens never meet the optimiser, and no shape changes.
+The optimiser therefore never sees earlier tasks' columns or tokens, and no shape changes.
 """
 
 from collections.abc import Mapping
@@ -18,10 +18,10 @@ PARAMETERS = "slot/*"
 
 
 class Place(NamedTuple):
-    """Where a leaf of the slot belongs: in the model's leaf at `path`, from `start` on.
+    """The destination of a slot's leaf: the model's leaf at `path`, from index `start` on.
 
-    Without `columns` it takes the next rows. With it, it takes that many columns of the last axis,
-    since a slot may have more columns than its task has classes.
+    If `columns` is None, the leaf is copied along the first axis. Otherwise its first `columns` are
+    copied along the last axis, since a slot may have more columns than its task has classes.
     """
 
     path: str
@@ -35,7 +35,7 @@ def opened(state: State, slot: PyTree) -> State:
 
 
 def filled_in(params: PyTree, places: Mapping[str, Place]) -> PyTree:
-    """Returns `params` with the slot's leaves, named by their paths in it, in their places."""
+    """Returns `params` with the slot's leaves copied to `places`, which is keyed by slot path."""
     flat = traverse_util.flatten_dict(params, sep="/")
     for name, (path, start, columns) in places.items():
         whole, own = jnp.asarray(flat[path]), flat[f"slot/{name}"]
@@ -54,7 +54,7 @@ def closed(state: State, places: Mapping[str, Place]) -> State:
 
 
 def without(params: PyTree) -> PyTree:
-    """Returns the model's own parameters."""
+    """Returns `params` without the slot."""
     return {name: part for name, part in params.items() if name != "slot"}
 
 

@@ -19,10 +19,10 @@ from clvit.training.phase import FrozenPass, Phase, Scalar, Stage, State, Terms,
 
 
 class SeqFT(Finetune):
-    """Trains the backbone and a fresh head on each task, with no defence against forgetting.
+    """Sequential fine-tuning: trains the backbone and a new head per task, and so forgets.
 
-    That head trains in a slot. If `average.floor` is below 1, the model that is served has the
-    tasks' averaged weights.
+    The new head trains in a slot. If `average.floor` is below 1, the model predicts with the
+    average of the weights after each task.
     """
 
     def __init__(self, setup: Setup):
@@ -37,7 +37,7 @@ class SeqFT(Finetune):
 
     def as_trained(self, task: Task) -> Task:
         if len(task.classes) == 1 and self.setup.config.train.lone_class:
-            # The head start gives it the earlier classes to compete with, from their statistics.
+            # Train all columns: `train.head_start` fills the old ones from their statistics.
             return dataclasses.replace(task, classes=range(task.classes.stop))
         return task
 
@@ -84,7 +84,7 @@ class SeqFT(Finetune):
         state, average = _close_slot(task, state), self.setup.config.average
         if average.floor == 1:
             return state
-        # A task that trained nothing counts too: it was served the average.
+        # The count includes tasks that trained nothing, since they kept the average.
         by_images = sum(task.class_sizes) / self.epoch_size(task)
         count = by_images if average.by_images else task.index + 1
         return averaging.update_average(self.backbone, count, average.floor, state)
@@ -100,7 +100,7 @@ class SeqFT(Finetune):
 
 
 class Frozen(SeqFT):
-    """Never changes the backbone. It trains the tasks' heads only if a test-time head uses them."""
+    """Never changes the backbone. It trains the last layer only if a classifier head needs it."""
 
     def __init__(self, setup: Setup):
         super().__init__(dataclasses.replace(setup, is_frozen=True))
@@ -133,7 +133,7 @@ class Frozen(SeqFT):
 
     def _cached(self, params: PyTree, examples: Examples) -> Batch:
         evaluator = self.setup.evaluator
-        # The parameters key the cache, and the slot would make it this task's alone.
+        # The cache is keyed by the parameters, so leave out the slot, which differs per task.
         embeddings = evaluator.collect(evaluator.embed, (slots.without(params),), examples)
         return {"features": embeddings[None, :, : self.setup.model.head.width]}
 

@@ -1,4 +1,4 @@
-"""The one way to learn a task. A run takes it for each of its tasks, and `learn` for one more."""
+"""Lists all the stages that learn one task, for a benchmark run and for `learn` alike."""
 
 import functools
 from collections.abc import Sequence
@@ -28,7 +28,8 @@ def learner_for(
 ) -> tuple[Learner, Pretrained | None]:
     """Returns the config's learner, on a network with at least `columns` in its head.
 
-    That is the `earlier` network, or else a new one, which comes with its pretrained weights.
+    The network is `earlier` if that is given. Otherwise it is new, and any pretrained weights for
+    it are returned too.
     """
     weights = None
     if earlier:
@@ -66,9 +67,9 @@ def learn_task(
         learner: The method.
         task: Its classes and training images.
         counted: The images that the heads are fitted on, if those are not the training images.
-        before_fitting: The caller's own stages, for when the statistics are up to date.
-        carry_along: Moves the caller's own entries whenever the statistics are carried.
-        fits: Whether the heads are fitted at the end. A caller that cross-validates one fits it.
+        before_fitting: Extra stages to run after the statistics are updated.
+        carry_along: Applies each drift compensation to the caller's state entries too.
+        fits: Whether to fit the heads at the end. False if the caller fits them itself.
     """
     setup = learner.setup
     config, evaluator, heads = setup.config, setup.evaluator, setup.heads

@@ -1,4 +1,4 @@
-"""The networks, in Flax Linen. A method of your own may add these adapters to its model."""
+"""The networks, in Flax Linen, and adapters for them. Start at `classifier.py`."""
 
 from clvit.models.adapters import Bottleneck, LoRA, Prefix, with_adapters
 

@@ -98,7 +98,7 @@ class Prefix(Adapter):
     """`length` more keys and as many values, for all tokens to attend to (Li and Liang, 2021).
 
     A block's parameters are key and value, each [length, width]. They start uniform in ±`spread`,
-    or from 0 unless they are `signed`. Unlike the other adapters, a new one changes the features.
+    or in [0, `spread`] if not `signed`. Unlike other adapters, a new one changes the features.
     """
 
     length: int = 5
@@ -138,8 +138,8 @@ def with_adapters(model: Classifier, *adapters: Adapter) -> Classifier:
         raise UserError("Adapters need a pretrained ViT, and this is a ConViT. Set model.weights.")
     by_name = {one.name: one for one in model.adapters}
     for adapter in adapters:
-        depth = len(model.qkv_kernels) - isinstance(adapter, Prompts)  # They stay in the encoder.
-        describe(adapter)  # What cannot be saved is refused now, and not after its training.
+        depth = len(model.qkv_kernels) - isinstance(adapter, Prompts)  # Not the last block.
+        describe(adapter)  # Raises now, and not after training, if the adapter cannot be saved.
         if not adapter.name.isidentifier():
             raise UserError(f"An adapter's name is one word, such as lora_2, not {adapter.name!r}.")
         if adapter.layers is not None and not set() < set(adapter.layers) <= set(range(depth)):
@@ -155,7 +155,7 @@ def with_adapters(model: Classifier, *adapters: Adapter) -> Classifier:
 
 
 def describe(adapter: Adapter) -> dict[str, Any]:
-    """Returns the adapter as JSON holds it."""
+    """Returns a JSON description of the adapter."""
     if (kind := next((k for k, cls in KINDS.items() if type(adapter) is cls), None)) is None:
         raise UserError(
             f"{type(adapter).__name__} cannot be saved, because a saved model names no code.\n"

@@ -1,4 +1,4 @@
-"""The places where an adapter can reach into a ViT's block. `adapters.py` has the adapters."""
+"""The interface of an adapter: the places where it can change a ViT's block."""
 
 import abc
 import dataclasses
@@ -19,14 +19,14 @@ from clvit.models.self_attention import QKV
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Adapter(abc.ABC):
-    """A few new parameters in some blocks. Each method is given one block's, as `own`.
+    """A few new parameters in some blocks. Each method takes one block's adapter parameters.
 
     Attributes:
-        name: Its parameters lie under BLOCK/adapters/NAME/. Two of one kind need two names.
-        layers: The blocks that it is in, counted from 0. None is all of them.
+        name: Its parameters are under BLOCK/adapters/NAME/. Each adapter needs a distinct name.
+        layers: The indices of the blocks that it is in, or None for all blocks.
     """
 
-    can_fold: ClassVar[bool] = False  # Whether it has `folded`.
+    can_fold: ClassVar[bool] = False  # Whether it implements `folded`.
     name: str
     layers: Sequence[int] | None = None
 
@@ -37,19 +37,19 @@ class Adapter(abc.ABC):
                 object.__setattr__(self, field, tuple(value))
 
     def require_sizes(self, *fields: str) -> None:
-        """Refuses settings that are no sizes."""
+        """Raises unless each of `fields` is a positive integer."""
         for field in fields:
             if not isinstance(size := getattr(self, field), int) or size < 1:
                 kind = type(self).__name__
                 raise UserError(f"{kind}'s {field} is an int of 1 or more, not {size!r}.")
 
     def is_in(self, layer: int) -> bool:
-        """Whether that block has it."""
+        """Returns whether the adapter is in block `layer`."""
         return self.layers is None or layer in self.layers
 
     @abc.abstractmethod
     def draw(self, key: Array, width: int) -> PyTree:
-        """Returns one block's first parameters."""
+        """Returns one block's initial parameters."""
 
     def projected(self, own: PyTree, normed: Tokens, qkv: QKV) -> QKV:
         """Changes the queries, keys and values that were projected from `normed`."""
@@ -66,20 +66,20 @@ class Adapter(abc.ABC):
     def folded(
         self, own: PyTree, qkv_kernel: Float[Array, "width three_width"]
     ) -> Float[Array, "width three_width"]:
-        """Returns a kernel that does the adapter's work too."""
+        """Returns the kernel with the adapter merged into it."""
         raise NotImplementedError
 
 
-# For each image, the keys and then the values that join one block's.
+# For each image, the keys and then the values to append to one block's attention.
 Prefixes = Float[Array, "batch 2 length width"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Prompts(Adapter):
-    """An adapter that gives each image tokens or prefixes of its own, which its query chooses.
+    """An adapter that chooses extra tokens or attention prefixes for each image, by its query.
 
-    The query is the image's features under no adapter, so a prediction takes two passes. The
-    parameters lie under encoder/adapters/NAME/, and may grow. `layers` get the prefixes.
+    The query is the image's features without adapters, so a prediction takes two passes. The
+    parameters are under encoder/adapters/NAME/, and may grow. The `layers` receive the prefixes.
     """
 
     def is_in(self, layer: int) -> bool:
@@ -92,11 +92,11 @@ class Prompts(Adapter):
 
     @property
     def is_read(self) -> bool:
-        """Whether the features are the mean output of those tokens, and not the class token's."""
+        """Whether the features are the prompt tokens' mean output, and not the class token's."""
         return False
 
     def tokens(self, own: PyTree, query: Features) -> Float[Array, "batch prompts width"]:
-        """Returns those tokens."""
+        """Returns each image's prompt tokens."""
         raise NotImplementedError
 
     def prefixes(self, own: PyTree, query: Features) -> dict[int, Prefixes]:
@@ -105,7 +105,7 @@ class Prompts(Adapter):
 
 
 def with_missing(params: PyTree, spec: Any, seed: int) -> PyTree:
-    """Returns `params`, with fresh ones for those of the spec's adapters that have none yet."""
+    """Returns `params` with initial values for each adapter of the spec that has none yet."""
 
     def draw(adapter: Adapter, layer: int, block: dict[str, Any]) -> None:
         if adapter.name not in block.setdefault("adapters", {}):
@@ -118,7 +118,7 @@ def with_missing(params: PyTree, spec: Any, seed: int) -> PyTree:
 
 
 def folded(params: PyTree, spec: Any) -> PyTree:
-    """Returns parameters whose kernels do the adapters' work. All of them must be able to fold."""
+    """Returns `params` with all adapters merged into the kernels. Each must have `can_fold`."""
 
     def fold(adapter: Adapter, layer: int, block: dict[str, Any]) -> None:
         own, kernel = block["adapters"].pop(adapter.name), jnp.asarray(block["qkv_kernel"])

@@ -1,4 +1,4 @@
-"""Every layer's attention in one array, whichever the backbone."""
+"""Collects every layer's attention into one array, for any backbone."""
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ def attention_maps(
     model: Classifier, params: PyTree, pixels: PixelBatch, per_head: bool = False
 ) -> Float[Array, "batch layers heads tokens tokens"]:
     """Returns the probabilities, class token first. Unless `per_head`, heads are averaged."""
-    if isinstance(spec := model.encoder.spec, convit_bank.Spec):  # The mean of its backbones'.
+    if isinstance(spec := model.encoder.spec, convit_bank.Spec):  # Average over its backbones.
         single, params = convit_bank.single(model), jax.tree.map(jnp.asarray, params)
         return jax.vmap(
             lambda k: attention_maps(single, convit_bank.backbone(params, k), pixels, per_head)
@@ -35,7 +35,7 @@ def _with_class_token(
     among_patches: list[Float[Array, "batch heads patches patches"]],
     of_class_token: Float[Array, "batch heads tokens"],
 ) -> list[Float[Array, "batch heads tokens tokens"]]:
-    """ConViT's blocks move either the patches or the class token. The other attends to itself."""
+    """Pads ConViT's attention to all tokens. A token that a block skips attends to itself."""
     batch, heads, tokens = of_class_token.shape
     identity = jnp.broadcast_to(jnp.eye(tokens), (batch, heads, tokens, tokens))
     return [

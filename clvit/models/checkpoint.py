@@ -1,4 +1,4 @@
-"""Another library's tensors, and the links that carry them to our parameters and back."""
+"""Converts between another library's checkpoint tensors and clvit's parameters."""
 
 import fnmatch
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,13 +16,13 @@ Tensors = dict[str, np.ndarray]
 
 
 class Link(NamedTuple):
-    """One parameter of ours, and the tensors that lie side by side in its last axis.
+    """Maps one clvit parameter to the checkpoint tensors that are concatenated on its last axis.
 
     Attributes:
-        path: Ours.
-        names: Theirs.
-        shape: That of each of theirs.
-        axes: The einops pattern from theirs to ours.
+        path: The parameter's path.
+        names: The tensors' names.
+        shape: The shape of each tensor.
+        axes: The einops pattern from a tensor to the parameter.
     """
 
     path: str
@@ -40,7 +40,7 @@ def refusal(source: str, problem: str) -> UserError:
 
 
 class Checkpoint:
-    """A `config.json` and tensors. Each tensor is handed out once, so the rest can be named."""
+    """A `config.json` and tensors. Each tensor is removed when read, to find unexpected ones."""
 
     def __init__(self, source: str, config: dict[str, Any], tensors: Mapping[str, np.ndarray]):
         self.source, self.config, self.left = source, config, dict(tensors)
@@ -64,9 +64,10 @@ class Checkpoint:
     def params(
         self, links: Iterable[Link], unused: Sequence[str], zeros: Sequence[str] = ()
     ) -> PyTree:
-        """Returns our parameters. Every tensor must be linked, or match a pattern in `unused`.
+        """Returns clvit's parameters. Every tensor must be linked, or match a pattern in `unused`.
 
-        `zeros` has the patterns of the biases that, by its config, this checkpoint goes without.
+        Tensors that match `zeros` are biases that the checkpoint's config omits, and are set to
+        zero.
         """
 
         def take(name: str, link: Link) -> np.ndarray:

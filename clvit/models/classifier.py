@@ -1,4 +1,4 @@
-"""A backbone and a head, cut where the learners need to freeze and share."""
+"""An image classifier in three parts, which learners can freeze and run separately."""
 
 import dataclasses
 from typing import Any
@@ -20,7 +20,7 @@ Count = Int[ArrayLike, ""]
 
 
 class Head(nn.Module):
-    """A linear layer, after a norm of its own if it is ConViT's."""
+    """A linear layer, preceded by a layer norm for ConViT."""
 
     width: int
     classes: int
@@ -57,12 +57,12 @@ class Classifier(nn.Module):
 
     @property
     def family(self) -> families.Family:
-        """What its backbone can do."""
+        """The family of its backbone."""
         return families.of(self.encoder.spec)
 
     @property
     def can_join(self) -> bool:
-        """Whether it has a class token that the mean patch token can follow in an embedding."""
+        """Whether its embedding can be the class token followed by the mean patch token."""
         return isinstance(self.readout, vit.Readout) and not self.family.head_norm
 
     @property
@@ -82,7 +82,7 @@ class Classifier(nn.Module):
 
     @property
     def adapters(self) -> tuple[Adapter, ...]:
-        """Those that `with_adapters` gave it."""
+        """The adapters that `with_adapters` added."""
         return self.encoder.spec.adapters
 
     @nn.nowrap
@@ -111,7 +111,7 @@ class Classifier(nn.Module):
         return self.encoder(images, seeds, self.query(pixels) if query is None else query)
 
     def query(self, pixels: PixelBatch) -> Features:
-        """Returns the features under no adapter, by which an image chooses its prompts."""
+        """Returns the features without any adapter, which an image's prompts are chosen by."""
         if self.is_initializing():
             return jnp.zeros((np.shape(pixels)[0], self.head.width))
         bare = with_spec(self, adapters=()).using(self.variables["params"])
@@ -122,14 +122,14 @@ class Classifier(nn.Module):
         return self.readout(self.encode(pixels))[0]
 
     def embed(self, pixels: PixelBatch) -> Features:
-        """Returns what every test-time head reads. It starts with the normed features."""
+        """Returns the embedding that classifier heads read. It starts with the normed features."""
         if self.is_joined:
             return self.readout(self.encode(pixels), joined=True)[0]
         return self.head.norm(self.features(pixels))
 
 
 def with_spec(model: Classifier, **changes: Any) -> Classifier:
-    """Returns the same network, computed in another way: with another attention routine, say."""
+    """Returns the network with fields of its spec replaced, such as the attention routine."""
     spec = dataclasses.replace(model.encoder.spec, **changes)
     return model.clone(
         encoder=model.encoder.clone(spec=spec), readout=model.readout.clone(spec=spec)
@@ -165,5 +165,5 @@ def initial_params(model: Classifier, seed: int, pretrained: Pretrained | None =
 
 
 def with_adapter_params(params: PyTree, model: Classifier, seed: int) -> PyTree:
-    """Returns `params`, with fresh ones for those of the model's adapters that have none yet."""
+    """Returns `params` with initial values for each adapter of the model that has none yet."""
     return adapting.with_missing(params, model.encoder.spec, seed)

@@ -24,7 +24,7 @@ from clvit.models.products import in_float32, unfused
 LayerNorm = functools.partial(nn.LayerNorm, epsilon=1e-5)
 
 _ClassTokens = Float[Array, "count width"]
-_ToAll = Float[Array, "batch count heads keys"]  # To the token itself, then to the patches.
+_ToAll = Float[Array, "batch count heads keys"]  # Key 0 is the token itself; patches follow.
 _ByHead = Float[Array, "width heads head_width"]
 
 
@@ -58,7 +58,7 @@ def patch_offsets(side: int) -> Float[np.ndarray, "queries keys 3"]:
 def _local_init(
     key: Array, shape: tuple[int, int], dtype: DTypeLike = jnp.float32
 ) -> Float[Array, "3 heads"]:
-    """Aims the first k² heads at the cells of a k-by-k convolution. The others stay random."""
+    """Initialises k² heads to attend like a k-by-k convolution. The other heads stay random."""
     side = math.isqrt(shape[1])
     cells = np.stack(np.divmod(np.arange(side * side), side)) - (side - 1) / 2
     local = np.concatenate([2 * cells, -np.ones((1, side * side))])
@@ -287,7 +287,7 @@ class Encoder(nn.Module):
 
 
 class Readout(nn.Module):
-    """Base's last block: a single class token, and a final norm."""
+    """The last block without DyTox's task tokens: a single class token, and a final norm."""
 
     spec: Spec
 

@@ -1,4 +1,4 @@
-"""Pieces that every backbone uses."""
+"""The layers and array types that all backbones use."""
 
 import functools
 import math
@@ -20,7 +20,7 @@ Rows = Float[Array, "rows width"]
 Features = Float[Array, "batch features"]
 # From each class token to the patches alone, in the last block. Only DyTox has several.
 ClassAttention = Float[Array, "batch class_tokens heads patches"]
-# One seed for each example turns drop-path on. A mask then follows its example to any device.
+# Each example's drop-path seed, so its mask does not depend on the device. None turns it off.
 Seeds = UInt32[Array, " batch"] | None
 
 small_normal = nn.initializers.normal(0.02)
@@ -44,7 +44,7 @@ def exact_gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
 
 @jax.custom_jvp
 def softmax(scores: Array) -> Array:
-    """Keeps only its result for the backward pass. `jax.nn.softmax` keeps the exponentials too."""
+    """A softmax that saves only its output for the backward pass, and not the exponentials."""
     return jax.nn.softmax(scores)
 
 

@@ -1,4 +1,4 @@
-"""What the pretrained families share: how a ViT's blocks are named, sized and given positions."""
+"""The checkpoint code that pretrained families share: tensor names, sizes and positions."""
 
 import dataclasses
 import math
@@ -15,9 +15,9 @@ from clvit.models.checkpoint import Checkpoint, Link
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Tensor names. Those from `norm1` on follow `block` and the block's number.
+    """A checkpoint's tensor names. Those from `norm1` on are relative to "BLOCK.NUMBER.".
 
-    `qkv` and `up` name one matrix, or several that ours holds side by side.
+    `qkv` and `up` each name one matrix, or several that clvit concatenates.
     """
 
     embed: str
@@ -88,7 +88,7 @@ def dense(prefix: str, names: list[str], inputs: int, outputs: int) -> Iterator[
 
 
 def config_of(spec: vit.Spec, image_size: int) -> dict[str, Any]:
-    """Undoes `Layout.sizes`, but for the MLP's width, which the families state differently."""
+    """Returns the config that `Layout.sizes` reads, except the MLP's width, whose key varies."""
     return {
         "image_size": image_size,
         "patch_size": spec.patch_size,
@@ -111,7 +111,7 @@ def patches_per_side(checkpoint: Checkpoint, spec: vit.Spec, image_size: int) ->
 
 
 def stored_side(checkpoint: Checkpoint, name: str, axes: int) -> int:
-    """Returns the side of the grid in the position tensor `name`, beside any class token's row."""
+    """Returns the side of the patch grid in the position tensor `name`, ignoring a class token."""
     return math.isqrt(checkpoint.shape(name, axes)[-2])
 
 

@@ -13,7 +13,7 @@ from clvit.models.classifier import Classifier, Head
 from clvit.models.pretrained import Pretrained
 
 Network = dict[str, Any]
-# How a spec is computed is not stored, and its adapters are stored beside it.
+# Spec fields that are not stored as sizes: compute options, and adapters, which are stored apart.
 _NOT_SIZES = ("dtype", "attention", "fused_attention", "remat", "adapters")
 CIFAR_STATISTICS = (0.5071, 0.4867, 0.4408), (0.2675, 0.2565, 0.2761)
 
@@ -88,7 +88,7 @@ def describe(model: Classifier) -> Network:
 
 
 def _sizes(spec: Any) -> dict[str, Any]:
-    """An optional part is named only where it is used, so a new one changes no description."""
+    """Omits fields at their defaults, so adding a spec field changes no stored description."""
     fields = (field for field in dataclasses.fields(spec) if field.name not in _NOT_SIZES)
     return {f.name: value for f in fields if (value := getattr(spec, f.name)) != f.default}
 

@@ -12,12 +12,12 @@ Resize = Callable[[Grid, int], Resized]
 
 
 def antialiased(grid: Grid, side: int) -> Resized:
-    """Bicubic with antialiasing."""
+    """Resizes a grid of position embeddings bicubically, with antialiasing."""
     return np.asarray(jax.image.resize(grid, (side, side, grid.shape[-1]), "cubic"))
 
 
 def plain(grid: Grid, side: int) -> Resized:
-    """PyTorch's plain bicubic, which JAX lacks: a = -0.75, no antialiasing, edges repeated."""
+    """Resizes a grid by PyTorch's bicubic, which JAX lacks: a = -0.75 and no antialiasing."""
     centres = (np.arange(side) + 0.5) * len(grid) / side - 0.5
     taps = np.floor(centres).astype(int)[:, None] + np.arange(-1, 3)
     x, a = np.abs(centres[:, None] - taps), -0.75

@@ -27,7 +27,7 @@ _LOADERS = {kind: one.load for one in FAMILIES.values() if one.load for kind in 
 
 @dataclasses.dataclass(frozen=True)
 class Pretrained:
-    """A backbone, its normalisation or else (), its weights' digest, and NAME@COMMIT or else ""."""
+    """A loaded backbone. `mean`, `std` and `pinned` (NAME@COMMIT) are empty if they are unknown."""
 
     spec: vit.Spec
     params: PyTree
@@ -114,7 +114,7 @@ def _json(found: hub.Files, name: str) -> dict[str, Any]:
 
 
 def _config(found: hub.Files) -> dict[str, Any]:
-    """Refuses another architecture before its weights are fetched."""
+    """Reads `config.json`, and rejects an unsupported model before its weights are downloaded."""
     config = _json(found, "config.json")
     if config.get("model_type", "") not in _LOADERS:
         raise refusal(found.source, f"is a {config['model_type']} model")
@@ -167,7 +167,7 @@ def _digest(paths: list[Path]) -> str:
 
 
 def _processor(found: hub.Files, config: dict[str, Any]) -> dict[str, Any]:
-    """Returns how images are prepared, in the words of transformers' image processors."""
+    """Returns the preprocessing settings, under the keys of transformers' image processors."""
     if "model_type" not in config:
         timm = config.get("pretrained_cfg", {})
         return timm | {"image_mean": timm.get("mean"), "image_std": timm.get("std")}

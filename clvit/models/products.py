@@ -47,7 +47,7 @@ def _wide_einsum(subscripts: str, left: Array, right: Array) -> Array:
 def _narrow_tangent(
     subscripts: str, inputs: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
-    """JAX's own rule would widen both inputs, to multiply them by a float32 cotangent."""
+    """JAX's default rule would upcast both inputs, to multiply them by a float32 cotangent."""
     tangent = jax.jvp(functools.partial(jnp.einsum, subscripts), inputs, tangents)[1]
     return _wide_einsum(subscripts, *inputs), tangent.astype(jnp.float32)
 
@@ -57,7 +57,7 @@ def _summed_wide(left: Array, right: Array) -> Array:
 
 
 def _transposed(matrix: Array) -> Array:
-    """XLA widens a product into which it folds a transpose, and it sees through a mere barrier."""
+    """Transposes for real. XLA upcasts a product with a fused transpose, even across a barrier."""
     return jax.lax.optimization_barrier(matrix.T.ravel()).reshape(matrix.T.shape)
 
 

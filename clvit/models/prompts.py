@@ -1,7 +1,7 @@
 """Prompts that each image chooses for itself: those of L2P, DualPrompt and CODA-Prompt.
 
-No choice looks at another image of the batch. Choices are products with weights and not look-ups,
-whose gradients an accelerator would add up in no fixed order.
+An image's choice does not depend on the rest of the batch. Prompts are selected by a product with
+one-hot weights, because accelerators sum a gather's gradients in no fixed order.
 """
 
 import dataclasses
@@ -25,11 +25,11 @@ def cosines(query: Features, keys: Float[ArrayLike, "keys features"]) -> Float[A
 
 @dataclasses.dataclass(frozen=True)
 class Pool(Prompts):
-    """Of `size` prompts of `length` tokens, an image takes the `picks` with the nearest keys.
+    """L2P's pool: `size` prompts of `length` tokens. An image uses the `picks` with nearest keys.
 
-    The parameters are keys [size, width] and prompts [size, length, width], uniform up to `spread`
-    from -`spread`, or from 0 unless they are `signed`. The model's `features` are the mean output
-    of the "prompts", or that of the "class" token.
+    The parameters are keys [size, width] and prompts [size, length, width]. They start uniform in
+    ±`spread`, or in [0, `spread`] if not `signed`. `features` says whether the model's features are
+    the mean output of the "prompts" or the output of the "class" token.
     """
 
     size: int = 10
@@ -60,7 +60,7 @@ class Pool(Prompts):
         return {"keys": rows[:, 0], "prompts": rows[:, 1:]}
 
     def picked(self, own: PyTree, query: Features) -> Float[Array, "batch picks size"]:
-        """Marks each image's prompts with a 1, the nearest first."""
+        """Returns each image's picks as one-hot rows, with the nearest key first."""
         _, nearest = jax.lax.top_k(cosines(query, own["keys"]), self.picks)
         return jax.nn.one_hot(nearest, self.size)
 
@@ -71,7 +71,7 @@ class Pool(Prompts):
 
 @dataclasses.dataclass(frozen=True)
 class TaskPrefixes(Prompts):
-    """An image takes the prefixes, `length` keys and as many values, of the task nearest to it.
+    """DualPrompt's prefixes. An image uses those of the task whose key is nearest to its query.
 
     The parameters are keys [tasks, width] and prefixes [tasks, layers, 2, length, width]. A task
     whose key is zero has not been learned, and is passed over.

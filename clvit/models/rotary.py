@@ -17,7 +17,7 @@ def angles(side: int, depth: int, theta: float) -> Float[np.ndarray, "patches ha
 
 
 def rotated(x: ByHead, prefix_tokens: int, theta: float) -> ByHead:
-    """Turns each patch's pairs (i, i + depth / 2) by its angles. Prefix tokens stay as they are."""
+    """Applies DINOv3's 2D rotary positions, which rotate each patch's pairs (i, i + depth / 2)."""
     if x.shape[1] <= prefix_tokens:
         return x
     of_patches = angles(math.isqrt(x.shape[1] - prefix_tokens), x.shape[-1], theta)

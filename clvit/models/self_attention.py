@@ -1,4 +1,4 @@
-"""The ViT's own attention routines. ARCL puts another in the place of `plain`."""
+"""The ViT's attention routines. ARCL replaces `plain` with its own routine."""
 
 import math
 from collections.abc import Callable
@@ -20,7 +20,7 @@ Attend = Callable[[Array, Array, Array], Array]
 
 
 class QKV(NamedTuple):
-    """What attends. The queries may be those of the first tokens alone."""
+    """Queries, keys and values. There may be queries for only the first tokens."""
 
     query: Queries
     key: Keys
@@ -28,12 +28,12 @@ class QKV(NamedTuple):
 
 
 class Projection(NamedTuple):
-    """Where a block's `QKV` came from.
+    """How a block's `QKV` was computed, for a routine that needs to project again.
 
     Attributes:
-        again: Returns the part that is linear in the kernel, for another kernel. No gradient
-            reaches the tokens through it.
-        inputs: The tokens, kernel and bias, unless adapters or rotary positions acted too.
+        again: Projects the same tokens with another kernel and no bias. No gradient reaches the
+            tokens through it.
+        inputs: The tokens, kernel and bias, or None if adapters or rotary positions apply too.
         queries: How many leading tokens attend, or None for all.
     """
 
@@ -43,7 +43,7 @@ class Projection(NamedTuple):
 
 
 def plain(layer: int, qkv: QKV, origin: Projection, attend: Attend | None) -> Queries:
-    """Softmax attention, or `attend` if there is one. Other routines need the other arguments."""
+    """Softmax attention, or `attend` if given. `layer` and `origin` are for other routines."""
     if attend:
         return attend(*qkv)
     weights = softmax(scores(qkv.query, qkv.key)).astype(qkv.value.dtype)

@@ -1,4 +1,4 @@
-"""DyTox's top: a token and a head for each task, around one shared class-attention block.
+"""DyTox's decoder: a token and a head for each task, around one shared class-attention block.
 
 All tasks' tokens and heads exist from the start, so the parameters' shapes never change.
 """
@@ -29,7 +29,7 @@ class Heads(nn.Module):
     """Each task's own norm and linear layer, on its own token's embedding.
 
     Attributes:
-        width: That of one embedding.
+        width: The width of one token's embedding.
         task_sizes: How many of the linear layer's columns belong to each task.
     """
 
@@ -49,7 +49,7 @@ class Heads(nn.Module):
         return by_token.reshape(len(features), tasks, -1).sum(1, where=is_owner[None])
 
     def inputs(self, features: Features) -> Float[Array, "batch width"]:
-        """Returns what a fitted head sees: the first embedding, which every class has had."""
+        """Returns the first task's embedding, which is the only one that all classes have had."""
         return self.norm(features)[:, : self.width]
 
 

@@ -27,7 +27,7 @@ def fits(spec: Any, head_inputs: int = 1) -> bool:
 
 def tensors(params: PyTree, head: Mapping[str, np.ndarray], spec: Any) -> Tensors:
     """Returns the backbone's tensors, and the head's under "classifier"."""
-    patches = len(params["encoder"].get("positions", ()))  # A class token's row rounds away.
+    patches = len(params["encoder"].get("positions", ()))  # The root drops a class token's row.
     export = _export(spec, spec.patch_size * math.isqrt(patches))
     backbone = to_tensors(adapting.folded(params, spec), export.links)
     backbone |= {name: np.zeros(shape, np.float32) for name, shape in export.blanks.items()}
@@ -40,7 +40,7 @@ def tensors(params: PyTree, head: Mapping[str, np.ndarray], spec: Any) -> Tensor
 def read_back(
     written: Tensors, spec: Any, image_size: int, source: str, head_inputs: int = 1
 ) -> tuple[PyTree, Tensors]:
-    """Returns parameters that answer as those given to `tensors` did, and the head."""
+    """Undoes `tensors`: returns equivalent backbone parameters, and the head."""
     export, checkpoint = _export(spec, image_size), Checkpoint(source, {}, written)
     checkpoint.strip(export.prefix)
     params = checkpoint.params(export.links, [*export.blanks, "classifier.*"])
@@ -48,7 +48,7 @@ def read_back(
         "kernel": written["classifier.weight"].T[: head_inputs * spec.width],
         "bias": written["classifier.bias"],
     }
-    # The kernels hold what the adapters learned, and a fresh one that can fold adds nothing.
+    # The adapters are merged into the kernels, so their own parameters can start as a no-op.
     return adapting.with_missing(params, spec, seed=0), head
 
 

@@ -35,13 +35,13 @@ ACTIVATIONS = {
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
-    """A ViT's size and parts. From `dtype` on, it is how to compute.
+    """A ViT's architecture. The fields from `dtype` on say only how it is computed.
 
     Attributes:
         depth: The number of blocks, the last one included.
         hidden: The MLP's width.
-        class_token: Whether one leads the tokens. Without it, the family's readout pools them.
-        registers: How many learned tokens follow it. They have no position.
+        class_token: Whether there is a class token. Without one, the readout pools the tokens.
+        registers: The number of learned register tokens after it, which have no position.
         rope_theta: The base of rotary positions. With 0, positions are learned.
         pre_norm: Whether a norm comes before the first block. The patch map then has no bias.
         gated: Whether the MLP multiplies its activation by a second projection, as SwiGLU does.
@@ -95,7 +95,7 @@ def mlp(spec: Spec) -> layers.Mlp:
 
 
 class Block(nn.Module):
-    """A pre-norm block. If `class_only`, only the class token attends and goes on.
+    """A pre-norm Transformer block. With `class_only`, it computes only the class token's output.
 
     `prefixes` are those that prompts chose for the batch's images.
     """
@@ -151,8 +151,8 @@ class Block(nn.Module):
         origin = self_attention.Projection(reproject, inputs, queries)
         mixed = spec.attention(self.layer, attending, origin, attend)
 
-        # The routine keeps its probabilities to itself. XLA drops these lines unless their results
-        # are used, and then shares the projection with it.
+        # The attention routine does not return its probabilities, so they are computed again here.
+        # XLA removes these lines if they are unused, and otherwise reuses the projection.
         q, k, _ = project(queries)
         over_patches = nn.softmax(self_attention.scores(q[:, :1], k[:, spec.prefix_tokens :]))
         if self.is_mutable_collection("intermediates"):
@@ -222,7 +222,7 @@ class Encoder(nn.Module):
         def draw() -> PyTree:
             return {one.name: one.draw(self.make_rng("params"), self.spec.width) for one in here}
 
-        # `param` would hold them to their first shapes, and they may have a row for each task.
+        # `self.param` would check their initial shapes, but they may grow by a row per task.
         params = self.variable("params", "adapters", draw).value
         return [(one, params[one.name]) for one in here]
 

@@ -1,1 +1,1 @@
-"""A benchmark run, from its config to its report. Start reading at `experiment.py`."""
+"""Runs a benchmark, from its config to its report. Start at `experiment.py`."""

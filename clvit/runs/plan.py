@@ -1,4 +1,4 @@
-"""Turns a config into a run's parts, and refuses what cannot be run, before any image is read."""
+"""Builds a run's data and learner from a config, and rejects bad configs before reading images."""
 
 import dataclasses
 import hashlib
@@ -26,7 +26,8 @@ log = logging.getLogger(__name__)
 class Plan:
     """The data, the learner with its model and tasks, and the weights that it starts from.
 
-    `before_shots` is the data before `data.shots` thins it, which is the same in any class order.
+    `before_shots` is the data set before `data.shots` subsamples it, so it is the same in any
+    order.
     """
 
     dataset: Dataset
@@ -58,7 +59,7 @@ class Plan:
         return dataclasses.replace(self, learner=learner)
 
     def origin(self) -> dict[str, Any]:
-        """Returns what the run starts from and the config does not settle."""
+        """Returns digests of the inputs that the config does not fix, such as the data itself."""
         dataset, model = self.dataset, self.setup.model
         labels = dataset.class_names, dataset.train.labels.tolist(), dataset.test.labels.tolist()
         return {
@@ -82,7 +83,7 @@ def make_plan(config: ConfigDict) -> Plan:
         )
     dataset = splits.with_shots(whole, sizes[0], data.shots)
     plan = Plan(dataset, whole, *task_stages.learner_for(config, sizes, num_classes))
-    stages = plan.stages(splits.cut(dataset, plan.setup.task_sizes))  # The learner may refuse.
+    stages = plan.stages(splits.cut(dataset, plan.setup.task_sizes))  # The learner may raise here.
     counts = f"{len(dataset.train):,} training and {len(dataset.test):,} {data.split} images"
     log.info("%s: %d classes in %d task(s), %s.", data.source, num_classes, len(stages), counts)
     return plan

@@ -21,7 +21,7 @@ from clvit.training import devices
 from clvit.training.checkpoints import Record
 from clvit.training.phase import State
 
-REFITTED = "refitted"  # The scores of `measure.refit` stand among the heads' under this name.
+REFITTED = "refitted"  # The scores of `measure.refit` are listed as a head of this name.
 _MEASURES = ("diagnosis", "drift", "flops", "gallery")  # Only a run's report reads these entries.
 
 
@@ -72,7 +72,7 @@ def collect(
 
 
 def stored_bytes(state: State, head: str) -> dict[str, int]:
-    """Returns the size of each entry that predicting with `head`, or learning on, needs."""
+    """Returns the size of each state entry needed to predict with `head` or to learn more."""
     kept = {name: entry for name, entry in state.items() if name not in _MEASURES}
     kept |= {name: state[name].get(head) for name in ("statistics", "heads") if name in state}
     leaves = {name: map(np.asarray, jax.tree.leaves(entry)) for name, entry in kept.items()}
@@ -111,7 +111,7 @@ def accuracies(correct: Sequence[Sequence[int]], test_counts: Sequence[int]) -> 
 def _task_incremental(
     scores: Sequence[dict[str, Any]], test_counts: Sequence[int]
 ) -> dict[str, Any] | None:
-    """Domains have no such figures, and the first release's saves lack their counts."""
+    """Returns None for domain tasks, and for old saves that lack the within-task counts."""
     correct = [own.get("within_task", []) for own in scores]
     return accuracies(correct, test_counts) if all(correct) else None
 
@@ -126,14 +126,14 @@ def _top5(correct: Sequence[int], test_counts: Sequence[int]) -> dict[str, Any]:
 
 
 def forgetting(matrix: Sequence[Sequence[float]]) -> float:
-    """Averages, over all tasks but the last, the best earlier accuracy less the final one."""
+    """Returns the mean of (best earlier accuracy - final accuracy) over all tasks but the last."""
     *earlier, final = matrix
     drops = [max(row[j] for row in earlier[j:]) - final[j] for j in range(len(earlier))]
     return statistics.fmean(drops) if drops else 0.0
 
 
 def backward_transfer(matrix: Sequence[Sequence[float]]) -> float:
-    """Averages, over all tasks but the last, the final accuracy less that just after the task."""
+    """Returns the mean of (final accuracy - accuracy just after it) over all tasks but the last."""
     changes = [matrix[-1][j] - row[j] for j, row in enumerate(matrix[:-1])]
     return statistics.fmean(changes) if changes else 0.0
 

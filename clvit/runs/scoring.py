@@ -21,16 +21,16 @@ class Score(NamedTuple):
     correct: list[int]  # For each task.
     top5: int
     confusion: list[list[int]]  # [j][k]: task j's images that were given a class of task k.
-    within_task: list[int]  # As `correct`, when each image's answer is chosen among its own task's.
+    within_task: list[int]  # Like `correct`, but predicting only among the classes of the task.
 
 
 @dataclasses.dataclass
 class Scorer:
-    """Under a frozen backbone, it embeds each test image once a run, not once a task."""
+    """Scores the heads. With a frozen backbone, it embeds each test image only once per run."""
 
     setup: Setup
-    _embeddings: list[Rows] = dataclasses.field(default_factory=list)  # Each task's.
-    _norm: PyTree = None  # That of the head, which they went through.
+    _embeddings: list[Rows] = dataclasses.field(default_factory=list)  # One array for each task.
+    _norm: PyTree = None  # The head's norm parameters when `_embeddings` were computed.
 
     def score(self, state: State, tasks: Sequence[Task]) -> dict[str, Score]:
         """Scores each head on the tasks' test images, choosing among all the tasks' classes."""
@@ -54,7 +54,7 @@ class Scorer:
         }
 
     def score_refitted(self, state: State, tasks: Sequence[Task]) -> Score:
-        """Scores the run's head on statistics that are not stale. No method may look back so."""
+        """Scores the head refitted on all earlier training images, as an upper bound."""
         head, evaluator = self.setup.heads[0], self.setup.evaluator
         train = Examples.joined([task.train for task in tasks])
         embeddings = evaluator.collect(evaluator.embed, (state["params"],), train)

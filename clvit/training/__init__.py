@@ -1,1 +1,1 @@
-"""Runs phases and tasks, and knows no method."""
+"""Runs training phases and tasks on the devices, for any method. Start at `phase.py`."""

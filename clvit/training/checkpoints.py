@@ -1,4 +1,4 @@
-"""Saves a run in the background, and restores its last save that is whole."""
+"""Saves a run in the background, and restores its latest undamaged save."""
 
 import copy
 import dataclasses
@@ -17,11 +17,11 @@ log = logging.getLogger(__name__)
 
 @dataclasses.dataclass
 class Record:
-    """Where a run stands, and what it has measured.
+    """A run's position and its measurements so far.
 
     Attributes:
         task: The number of finished tasks.
-        stage: The name of the stage at which the next task goes on, or "" for its first.
+        stage: The name of the stage to resume at, or "" to start the task from its beginning.
         step: The number of finished steps of that stage.
         origin: Digests of the data and the starting weights, and the normalisation.
         scores: After each task, each head's "correct" answers by task, and its "top5" in all.
@@ -29,7 +29,7 @@ class Record:
         losses: The loss terms at intervals through every phase.
         first_step: The loss and the gradient's norm at the run's first step.
         code_sha256: The digest of the code that last worked on it.
-        resumes: How often the run went on from a save.
+        resumes: How many times the run has resumed from a save.
         seconds: Time spent on the work that was kept.
         fused_attention: Whether cuDNN's attention passed its trial when the run began.
     """
@@ -52,7 +52,7 @@ class Checkpoints:
     """The saved state of one workdir. Of several hosts, all read it and the first writes it.
 
     Attributes:
-        restored_model: The "model" note of the save that `restore` returned, if it had one.
+        restored_model: The "model" entry of the save that `restore` returned, if it had one.
     """
 
     def __init__(self, workdir: Path):
@@ -62,7 +62,7 @@ class Checkpoints:
         self._under_way: Future[None] | None = None
 
     def restore(self) -> tuple[Record, State] | None:
-        """Returns the last save, if there is one, or else the one before if that is damaged."""
+        """Returns the latest save, or the previous one if that is damaged, or None."""
         try:
             return self._restore(store.RECORD)
         except store.Damaged as damage:
@@ -79,10 +79,10 @@ class Checkpoints:
             return earlier
 
     def save(self, record: Record, state: State, **notes: Any) -> None:
-        """Starts a save, once the last has ended. `wait` raises whatever goes wrong with it."""
+        """Waits for the previous save, and starts another. The next `wait` raises its errors."""
         self.wait()
         if devices.is_first_host():
-            # The record's lists grow, but what is in them stays as it is.
+            # A shallow copy is enough, because the record's lists are only appended to.
             run = {name: copy.copy(value) for name, value in vars(record).items()}
             self._under_way = self._writer.submit(self._store.commit, {"run": run} | notes, state)
 

@@ -1,7 +1,7 @@
 """A phase's batches under `augment.on_device`: the host decodes, and the devices do the rest.
 
-A pool that fits is `Resident`: it goes to the devices once, and they make the batches of many steps
-in one call. Any other is streamed by a `DeviceFeed`. Both give the same batches.
+A pool that fits in device memory is `Resident`: it is uploaded once, and the devices make the
+batches of many steps in one call. A `DeviceFeed` streams larger pools. Both give the same batches.
 """
 
 import dataclasses
@@ -33,7 +33,7 @@ _MOST_STEPS_IN_BLOCK = 128
 
 @dataclasses.dataclass(frozen=True)
 class DeviceFeed(Feed):
-    """Makes this host's share of any step's batch, as decoded images that are still to augment."""
+    """Makes this host's part of any step's batch, as decoded images that are not yet augmented."""
 
     @property
     def order(self) -> Order:
@@ -62,9 +62,9 @@ class DeviceFeed(Feed):
 
 @dataclasses.dataclass(frozen=True)
 class Finish:
-    """The program that augments and mixes what was drawn. A frozen pass's results need neither.
+    """The program that augments and mixes a batch. Cached frozen-pass results pass unchanged.
 
-    Like `_Sample` it compares by value, so that all phases share one compiled program.
+    Equal instances share one compiled program, as do those of `_Sample`.
     """
 
     transform: Transform
@@ -109,7 +109,7 @@ class Resident:
 
     Attributes:
         length: The number of steps in a block.
-        nbytes: What the pool takes on each device.
+        nbytes: The pool's size on each device.
     """
 
     length: int
@@ -163,7 +163,7 @@ class Uploads:
 
     def _uploaded(self, examples: Examples, size: int) -> Batch | None:
         if self.most_bytes and (digests := examples.digests()) != self._digests:
-            self._digests, self._images = digests, None  # The last pool's memory is free first.
+            self._digests, self._images = digests, None  # Free the previous pool's memory first.
             self._images = devices.replicate(_decoded(examples, size, self.most_bytes))
         return self._images
 
@@ -205,13 +205,13 @@ def _drawn(
     batch = examples(rows) | {"weight": (places < order.examples).astype(np.float32)}
     if mixup:
         batch["partners"] = examples(draws.partners(order, rows))
-        # The rows of a shard have one share, so they take the seed of its first.
+        # All rows of a shard use one mixup weight, so they take the seed of the shard's first row.
         batch["mixup_seed"] = draws.draw(order, steps, rows % order.num_shards)[2]
     return batch
 
 
 def _of_views(table: Batch | None, view_seeds: Words, positions: Words, seeds: Words) -> Batch:
-    """Returns the frozen pass's results for the views that `seeds` pick, or else their seeds."""
+    """Picks a fixed view by each seed. Returns its cached results, or else its "view_seed"."""
     if view_seeds is None:
         return {"view_seed": seeds}
     chosen = seeds % len(view_seeds), positions

@@ -89,7 +89,7 @@ def parallel(function: Callable[..., Any]) -> Program:
 
 @contextlib.contextmanager
 def intercepted(interceptor: Interceptor) -> Iterator[None]:
-    """Hands every call of a program to `interceptor`, which answers in its place."""
+    """Calls `interceptor` in place of every `Program` inside the block."""
     _interceptors.append(interceptor)
     try:
         yield
@@ -114,7 +114,7 @@ def unreplicate(tree: PyTree) -> PyTree:
 
 
 def shard(batch: Batch) -> Batch:
-    """Deals this host's share of a batch to its devices."""
+    """Splits this host's part of a batch among its devices."""
     count = jax.local_device_count()
     return _place(jax.tree.map(lambda leaf: leaf.reshape(count, -1, *leaf.shape[1:]), batch))
 
@@ -142,7 +142,7 @@ def map_batches(
 def map_replicated(
     function: Callable[..., PyTree], replicated: tuple[PyTree, ...], batches: Iterable[Batch]
 ) -> Iterator[PyTree]:
-    """Does the same with arguments that are on the devices already."""
+    """Like `map_batches`, for arguments that are already replicated on the devices."""
     # An accelerator computes while the host reads earlier results. A CPU has no cores to spare.
     ahead = 0 if hardware.platform() == "cpu" else _BATCHES_IN_FLIGHT
     program, in_flight = parallel(function), collections.deque[tuple[PyTree, jax.Array]]()
@@ -160,7 +160,7 @@ def concatenate(outputs: Iterable[PyTree]) -> PyTree:
 
 @contextlib.contextmanager
 def computing(precision: str, micro_batches: int) -> Iterator[None]:
-    """Holds products to `precision`, and says what to do when a device runs out of memory."""
+    """Sets the matmul precision, and turns an out-of-memory error into advice for the user."""
     try:
         # An accelerator rounds the inputs of a float32 product unless it is told not to.
         with jax.default_matmul_precision("highest" if precision == "float32" else None):
@@ -175,7 +175,7 @@ def computing(precision: str, micro_batches: int) -> Iterator[None]:
 
 
 def require_room(parts: Mapping[str, int]) -> None:
-    """Refuses arrays that a device cannot hold at any batch size, given their bytes by name."""
+    """Raises if arrays of these sizes, in bytes by name, exceed a device's memory."""
     if sum(parts.values()) > (limit := memory_bytes()):
         sizes = ", ".join(f"{size / 1e9:.1f} GB for {name}" for name, size in parts.items() if size)
         raise UserError(

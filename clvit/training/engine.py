@@ -1,4 +1,4 @@
-"""Runs a phase: feeds it, steps it, logs it, and offers its progress for saving."""
+"""Runs one phase: makes its batches, takes its steps, and exposes its metrics and state."""
 
 import dataclasses
 import functools
@@ -32,7 +32,7 @@ from clvit.training.step import (
 
 _Call = tuple[devices.Program, tuple[PyTree, ...]]
 
-CALL_SECONDS = 0.5  # About how long a call of many steps lasts, and so how long a signal waits.
+CALL_SECONDS = 0.5  # The target length of a multi-step call, and so the delay of a signal.
 
 
 @dataclasses.dataclass
@@ -51,7 +51,7 @@ class Engine:
     def start(
         self, phase: Phase, task: int, state: State, step: int = 0, saved: PyTree = None
     ) -> "Training":
-        """Readies `phase` at its beginning, or at a `step` where `Training.save` gave `saved`."""
+        """Starts `phase`, or resumes it at `step` from `saved`, a result of `Training.save`."""
         context = phase.context(state)
         trained, frozen = split_params(state["params"], phase.trains)
         _require_room(phase, trained, frozen, context)
@@ -81,7 +81,7 @@ class Engine:
             seed_for(self.seed, task, shared.name, "views"), shared.views * len(pool.examples)
         )
         feed = dataclasses.replace(feed, view_seeds=seeds.reshape(shared.views, -1))
-        if phase.sampling.mixup:  # A blend's tokens are not a blend of tokens.
+        if phase.sampling.mixup:  # The tokens of a mixed image cannot be made from cached tokens.
             return feed
         if shared.table:
             return dataclasses.replace(feed, table=shared.table(state["params"], pool.examples))
@@ -96,7 +96,7 @@ class Engine:
 
 @dataclasses.dataclass
 class Training:
-    """A phase under way. Its calls to the devices run one ahead of the host.
+    """A phase in progress. The host prepares each call while the devices run the previous one.
 
     A call takes one step on a batch from `feed`, or many steps if the pool is `resident`.
     """
@@ -132,7 +132,7 @@ class Training:
         self._call(self.take_step, self.arguments(batch), 1)
 
     def wait(self) -> None:
-        """Returns when the steps that have been counted are done."""
+        """Blocks until all steps that have been started are done."""
         jax.block_until_ready(self._unread[-1:])
 
     def arguments(self, batch: Batch) -> tuple[PyTree, ...]:
@@ -153,7 +153,7 @@ class Training:
     def flops(self, earlier_tasks: int) -> float:
         """Returns the floating-point operations of the products in all the phase's steps.
 
-        A loop of open length is taken to go over the earlier tasks.
+        A loop of dynamic length is assumed to run once for each earlier task.
         """
         arguments = self.arguments(self.feed(0))
         a_step = flops.count(self.take_step.mapped, *arguments, turns=earlier_tasks)
@@ -167,9 +167,9 @@ class Training:
         return means
 
     def unchecked_metrics(self) -> dict[str, float]:
-        """Returns those means, finite or not."""
+        """Returns each term's mean since the last call, even if it is not finite."""
         unread, self._unread = devices.unreplicate(self._unread), []
-        # A running sum, unlike a pairwise one, is the same however the steps fell into calls.
+        # Unlike a pairwise sum, a running sum does not depend on how steps were split into calls.
         sums: dict[str, metrics.Average] = jax.tree.map(
             lambda *calls: np.hstack(calls).cumsum()[-1], *unread
         )
@@ -209,7 +209,7 @@ class Training:
 
     def _call(self, program: devices.Program, arguments: tuple[PyTree, ...], count: int) -> None:
         self.carry, averages = program(*arguments)
-        # One call in flight keeps the devices busy. More would hide their pace from the clock.
+        # One call in flight keeps the devices busy. With more, the host could not time them.
         self.wait()
         self._unread.append(averages)
         self.step += count
@@ -249,7 +249,7 @@ class _Pace:
             self._start = time.monotonic(), step
             return 1
         seconds, done = time.monotonic() - self._start[0], step - self._start[1]
-        count = max(1, int(done * min(1, self.call_seconds / seconds)))  # At most, it doubles.
+        count = max(1, int(done * min(1, self.call_seconds / seconds)))  # It at most doubles.
         return int(devices.from_all_hosts(np.array([count])).min())
 
 

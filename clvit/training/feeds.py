@@ -26,7 +26,7 @@ class Feed:
     Attributes:
         pool: The data.
         sampling: The order.
-        share: The places of a batch that this host fills.
+        share: The rows of a batch that this host loads.
         transform: The augmentation.
         seed: The phase's seed.
         view_seeds: The seed of each fixed view of each example, or None to augment afresh.
@@ -60,7 +60,7 @@ class Feed:
         return streams.mixed(loaded, places[0], places[1], shares[rows % shards]) | own
 
     def on_devices(self, batch: Batch) -> Batch:
-        """Deals one of its batches to the devices, ready for the step."""
+        """Splits one of the feed's batches among the devices."""
         return devices.shard(batch)
 
     def _load(self, positions: Indices, seeds: Seeds) -> Batch:

@@ -13,9 +13,9 @@ from jax.interpreters import partial_eval
 
 
 def count(function: Callable[..., Any], *arguments: Any, turns: int = 1) -> int:
-    """Returns those of one call, on all devices. A multiplication and its addition are two.
+    """Returns the operations of one call on all devices. A multiply-add counts as two.
 
-    What no result depends on is left out. A loop whose length is an argument takes `turns` turns.
+    Dead code is not counted. A loop of dynamic length is assumed to run `turns` times.
     """
     traced = jax.make_jaxpr(function)(*arguments).jaxpr
     return _in_program(partial_eval.dce_jaxpr(traced, [True] * len(traced.outvars))[0], turns)

@@ -15,7 +15,7 @@ from clvit.training.signals import Signals
 
 _LOGS_PER_PHASE = 20
 _MOST_STEPS_BETWEEN_LOGS = 200
-_TRAINING = "training"  # The state entry that holds a phase under way.
+_TRAINING = "training"  # The state entry that holds an unfinished phase.
 
 
 def steps_between_logs(phase: Phase) -> int:
@@ -25,14 +25,14 @@ def steps_between_logs(phase: Phase) -> int:
 
 @dataclasses.dataclass
 class Loop:
-    """Takes a run from where `record` stands to its end, and keeps `record` up to date.
+    """Runs the remaining tasks from the position in `record`, and keeps `record` up to date.
 
     Attributes:
-        stages: Those of each task, by the task's index.
+        stages: Each task's stages, by the task's index.
         engine: Runs the phases.
-        checkpoints: Where it saves, or None for work that is cheaper to do again.
+        checkpoints: Saves the run. None for work that is cheaper to repeat than to save.
         checkpoint_seconds: The time between saves.
-        record: Where the run stands.
+        record: The run's position and measurements.
         log_scalar: Takes a name, a value and the run's step.
     """
 
@@ -84,7 +84,7 @@ class Loop:
         terms: dict[str, float] = {}
         for step in training.steps(interval, min(CALL_SECONDS, self.checkpoint_seconds)):
             count, record.step = step - record.step, step
-            # Hosts confer after each call of many steps, but only every few single steps.
+            # Hosts exchange signals after every multi-step call, or else every few steps.
             stop = self._signals.received(0 if training.resident else step)
             saving = step < length and (stop or self._save_is_due())
             # Reading the metrics finds a NaN, so it comes before every save.
@@ -138,7 +138,7 @@ class Loop:
 
     @contextlib.contextmanager
     def _saving_if_stopped(self, state: State) -> Iterator[None]:
-        """Lets a signal abandon the work inside, and then saves `state`, from which it began."""
+        """Lets a signal interrupt the block, and then saves `state`, the state before the block."""
         try:
             with self._signals.abandonable():
                 yield

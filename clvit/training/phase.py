@@ -1,4 +1,4 @@
-"""What a learner hands to the engine."""
+"""The types in which a learner describes its training to the engine."""
 
 import collections
 import dataclasses
@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 from clvit.data.examples import Examples
 from clvit.data.streams import Batch, Pool, Sampling
 
-# Everything that a run carries along, on the host: "params", and whatever the learner keeps.
+# A run's whole state, on the host: "params", and any entries that the learner adds.
 # Entries are replaced and never changed in place, which is how a save knows what to write.
 State = dict[str, PyTree]
 Scalar = Float[Array, ""]

@@ -28,12 +28,12 @@ def duration(seconds: float) -> str:
 
 
 def counted(items: Iterable[_Item], total: int, size: int = 1) -> Iterator[_Item]:
-    """Passes on a stream of `total` images, `size` in each item. If it lasts, it shows its pace."""
+    """Yields `items` and shows progress if they are slow. Each holds `size` of `total` images."""
     options: dict[str, Any] = {"unit": " images", "delay": 2, "leave": False, "disable": None}
     with tqdm(desc="Reading", total=total, **options) as bar:
         for done, item in zip(itertools.count(0, size), items):
             now = time.monotonic()
-            if not done:  # It was compiled, which says nothing about the pace.
+            if not done:  # The first item includes compilation, so timing starts after it.
                 start, next_line = now, now + _FIRST_LINE_SECONDS
             elif bar.disable and now >= next_line:
                 left, next_line = (now - start) / done * (total - done), now + _LINE_SECONDS
@@ -51,9 +51,9 @@ def rough_cost(phase: Phase) -> float:
 
 
 class Progress:
-    """Estimates the time left from the pace of each kind of phase so far.
+    """Estimates the time left from the measured speed of each kind of phase.
 
-    A phase that has not begun takes the pace of the one under way, scaled by `rough_cost`.
+    A phase that has not started is estimated from the current one, scaled by `rough_cost`.
     """
 
     def __init__(self, phases: Sequence[Phase], steps_done: int, advice: str = ""):
@@ -80,12 +80,12 @@ class Progress:
         )
 
     def step(self, phase: str, place: str, terms: Mapping[str, float], count: int = 1) -> None:
-        """Counts steps of `phase`, and charges them all the time since the last, evaluation too."""
+        """Records `count` steps of `phase`. Their time includes any evaluation since the last."""
         now = time.monotonic()
         elapsed, self._last_step = now - self._last_step, now
         self._left[phase] -= count
         self._steps[phase] += count
-        if self._steps[phase] == 1:  # It was compiled, which says nothing about the pace.
+        if self._steps[phase] == 1:  # The first step includes compilation, so it is not timed.
             self._next_line = self._next_line or now + _FIRST_LINE_SECONDS
             return
         self._seconds[phase] += elapsed
@@ -101,14 +101,14 @@ class Progress:
             self._advice = ""
 
     def task(self, tasks_left: int) -> None:
-        """Counts a task. A run without phases has no steps, so its pace is that of its tasks."""
+        """Records a finished task. A run without phases estimates its time left from tasks."""
         now = time.monotonic()
         if not self._costs and tasks_left:
             log.info("About %s left.", duration(tasks_left * (now - self._last_step)))
             self._last_step = now
 
     def seconds_left(self, current: str) -> float:
-        """Returns the estimate, given a phase that has been timed."""
+        """Returns the estimated seconds left. The `current` phase must have been timed."""
         paces = {name: seconds / (self._steps[name] - 1) for name, seconds in self._seconds.items()}
         unit = paces[current] / self._costs[current]
         return sum(

@@ -15,7 +15,7 @@ _STEPS_BETWEEN_POLLS = 10
 
 
 class Signals:
-    """While it is entered, a first signal waits for `received`, and a second stops at once."""
+    """Inside its `with` block, a signal is deferred until `received`. A second Ctrl-C stops now."""
 
     def __init__(self) -> None:
         self._number, self._waits = 0, True
@@ -32,7 +32,7 @@ class Signals:
         self._restore.close()
 
     def received(self, step: int = 0) -> int:
-        """Returns the signal's number, or 0. Hosts agree on it, which they do every few steps."""
+        """Returns the signal that any host received, or 0. Hosts check only every few steps."""
         if devices.has_other_hosts() and step % _STEPS_BETWEEN_POLLS:
             return 0
         return int(devices.from_all_hosts(np.array([self._number])).max())
@@ -40,7 +40,7 @@ class Signals:
     @contextlib.contextmanager
     def abandonable(self) -> Iterator[None]:
         """Marks work that can simply be done again, so a signal need not wait for its end."""
-        # A host that left alone would leave the others waiting for it.
+        # With several hosts it must wait, or the others would hang waiting for this host.
         self._waits = devices.has_other_hosts()
         try:
             if self._number and not self._waits:

@@ -65,7 +65,7 @@ def compile_step(
     frozen_pass: Callable[[PyTree, PyTree, Batch], Batch] | None,
     micro_batches: int = 1,
 ) -> devices.Program:
-    """Returns the step. It takes replicated arguments and a sharded batch, and consumes `carry`."""
+    """Returns the step. It takes replicated arguments and a sharded batch, and donates `carry`."""
 
     def step(
         carry: Carry, frozen: FlatParams, context: PyTree, rate: Scalar, batch: Batch
@@ -96,11 +96,11 @@ def compile_step(
 
 @functools.lru_cache(maxsize=16)
 def compile_steps(program: devices.Program) -> devices.Program:
-    """Returns the program that takes many of those steps in one call.
+    """Returns a program that runs the step `program` many times in one call.
 
-    It takes a block of rates and one of batches, and runs from the row `span[0]` to `span[1]`. As
-    the span is an argument, calls of any length share a compiled program, and round alike. The
-    metrics have a row for each of the block's steps, with a count of 0 outside the span.
+    It takes a block of learning rates and batches, and runs rows `span[0]` to `span[1]`. The span
+    is an argument, so calls of any length share one compiled program and round the same way. The
+    metrics have a row for each step of the block, with a count of 0 outside the span.
     """
     step = jax.jit(program.function)  # It is traced once, for its shapes and for the loop.
 
@@ -129,7 +129,7 @@ def compile_steps(program: devices.Program) -> devices.Program:
 
 
 def _as_one(elementwise: Callable[[PyTree], PyTree], own: Gradients) -> Gradients:
-    """Applies it to one flat vector on an accelerator, which so saves a kernel a parameter."""
+    """Applies `elementwise`. An accelerator flattens first, to launch one kernel and not many."""
     if hardware.platform() == "cpu":
         return elementwise(own)
     flat, unravel = ravel_pytree(own)
@@ -137,12 +137,12 @@ def _as_one(elementwise: Callable[[PyTree], PyTree], own: Gradients) -> Gradient
 
 
 def _norm(grads: FlatParams) -> Scalar:
-    """An accelerator would launch a kernel for each parameter. A CPU would only lose by a copy."""
+    """Returns the global norm. Flattening first saves kernels on an accelerator, but not a CPU."""
     return optax.tree.norm(grads if hardware.platform() == "cpu" else ravel_pytree(grads)[0])
 
 
 def _summed(function: Callable[[Batch], Gradients], batch: Batch, pieces: int) -> Gradients:
-    """Adds up `function` over pieces of the batch, one after another, so only one takes memory."""
+    """Sums `function` over micro-batches, one at a time to bound the memory."""
     if pieces == 1:
         return function(batch)
     stacked = jax.tree.map(lambda leaf: leaf.reshape(pieces, -1, *leaf.shape[1:]), batch)

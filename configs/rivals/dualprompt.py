@@ -20,7 +20,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.train.learning_rate = 0.03 * config.batch_size / 256
     if variant:
         config.train.learning_rate = 0.001875  # That of a batch of 16, for both variants.
-        config.dualprompt.spread = 0.01  # Its few steps could not undo a start as large as ±1.
+        config.dualprompt.spread = 0.01  # A short run cannot recover from a start of ±1.
     else:
         as_l2p_is_published(config, config.dualprompt)
     return config

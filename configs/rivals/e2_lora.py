@@ -1,4 +1,4 @@
-"""E²-LoRA (arXiv 2605.27482): tasks share out each layer's ranks, and the head is aligned.
+"""E²-LoRA (arXiv 2605.27482): tasks divide each layer's ranks, and the head is aligned.
 
     python main.py --config=configs/rivals/e2_lora.py        # the published recipe, on ViT-B/16
     python main.py --config=configs/rivals/e2_lora.py:cpu    # as arcl_cifar:cpu

@@ -21,7 +21,7 @@ def get_config(variant: str = "") -> ConfigDict:
     if variant:
         config.train.learning_rate = 0.0056
         config.l2p.length = 2  # A prompt token to every five patches, as at 224 pixels.
-        config.l2p.spread = 0.01  # Its few steps could not undo a start as large as ±1.
+        config.l2p.spread = 0.01  # A short run cannot recover from a start of ±1.
     else:
         as_l2p_is_published(config, config.l2p)
     return config

@@ -1,4 +1,4 @@
-"""SD-LoRA (Wu et al., 2025): a LoRA for each task, whose size goes on training afterwards.
+"""SD-LoRA (Wu et al., 2025): a LoRA for each task, whose magnitude keeps training later.
 
     python main.py --config=configs/rivals/sd_lora.py        # the published recipe, on ViT-B/16
     python main.py --config=configs/rivals/sd_lora.py:cpu    # as arcl_cifar:cpu

@@ -20,7 +20,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.update(method="slca", head="aligned")
     config.train.update(optimizer="sgd", learning_rate=1e-4, head_rate_factor=100)
     config.train.weight_decay = 5e-4
-    if variant:  # DINOv2's features collapse under SGD at that rate. The head keeps its own.
+    if variant:  # DINOv2's features collapse at 1e-4. The head's learning rate stays 0.01.
         config.train.update(learning_rate=1e-6, head_rate_factor=10_000)
     else:
         config.model.mean, config.model.std = CIFAR_STATISTICS

@@ -1,5 +1,5 @@
-"""Augmentation, by Pillow on the host and by JAX on the devices. Start reading at `on_device.py`.
+"""Augments images, with Pillow on the host or JAX on the devices. Start at `transforms.py`.
 
-`randaugment.py` and `autoaugment.py` define the policies with Pillow, and are the reference for
-`operations.py`, which computes the same in JAX.
+`randaugment.py` and `autoaugment.py` define the policies with Pillow. `on_device.py` computes the
+same augmentations in JAX, from `operations.py` and `crops.py`.
 """

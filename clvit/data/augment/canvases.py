@@ -1,4 +1,4 @@
-"""Lays decoded images of any size on canvases of one size, which the devices can augment."""
+"""Pads decoded images of any size onto canvases of one size, so that devices can batch them."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from clvit.data.examples import Examples, Indices, Pixels
 
 
 def largest_side(size: int) -> int:
-    """Returns the most that a canvas measures for a model of that input size: 512 for 224."""
+    """Returns the largest canvas side for a model's input size: 512 for an input of 224."""
     return max(64, size * 16 // 7)
 
 
@@ -23,7 +23,7 @@ def shrunk(pixels: Pixels, side: int) -> Pixels:
 
 
 def stacked(images: Sequence[Pixels], side: int, count: int = 0) -> dict[str, np.ndarray]:
-    """Returns at least `count` of "canvas", with the images at the top left, and each "shape"."""
+    """Returns "canvas", with each image at the top left, and "shape", padded to `count` rows."""
     canvases = np.zeros((max(count, len(images)), side, side, 3), np.uint8)
     shapes = np.full((len(canvases), 2), side, np.int32)
     for index, image in enumerate(images):
@@ -33,7 +33,7 @@ def stacked(images: Sequence[Pixels], side: int, count: int = 0) -> dict[str, np
 
 
 def load(examples: Examples, positions: Indices, size: int) -> dict[str, np.ndarray]:
-    """Decodes the examples at `positions` onto the largest canvas, so all batches are alike."""
+    """Decodes the examples at `positions` onto the largest canvas, so batches have one shape."""
     side = largest_side(size)
     images = [shrunk(examples.read(position), side) for position in positions.tolist()]
     return stacked(images, side) | {"label": examples.labels[positions]}

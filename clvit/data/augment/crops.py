@@ -1,4 +1,4 @@
-"""Crops and bicubic resizing in JAX, as `data/transforms.py` has them with Pillow."""
+"""Crops and bicubic resizing in JAX, matching the Pillow versions in `transforms.py`."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ ATTEMPTS = 10
 
 
 class Box(NamedTuple):
-    """A part of an image, and the wider part from `low` to `high` that the filter may read."""
+    """A crop box, and the range of pixels from `low` to `high` that the resize filter may read."""
 
     start: _Pair
     length: _Pair
@@ -34,7 +34,7 @@ def central_box(shape: Shape) -> Box:
 def random_box(
     shape: Shape, least_area: float, sizes: Float[Array, "attempts 2"], place: _Pair
 ) -> Box:
-    """Takes `least_area` of the image or more, at an aspect of 3/4 to 4/3, from uniform draws.
+    """Samples a crop of at least `least_area` of the image, with an aspect ratio of 3/4 to 4/3.
 
     The first attempt that fits is taken. If none does, the result is the `central_box`.
     """

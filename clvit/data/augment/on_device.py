@@ -22,7 +22,7 @@ _Choices = tuple[Int[Array, " 2"], Float[Array, " 2"]]  # Two operations, and th
 
 @dataclasses.dataclass(frozen=True)
 class Augment:
-    """Turns a batch of canvases, from `canvases.load`, into one of augmented images."""
+    """Augments a batch from `canvases.load`, replacing its "canvas" with an "image"."""
 
     transform: Transform
 
@@ -96,7 +96,7 @@ def _in_turn(canvas: Canvas, shape: Shape, choices: _Choices) -> Canvas:
 
 
 def mixed(batch: Batch, partners: Batch, share: Float[Array, " examples"]) -> Batch:
-    """Mixup: blends the batch's images, which keep their `share`, with their partners'."""
+    """Mixup: returns `share` * image + (1 - `share`) * partner's image, with both labels."""
     own = share[:, None, None, None]
     blend = jnp.rint(own * batch["image"] + (1 - own) * partners["image"]).astype(np.uint8)
     return batch | {"image": blend, "other_label": partners["label"], "share": share}

@@ -1,8 +1,8 @@
 """The operations of RandAugment and AutoAugment in JAX, to within one grey level of Pillow.
 
 An image lies in the top left corner of a canvas, and `shape` is its height and width. Each
-operation is a lookup table, a blend or an affine warp. So images that drew different operations
-share three computations, and not one for each operation.
+operation is a lookup table, a blend or an affine warp, so a batch needs only those three
+computations whichever operations its images drew.
 """
 
 import jax.numpy as jnp
@@ -44,7 +44,7 @@ def _is(operation: _Index, *names: str) -> Bool[Array, ""]:
 
 
 def _table(pixels: _Pixels, shape: Shape, operation: _Index, strength: _Number) -> _Table:
-    """Returns each channel's new levels. For other kinds of operation they are unchanged."""
+    """Returns each channel's lookup table, which is the identity for a blend or a warp."""
     size, levels = jnp.abs(strength), jnp.asarray(_LEVELS)
     is_inside = _inside(len(pixels), shape, margin=0)
     channels = np.arange(3)[None, None]
@@ -80,7 +80,7 @@ def _autocontrast(histogram: _Table) -> _Table:
 
 
 def _equalize(histogram: _Table) -> _Table:
-    """Gives each level about `step` pixels, leaving those of the highest level out of the count."""
+    """Equalises the histogram as Pillow does, which leaves the highest level out of the count."""
     below = jnp.cumsum(histogram, axis=0) - histogram
     step = jnp.where(histogram > 0, below, 0).max(axis=0, keepdims=True) // 255
     return jnp.where(step > 0, ((below + step // 2) // jnp.maximum(step, 1)).clip(max=255), _LEVELS)

@@ -1,4 +1,4 @@
-"""Brings an image of any size to the model's: plainly for evaluation, at random for training."""
+"""Resizes and crops an image to the model's input size, with augmentation for training."""
 
 import dataclasses
 import math
@@ -86,7 +86,7 @@ def _padded_crop(pixels: Pixels, padding: int, rng: random.Random) -> Pixels:
 
 
 def _resized_crop(pixels: Pixels, size: int, least_area: float, rng: random.Random) -> Pixels:
-    """Takes part of the area at an aspect ratio of 3/4 to 4/3, or after ten tries the centre."""
+    """Crops a random box with an aspect ratio of 3/4 to 4/3, or the centre if ten tries fail."""
     full_height, full_width = pixels.shape[:2]
     for _ in range(10):
         area = full_height * full_width * rng.uniform(least_area, 1)

@@ -1,4 +1,4 @@
-"""Turns a JAX function of one image into an ONNX graph of a batch, and runs it.
+"""Translates a JAX function of one image into a batched ONNX graph. Start at `translation.py`.
 
-No network has a twin here: `translation` reads the same code that trains. Only it imports JAX.
+No network is written twice: `translation` traces the code that trains. Only it imports JAX.
 """

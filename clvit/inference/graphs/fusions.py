@@ -1,4 +1,4 @@
-"""Puts faster operators in the place of expressions. One that is missed is only slower."""
+"""Replaces subgraphs with faster fused operators. A missed pattern costs only speed."""
 
 import math
 
@@ -7,7 +7,7 @@ from clvit.inference.graphs.nodes import Node, apply, elementwise, reshape, tran
 
 
 def fused(node: Node) -> Node:
-    """Returns the node in standard operators, which any runtime has."""
+    """Returns an equivalent, faster node that uses only standard ONNX operators."""
     match node:
         case Node("Reshape", (x, _)):
             return reshape(fused(x), node.shape)
@@ -34,7 +34,7 @@ def fused(node: Node) -> Node:
                 )
                 return reshape(_layer(rows, *cut), node.shape)
         case Node("Sub" | "Div" as op, (Node(shape=(_, _, 3)) as x, Node(shape=(3,)) as colours)):
-            # A loop over three channels is too short to be fast, so it is given whole rows.
+            # Broadcasting over only three channels is slow, so expand the constant to whole rows.
             return elementwise(op, x, nodes.expand(colours, x.shape[1:]))
     return node
 
@@ -53,7 +53,7 @@ def _attention(node: Node) -> Node:
                 ):
                     if _are_heads(query, key, value):
                         return _attended(query, key, value, 1 / float(root.attributes["value"]))
-        # Made again, these two cancel those that `_attended` ends with.
+        # Rebuilding these lets them cancel the transpose and reshape that end `_attended`.
         case Node("Transpose", (x,), {"perm": perm}):
             return transpose(x, [axis - x.varies for axis in perm[x.varies :]])
         case Node("Reshape", (x, _)):
@@ -78,7 +78,7 @@ def _attended(query: Node, key: Node, value: Node, scale: float) -> Node:
 
 
 def _softmax(x: Node, axis: int) -> Node:
-    """Also drops a shift of all entries alike, which the operator makes itself."""
+    """Returns a Softmax of `x`, dropping the subtraction of the maximum, which is built in."""
     match x:
         case Node("Sub", (scores, shift)) if (scores.shape, scores.varies) == (x.shape, x.varies):
             if len(shift.shape) < -axis or shift.shape[axis] == 1:

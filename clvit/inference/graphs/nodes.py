@@ -1,7 +1,7 @@
 """ONNX operators as expressions, which know the shape of their value for one image.
 
-A value that `varies` with the image has the batch as one more axis, in front. Axes are counted from
-the end, so they mean the same with it and without.
+A value that `varies` with the image has an extra leading batch axis, which its `shape` omits. Axes
+are counted from the end, so they mean the same with and without the batch axis.
 """
 
 import dataclasses
@@ -15,11 +15,11 @@ from numpy.typing import ArrayLike, DTypeLike
 from clvit.errors import UserError
 
 Shape = tuple[int, ...]
-RESULTS = {"DynamicQuantizeLinear": 3, "TopK": 2}  # The operators that have more than one.
+RESULTS = {"DynamicQuantizeLinear": 3, "TopK": 2}  # The operators that have several results.
 
 
 class Untranslatable(UserError):
-    """The function does something that no rule says in ONNX."""
+    """Raised when the function uses an operation that has no ONNX translation."""
 
     def __init__(self, what: str):
         super().__init__(
@@ -29,12 +29,12 @@ class Untranslatable(UserError):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Node:
-    """An operator's result. "Input", "Weight", "Constant", "Result" and "Absent" are ours.
+    """An operator's result. Input, Weight, Constant, Result and Absent are not ONNX operators.
 
     Attributes:
         op: The operator's name, after its domain and a dot if it is not a standard one.
         varies: Whether it depends on the image.
-        age: Higher than that of its inputs.
+        age: A creation counter, so sorting by it puts every node after its inputs.
     """
 
     op: str
@@ -50,12 +50,12 @@ ABSENT = Node("Absent", (), {}, (), np.dtype(bool), False)  # An optional input 
 
 
 def given(name: str, shape: tuple[Any, ...], dtype: DTypeLike) -> Node:
-    """Returns an input of the graph. A size that is left open has a name."""
+    """Returns an input of the graph. A dynamic size in `shape` is given as a string."""
     return Node("Input", (), {"name": name}, shape, np.dtype(dtype), True)
 
 
 def weight(name: str, value: np.ndarray) -> Node:
-    """Returns a constant that a saved graph may leave out, and be given again by name."""
+    """Returns a named constant, which a saved graph may omit and be given when it is loaded."""
     return Node("Weight", (), {"name": name, "value": value}, value.shape, value.dtype, False)
 
 
@@ -79,7 +79,7 @@ def apply(
 
 
 def result(several: Node, place: int, shape: Shape, dtype: DTypeLike) -> Node:
-    """Returns a later result of an operator in `RESULTS`. Its own node stands for the first."""
+    """Returns output `place` of an operator in `RESULTS`. The operator's own node is output 0."""
     return apply("Result", several, shape=shape, dtype=dtype, place=place)
 
 
@@ -103,7 +103,7 @@ def elementwise(
 
 
 def reshape(x: Node, shape: Shape) -> Node:
-    """Reshapes, in one step however many came before."""
+    """Reshapes `x`, collapsing consecutive reshapes into one."""
     x = x.inputs[0] if x.op == "Reshape" else x
     if x.shape == tuple(shape):
         return x
@@ -113,7 +113,7 @@ def reshape(x: Node, shape: Shape) -> Node:
 
 
 def transpose(x: Node, order: Sequence[int]) -> Node:
-    """Permutes the axes, in one step. Moving those of size 1 is only a reshape."""
+    """Permutes the axes, collapsing consecutive transposes. Axes of size 1 move by a reshape."""
     shape = tuple(x.shape[axis] for axis in order)
     long = [axis for axis, size in enumerate(x.shape) if size != 1]
     order = [long.index(axis) for axis in order if axis in long]
@@ -152,7 +152,7 @@ def reduced(op: str, x: Node, axes: Sequence[int]) -> Node:
 
 
 def in_order(outputs: Iterable[Node]) -> list[Node]:
-    """Returns all that `outputs` need, each after its inputs."""
+    """Returns all nodes that `outputs` depend on, in topological order."""
     found, pending = set(), [*outputs]
     while pending:
         if (node := pending.pop()) not in found:

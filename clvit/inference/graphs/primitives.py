@@ -1,4 +1,4 @@
-"""Each of JAX's primitives in ONNX's operators.
+"""The rules that translate each JAX primitive into ONNX operators.
 
 A rule takes the result's shape, the operands and the primitive's parameters. The result is then
 reshaped and cast as JAX says, so a rule need only get its elements and their order right.

@@ -1,10 +1,10 @@
-"""Takes the dense layers' products in 8 bits, with no calibration images.
+"""Quantises the dense layers to 8 bits, without calibration images.
 
 A ViT's activations have outliers, in a few channels and in a few tokens. With one scale for a
 whole tensor, all other values would round to almost nothing. So the channels are first mixed by a
 rotation (QuaRot: Ashkboos et al., 2024), and each token and each kernel column has its own scale.
 
-The range of a tensor still depends on all its rows, so the graph must be given one image at a time.
+The activations' range depends on the whole tensor, so the graph must get one image at a time.
 """
 
 import math
@@ -28,7 +28,7 @@ def in_8_bits(output: Node, float_layers: int = _FLOAT_LAYERS) -> Node:
     depths: dict[Node, int] = {}
     for node in nodes.in_order([output]):
         depths[node] = _is_dense(node) + max((depths[one] for one in node.inputs), default=0)
-    # Nothing before these changes, so `rewritten` hands over the same objects.
+    # The first layers and their inputs are not rewritten, so they can be recognised by identity.
     first = {node for node, depth in depths.items() if depth <= float_layers}
 
     def quantised(node: Node) -> Node:
@@ -50,7 +50,7 @@ def _product(x: Node, kernel: Node) -> Node:
     is_normalised = (x.inputs[0] if x.op == "Reshape" else x).op == "LayerNormalization"
     x = _rotated_rows(x, rotation)
     kernel = _rotated_columns(kernel, rotation)
-    if is_normalised:  # Its tokens are of one size already.
+    if is_normalised:  # After a layer norm, all tokens already have a similar magnitude.
         return _integer_product(x, kernel)
     sizes = elementwise("Max", _greatest_magnitude(x, len(x.shape) - 1), _TINY)
     return elementwise("Mul", _integer_product(elementwise("Div", x, sizes), kernel), sizes)
@@ -87,11 +87,11 @@ def _integer_product(x: Node, kernel: Node) -> Node:
 
 
 def _steps(kernel: Node) -> Node:
-    """Returns the value of one level in each column.
+    """Returns each column's quantisation step.
 
-    An x86 processor without VNNI adds the products of neighbouring rows in 16 bits, which 255 times
-    a sum above 128 overflows. Bounding those sums costs a third of a bit, where the usual remedy
-    halves every weight.
+    An x86 processor without VNNI adds the products of neighbouring rows in 16 bits, which overflows
+    if two weights sum to more than 128. Bounding those sums costs a third of a bit of precision.
+    The usual fix, halving every weight, costs a whole bit.
     """
     rows, columns = kernel.shape
     pairs = nodes.reduced("ReduceSum", nodes.reshape(kernel, (rows // 2, 2, columns)), [1])

@@ -1,6 +1,6 @@
-"""Brings an image of any size to the model's inside a graph, as Pillow does outside it.
+"""Resizes an image of any size inside an ONNX graph, with the same result as Pillow.
 
-Shapes are known only when the graph runs, so these nodes have none but for the last.
+Shapes are known only when the graph runs, so only the last node has a `shape`.
 Positions are whole numbers until they have been subtracted. OpenVINO computes in bfloat16 on many
 processors, which cannot tell neighbouring positions apart beyond 256.
 """
@@ -20,7 +20,7 @@ _CUBIC_A = -0.5
 
 
 def resized(image: Node, transform: Transform, short_side: int) -> Node:
-    """Reduces an image to `short_side`, as decoding does, and takes `transform.plain` of that.
+    """Shrinks an image to `short_side`, as decoding does, and then applies `transform.plain`.
 
     Both steps together are one matrix for each axis. ONNX's `Resize` is not used: it cannot start
     between two pixels, as a centred crop does, and runtimes differ on its antialiasing.
@@ -92,7 +92,7 @@ def _resampling(
 
 
 def _odd_numbers(count: Node) -> Node:
-    """Returns twice the centre of each of `count` pixels."""
+    """Returns 1, 3, 5, ..., which are the centres of `count` pixels in units of half a pixel."""
     return _whole("Range", 1, _whole("Mul", count, 2), 2)
 
 

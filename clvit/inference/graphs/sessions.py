@@ -17,7 +17,7 @@ Session: TypeAlias = onnxruntime.InferenceSession
 def start(
     graph: bytes, weights: Mapping[str, np.ndarray] | None = None, threads: int = 0
 ) -> Session:
-    """Prepares a graph, given the `weights` that it left out. No `threads` means one a core."""
+    """Starts a session, given the `weights` that the graph omits. `threads=0` uses every core."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     # A thread that spins between operators would take a core from decoding.

@@ -1,4 +1,4 @@
-"""Traces a JAX function, and says each step that its results need in ONNX's operators."""
+"""Traces a JAX function, and translates the traced operations into ONNX operators."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -38,7 +38,7 @@ def translate(
     )
     arguments = (dict(zip(weights, map(nodes.weight, weights, narrowed), strict=True)), *inputs)
     kinds = jax.tree.map(lambda node: jax.ShapeDtypeStruct(node.shape, node.dtype), arguments)
-    # The code for a GPU has barriers for its compiler, which mean nothing in a graph.
+    # Trace for a CPU, because GPU code has optimisation barriers that ONNX lacks.
     with nn.intercept_methods(_with_whole_norms), hardware.assuming("cpu"):
         traced, results = jax.make_jaxpr(function, return_shape=True)(*kinds)
     needed, _ = partial_eval.dce_jaxpr(

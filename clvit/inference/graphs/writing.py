@@ -41,17 +41,17 @@ def session_of(outputs: Mapping[str, Node]) -> sessions.Session:
 
 
 def folded(outputs: Mapping[str, Node]) -> dict[str, Node]:
-    """Computes now what no image changes, such as a kernel's slice or its 8-bit form."""
+    """Folds constants: precomputes values that depend on no image, such as quantised kernels."""
     fixed = _fixed_parts(outputs)
     values = sessions.run_once(_from_weights(fixed), weights_of(fixed)) if fixed else {}
     return _replaced(outputs, {node: nodes.constant(values[name]) for name, node in fixed.items()})
 
 
 def in_two_steps(outputs: Mapping[str, Node]) -> tuple[bytes, bytes, list[str]]:
-    """Returns two graphs of one image that hold no weights, and the weights that the second needs.
+    """Returns two graphs without stored weights, and the names of the weights of the second.
 
-    The first takes the weights as inputs, and gives what `folded` computes. The second computes
-    `outputs`, and needs the results of the first among its weights.
+    The first graph takes the weights as inputs and computes the constants that `folded` would. The
+    second computes `outputs` for one image, and takes those constants among its weights.
     """
     fixed = {name: node for name, node in _fixed_parts(outputs).items() if weights_of({name: node})}
     stand_ins = {
@@ -64,7 +64,7 @@ def in_two_steps(outputs: Mapping[str, Node]) -> tuple[bytes, bytes, list[str]]:
 
 
 def _fixed_parts(outputs: Mapping[str, Node]) -> dict[str, Node]:
-    """Names each computed value that no image changes and that an image's path reads."""
+    """Returns, by name, the computed constants that image-dependent nodes read."""
     order = nodes.in_order(outputs.values())
     fixed = [one for node in order if node.varies for one in node.inputs if not one.varies]
     return {f"folded_{k}": one for k, one in enumerate(dict.fromkeys(fixed)) if one.inputs}

@@ -1,1 +1,1 @@
-"""The methods that the papers compare with, one in each file. `docs/league.md` ranks them."""
+"""The published methods that clvit is compared with, one per file. Start at `lwf.py`."""

@@ -1,7 +1,7 @@
 """BiC: bias correction (Wu et al., 2019).
 
-A task's two scalars are multiplied into its columns of the last layer. So they apply in later
-training, in the teacher and in every answer, and the network needs no further layer.
+A task's scale and shift are folded into its columns of the last layer. They therefore apply in
+later training, in the teacher and in predictions, and the network needs no extra layer.
 """
 
 import functools
@@ -22,7 +22,7 @@ from clvit.learners.replay import Replay
 from clvit.learners.rivals.wa import by_share_of_classes
 from clvit.training.phase import Scalar, Stage, State, Update
 
-_SCALES = (0.05, 20)  # A few images could otherwise turn the new classes' ranking round.
+_SCALES = (0.05, 20)  # Without bounds, a few images could give a negative scale.
 
 
 def fit_correction(
@@ -40,7 +40,7 @@ def fit_correction(
 
 
 class BiC(Distilling, Replay):
-    """Replays and distils, and corrects the new logits on a balanced set that it held out."""
+    """Replay with distillation, and a correction of the new logits on a balanced held-out set."""
 
     balances = False
 
@@ -70,7 +70,7 @@ class BiC(Distilling, Replay):
         return sum(size - self._held_out(task, size) for size in sizes.tolist())
 
     def split(self, task: Task, state: State) -> tuple[Examples, Examples]:
-        """Returns the images that are held out, as many of each class, and those that train."""
+        """Returns a class-balanced held-out set, and the remaining images for training."""
         names = [str(label) for label in range(task.classes.stop)]
         count = functools.partial(self._held_out, task)
         return split_each_class(super().pool(task, state).examples, names, count, f"{task.index}")
@@ -86,7 +86,7 @@ class BiC(Distilling, Replay):
 
     def _correct(self, task: Task, state: State) -> State:
         evaluator, new, (held, _) = self.setup.evaluator, task.classes, self.split(task, state)
-        if len(np.unique(held.labels >= new.start)) < 2:  # Classes of one image give none.
+        if len(np.unique(held.labels >= new.start)) < 2:  # A class of one image has none held out.
             return state
         rows = evaluator.collect(evaluator.embed, (state["params"],), held)
         linear = state["params"]["head"]["linear"]

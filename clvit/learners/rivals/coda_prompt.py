@@ -17,7 +17,7 @@ _NAME = prompts.Components.name
 
 
 class CodaPrompt(Woven):
-    """A task's own are its components, which start orthonormal to the earlier ones."""
+    """Each task trains its own components, which start orthonormal to the earlier tasks'."""
 
     def __init__(self, setup: Setup):
         options, tasks = setup.config.coda_prompt, len(setup.task_sizes)

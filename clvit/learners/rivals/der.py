@@ -1,8 +1,8 @@
 """DER: a dynamically expandable representation (Yan et al., 2021), without its pruning.
 
-The head keeps its weights from task to task. It then trains alone on the memory, as in the paper,
-or without `balance.epochs` is aligned, as in PyCIL. The task's own backbone trains as the
-parameters' "newest", beside the bank, and its second head as their "slot".
+The head keeps its weights from task to task. After a task it is fine-tuned alone on the memory, as
+in the paper, or weight-aligned as in PyCIL if `balance.epochs` is 0. During a task, the new
+backbone is `params["newest"]` and the auxiliary head is `params["slot"]`.
 """
 
 import dataclasses
@@ -75,7 +75,7 @@ class DER(Replay):
         return loss + self.setup.config.der.weight * auxiliary, terms | {"auxiliary": auxiliary}
 
     def _auxiliary(self, head: PyTree, newest: Features, context: PyTree, batch: Batch) -> Scalar:
-        """The newest backbone alone tells "any old class", column 0, from each new one."""
+        """The loss of the newest backbone alone, on "any old class" (0) and each new class."""
         first = context["first"]
         logits = keep_first(
             newest @ head["kernel"] + head["bias"][None], 1 + context["seen"] - first

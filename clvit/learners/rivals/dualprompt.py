@@ -20,7 +20,7 @@ _NAME = prompts.TaskPrefixes.name
 
 
 class DualPrompt(Woven):
-    """A task's own are its key, and its prefixes, which start as the last task's."""
+    """Each task trains a key and prefixes. The prefixes start from the previous task's."""
 
     def __init__(self, setup: Setup):
         options = self.options = setup.config.dualprompt

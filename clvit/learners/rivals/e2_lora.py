@@ -1,4 +1,4 @@
-"""E²-LoRA (arXiv 2605.27482): tasks share out each layer's output directions by their energy."""
+"""E²-LoRA (arXiv 2605.27482): divides each layer's output directions among tasks by energy."""
 
 import dataclasses
 import functools
@@ -26,14 +26,14 @@ _TEMPERATURE = 2.0
 class E2LoRA(Woven):
     """Adds down @ up to each block's fused projection and first MLP layer.
 
-    The first task trains both factors. A later one trains `down` alone, under the rows of `up` that
-    earlier tasks gave up. The state's "e2_lora" has each layer's `ranks.Ranks`.
+    The first task trains both factors. A later task trains only `down`, for the rows of `up` that
+    earlier tasks released. The state's "e2_lora" holds each layer's `ranks.Ranks`.
     """
 
     def __init__(self, setup: Setup):
         super().__init__(setup)
         paths = (f"{block}/{kernel}" for block in self.spec.blocks for kernel in _KERNELS)
-        self._paths = {path.replace("/", "_"): path for path in paths}  # A name has no slash.
+        self._paths = {path.replace("/", "_"): path for path in paths}  # Keys must have no slash.
 
     def prepare(self, task: Task) -> list[Stage]:
         return [*slca.resetting_norm(self.setup.config, task), *super().prepare(task)]
@@ -83,7 +83,7 @@ class E2LoRA(Woven):
         def old_logits(features: jax.Array) -> jax.Array:
             return keep_first(teacher.head(features), context["first"]) / _TEMPERATURE
 
-        teacher = self.setup.model.using(params)  # It lacks the new pair.
+        teacher = self.setup.model.using(params)  # The model without the new factors.
         features = self.setup.model.using(self.woven(params, context)).features(batch["image"])
         targets = old_logits(teacher.features(batch["image"]))
         divergence = logit_distillation(old_logits(features), targets) * context["first"]
@@ -101,11 +101,11 @@ class E2LoRA(Woven):
         return state | {"e2_lora": layers}
 
     def _place(self, task: Task) -> int:
-        """Counts from 1, among the tasks that train."""
+        """Returns the task's position, from 1, among the tasks that train."""
         return 1 + sum(size > 1 for size in self.setup.task_sizes[: task.index])
 
     def _with_aligned_head(self, task: Task, state: State) -> State:
-        """Gives the earlier classes their columns as they were aligned."""
+        """Copies the aligned head's columns for the earlier classes into the last layer."""
         if self.setup.config.head != Aligned.name or "heads" not in state:
             return state
         aligned, old = state["heads"][Aligned.name], task.classes.start

@@ -29,7 +29,7 @@ def penalty(params: PyTree, anchor: PyTree, importance: PyTree) -> Scalar:
 
 
 class EWC(AmongNewClasses):
-    """Ties each weight to its value before the task, as firmly as the earlier tasks need it."""
+    """Penalises each weight's change during the task, by its importance to the earlier tasks."""
 
     def teachers(self, state: State) -> dict[str, PyTree]:
         return {"anchor": state["params"], "importance": _importance(state)}
@@ -42,7 +42,7 @@ class EWC(AmongNewClasses):
         return loss + tie, terms | {"penalty": tie}
 
     def retain(self, task: Task) -> list[Stage]:
-        # One epoch in which the model stands still, and the slot sums its squared gradients.
+        # One epoch that leaves the model unchanged, and sums its squared gradients in the slot.
         sampling = self.sampling(1, self.epoch_size(task))
         measure = dataclasses.replace(
             self.train_phase(task),
@@ -63,7 +63,7 @@ class EWC(AmongNewClasses):
     def _loss_through_slot(
         self, params: PyTree, context: PyTree, batch: Batch
     ) -> tuple[Scalar, Terms]:
-        """The loss over all classes seen. The slot gets the model's gradient, and has no effect."""
+        """The loss over all classes seen. The slot's value is unused, but it gets the gradient."""
         model = dict(params)
         slot = model.pop("slot")
         model = optax.tree.add(model, optax.tree.sub(slot, jax.lax.stop_gradient(slot)))
@@ -84,7 +84,7 @@ class EWC(AmongNewClasses):
 
 
 def _importance(state: State) -> PyTree:
-    """Returns it, with zeros before the first task and for columns that the head has gained."""
+    """Returns the importance, which is zero before the first task and for new head columns."""
     return jax.tree.map(
         lambda leaf, own: np.pad(own, [(0, gap) for gap in np.subtract(leaf.shape, own.shape)]),
         state["params"],

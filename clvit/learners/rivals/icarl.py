@@ -1,7 +1,7 @@
 """iCaRL (Rebuffi et al., 2017), with the softmax losses of its usual reimplementations.
 
-Between tasks the network's last layer is the nearest mean of exemplars, so the model predicts and
-exports as any other. The layer that trains waits in the state's "trained_layer".
+Between tasks, the last layer holds the exemplar means, so the model predicts and exports like any
+other. The trained layer is kept in the state's "trained_layer" meanwhile.
 """
 
 import numpy as np
@@ -27,7 +27,7 @@ def unit_means(rows: Features, labels: Labels, classes: int) -> Float[np.ndarray
 
 
 class ICaRL(Distilling, Replay):
-    """Replays and distils, and answers with the class whose exemplars' mean is nearest."""
+    """Replay with distillation, which predicts the class with the nearest mean of exemplars."""
 
     balances = False
 
@@ -51,7 +51,7 @@ class ICaRL(Distilling, Replay):
         evaluator, exemplars = self.setup.evaluator, memory.examples_of(state["memory"])
         rows = evaluator.collect(evaluator.embed, (state["params"],), exemplars)
         trained = state["params"]["head"]["linear"]
-        # Of means of one length, the nearest has the greatest product with the embedding.
+        # All means have norm 1, so the nearest has the largest dot product with the embedding.
         means = unit_means(
             rows[:, : len(trained["kernel"])], exemplars.labels, len(trained["bias"])
         )

@@ -14,14 +14,14 @@ from clvit.training.phase import Stage, State, Update
 
 Square = Float[np.ndarray, "width width"]
 Basis = Float[np.ndarray, "width directions"]
-_ROUNDING = 1e-12  # A share of the energy that float32 tokens cannot tell from none.
+_ROUNDING = 1e-12  # A smaller fraction of the energy is float32 rounding error.
 
 
 class InfLoRA(Woven):
-    """Adds down @ up to each block's keys and values. Only `up` trains, and is the task's own.
+    """Adds down @ up to each block's key and value kernels. Each task trains only its `up`.
 
-    The state's "inflora" has each block's basis of the `used` inputs. Inside a task, its "down" has
-    the frozen factors, as [blocks, width, rank].
+    The state's "inflora" holds, for each block, a basis of the inputs that earlier tasks used.
+    During a task, the state's "down" holds the frozen factors, [blocks, width, rank].
     """
 
     def opened(self, task: Task, state: State, rng: np.random.Generator) -> tuple[State, PyTree]:
@@ -72,12 +72,12 @@ def leading(moment: Square, used: Basis, rank: int) -> Float[np.ndarray, "width 
 def extended(moment: Square, used: Basis, energy: float) -> Float[np.ndarray, "width more"]:
     """Appends the fewest directions with which the basis holds that share of ‖moment‖²."""
     directions, shares = _outside(moment, used)
-    left_out = np.cumsum(shares[::-1])[::-1]  # If that direction and all weaker ones are.
+    left_out = np.cumsum(shares[::-1])[::-1]  # The energy in each direction and all weaker ones.
     return np.hstack([used, directions[:, left_out > 1 - energy]])
 
 
 def _outside(moment: Square, used: Basis) -> tuple[Basis, Float[np.ndarray, " directions"]]:
-    """Returns the left singular vectors of what `used` leaves of `moment`, and their shares."""
+    """Returns the left singular vectors of `moment` outside `used`, and their energy fractions."""
     free = np.linalg.qr(used, mode="complete").Q[:, used.shape[1] :]
     rest = free.T @ moment / np.linalg.norm(moment)
     shares, vectors = np.linalg.eigh(rest @ rest.T)

@@ -37,7 +37,7 @@ def moments(
     kernels: tuple[str, ...],
     seeds: Seeds | None = None,
 ) -> dict[str, Moments]:
-    """Returns those of each block's `kernels`, by path. Images that have `seeds` are augmented."""
+    """Returns the input moments of each block's `kernels`, by path. `seeds` enable augmentation."""
     backbone = {name: params[name] for name in ("encoder", "readout")}
     totals: dict[str, np.ndarray] = {}
     summed, augment = _Sums(evaluator.model, kernels), seeds is not None
@@ -49,9 +49,9 @@ def moments(
 
 @dataclasses.dataclass(frozen=True)
 class _Sums:
-    """Sums [1 x][1 x]ᵀ over a batch on the devices, since a matrix for each image is too much.
+    """Sums [1 x][1 x]ᵀ over a batch on the devices, since one matrix per image would not fit.
 
-    It compares by value, so it is compiled once a run.
+    Equal instances share one compiled program.
     """
 
     model: Classifier

@@ -12,9 +12,9 @@ from clvit.training.phase import Scalar
 
 
 class AmongNewClasses(Finetune):
-    """Holds an image against the task's own classes alone, so the old columns get no gradient.
+    """Computes the loss over the task's new classes only, so the old columns get no gradient.
 
-    A new image of an old class is held against all classes.
+    For a new image of an old class, the loss is over all classes.
     """
 
     def mean_loss(self, outputs: Logits, context: PyTree, batch: Batch) -> Scalar:
@@ -24,7 +24,7 @@ class AmongNewClasses(Finetune):
 
 
 class LwF(Distilling, AmongNewClasses):
-    """Holds the old classes' probabilities, on the new images, to those of the earlier model."""
+    """Distils the previous model's old-class probabilities on the new images."""
 
     def __init__(self, setup: Setup):
         super().__init__(setup)

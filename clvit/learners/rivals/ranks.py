@@ -1,8 +1,8 @@
-"""How E²-LoRA's tasks share one layer's ranks, of which there are as many as it has outputs.
+"""Allocates a layer's ranks to E²-LoRA's tasks. A layer has as many ranks as outputs.
 
-A layer's `Ranks` hold "down" [inputs, ranks] and an orthogonal "up" [ranks, outputs], whose product
-is all that the tasks added to its kernel. Each rank has an "energy", and an "owner": the place of a
-task, from 1, or 0 if it is free. A task's ranks stand in the order of their energy.
+A layer's `Ranks` hold "down" [inputs, ranks] and an orthogonal "up" [ranks, outputs]. Their product
+is everything that the tasks added to the kernel. Each rank has an "energy" and an "owner", which is
+a task's position from 1, or 0 if it is free. A task's ranks are sorted by energy.
 """
 
 import numpy as np
@@ -10,11 +10,11 @@ from jaxtyping import Bool, Float
 
 Ranks = dict[str, np.ndarray]
 Kernel = Float[np.ndarray, "inputs outputs"]
-_STEP = 1e-5  # The share of its energy that every task gives up grows in these steps.
+_STEP = 1e-5  # The fraction of energy that every task releases is a multiple of this.
 
 
 def first(down: Kernel, up: Float[np.ndarray, "outputs outputs"]) -> Ranks:
-    """Returns the first task's trained pair, on free ranks."""
+    """Returns a layer's `Ranks` from the first task's trained factors, with all ranks free."""
     count = len(up)
     notes = {"owner": np.zeros(count, np.int32), "energy": np.zeros(count)}
     return {"down": down @ up, "up": np.eye(count, dtype=np.float32), **notes}
@@ -26,14 +26,14 @@ def filled(layer: Ranks, down: Kernel) -> Ranks:
 
 
 def is_free(layer: Ranks) -> Bool[np.ndarray, " ranks"]:
-    """Marks the ranks of the task under way."""
+    """Marks the free ranks, which the current task trains."""
     return layer["owner"] == 0
 
 
 def by_energy(layer: Ranks, covariance: Float[np.ndarray, "inputs inputs"], place: int) -> Ranks:
-    """Turns the free ranks to the principal axes of their output, and gives them to the task.
+    """Rotates the free ranks onto their output's principal axes, and assigns them to the task.
 
-    They turn within their own span, so their product stays, and `up` stays orthogonal.
+    The rotation stays within their span, so down @ up is unchanged and `up` stays orthogonal.
     """
     layer, free = {name: leaf.copy() for name, leaf in layer.items()}, is_free(layer)
     variances, axes = np.linalg.eigh(covariance)
@@ -48,15 +48,15 @@ def by_energy(layer: Ranks, covariance: Float[np.ndarray, "inputs inputs"], plac
 
 
 def cut(layer: Ranks, place: int) -> tuple[Ranks, Kernel]:
-    """Frees at least one rank in `place`, and returns what that does to the kernel too.
+    """Frees at least 1 / `place` of the ranks. Returns the layer and the change to its kernel.
 
     Every earlier task keeps the fewest leading ranks that hold the same share of its energy.
     """
     owner, tails = layer["owner"], np.zeros(len(layer["owner"]))
     for task in np.unique(owner):
         tail = np.cumsum(layer["energy"][owner == task][::-1])[::-1]
-        tails[owner == task] = tail / (tail[0] or 1)  # The share of this rank and all weaker ones.
-    # A rank stays while its tail is at least the share that is given up.
+        tails[owner == task] = tail / (tail[0] or 1)  # Energy from this rank on.
+    # A rank is kept if its tail holds more than the fraction of energy that is released.
     steps, most = np.floor(tails / _STEP), len(owner) * (place - 1) // place
     is_kept = steps > np.sort(steps)[::-1][most]
     change = -layer["down"][:, ~is_kept] @ layer["up"][~is_kept]

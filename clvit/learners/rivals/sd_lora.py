@@ -1,4 +1,4 @@
-"""SD-LoRA (Wu et al., 2025): earlier tasks' LoRAs keep their directions, and their sizes train."""
+"""SD-LoRA (Wu et al., 2025): freezes earlier LoRAs' directions, and trains their magnitudes."""
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,10 @@ _FIRST_SIZE = 0.8
 
 
 class SDLoRA(Woven):
-    """A task's own are its pair, for each block's queries and values, and a size for every task.
+    """Each task trains a LoRA pair for queries and values, and a magnitude for every task's pair.
 
     A pair is down [blocks, 2, width, rank] and up [blocks, 2, rank, width]. The state's "sd_lora"
-    has all tasks' "pairs", and the "weights" with which they are in the model's kernels.
+    holds all tasks' "pairs", and the "weights" with which they were added to the kernels.
     """
 
     def opened(self, task: Task, state: State, rng: np.random.Generator) -> tuple[State, PyTree]:
@@ -47,7 +47,7 @@ class SDLoRA(Woven):
 
 @jax.jit
 def with_own(kept: PyTree, own: PyTree, task: ArrayLike) -> PyTree:
-    """Adds the task's pair. An earlier one's weight is its size over its two factors' norms."""
+    """Adds the task's pair. An earlier pair's weight is its magnitude / (‖down‖ ‖up‖)."""
     norms = _norm(kept["pairs"]["down"]) * _norm(kept["pairs"]["up"])
     scales = jnp.where(norms > 0, 1 / norms, 0).at[task].set(1)  # Later tasks' rows are zero.
     weights = own["sizes"][:, None, None] * scales

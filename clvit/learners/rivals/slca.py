@@ -1,4 +1,4 @@
-"""SLCA (Zhang et al., 2023): a slow backbone and a fast head, which `aligned` then aligns."""
+"""SLCA (Zhang et al., 2023): a low learning rate for the backbone, then the `aligned` head."""
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -11,7 +11,7 @@ from clvit.training.phase import Stage, State
 
 
 class SLCA(SeqFT):
-    """Seq-FT from a fresh final norm. The two rates are the config's."""
+    """Seq-FT that may reset the final norm first. The config sets the two learning rates."""
 
     def __init__(self, setup: Setup):
         super().__init__(setup)

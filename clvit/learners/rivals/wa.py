@@ -15,7 +15,7 @@ from clvit.training.phase import Scalar, Stage, State, Update
 
 
 def by_share_of_classes(context: PyTree, weight: float) -> tuple[Scalar, Scalar]:
-    """Weighs the classification by the new classes' share, and the distillation by the old's."""
+    """Weights the classification by the fraction of new classes, and distillation by the rest."""
     first, seen = context["first"], context["seen"]
     old_share = jnp.where(first < seen, first / seen, 0.5)  # A task may add no class.
     return 1 - old_share, weight * old_share
@@ -30,13 +30,13 @@ def align(new: range, state: State) -> State:
 
 
 def aligning(task: Task) -> list[Stage]:
-    """Returns the stage that does so, if the task has both new and earlier classes."""
+    """Returns the `align` stage, if there are both new and earlier classes."""
     is_needed = task.classes and task.classes.start
     return [Update("align", functools.partial(align, task.classes))] if is_needed else []
 
 
 class WA(Distilling, Replay):
-    """Replays and distils, and then takes from the new classes what their number of images gave."""
+    """Replay with distillation, followed by scaling the new classes' weights to the old norm."""
 
     balances = False
 

@@ -1,4 +1,4 @@
-"""What the rivals share that train a few parameters of the task's own, and not the model's."""
+"""The base of the methods that freeze the backbone and train a few parameters per task."""
 
 import abc
 import functools
@@ -21,10 +21,10 @@ OWN = "own/*"
 
 
 class Woven(SeqFT):
-    """Seq-FT in which `params["own"]` trains in place of the backbone, and is woven into it.
+    """Seq-FT that trains only a task's extra parameters, `params["own"]`, and its head.
 
-    What `woven` returns is the model at every step, and stays when the task ends. So earlier tasks'
-    parameters never meet the optimiser, and predicting needs nothing of the learner.
+    `merged_params` merges them into the model at every step, and for good when the task ends. So
+    the optimiser never sees earlier tasks' parameters, and predicting does not need the learner.
     """
 
     def __init__(self, setup: Setup):
@@ -39,14 +39,14 @@ class Woven(SeqFT):
 
     @abc.abstractmethod
     def opened(self, task: Task, state: State, rng: np.random.Generator) -> tuple[State, PyTree]:
-        """Returns the state that the task starts from, and the first values of its `own`."""
+        """Returns the state that the task starts from, and the initial `params["own"]`."""
 
     @abc.abstractmethod
     def woven(self, params: PyTree, context: PyTree) -> PyTree:
-        """Returns `params`, with `params["own"]` at work in the model's."""
+        """Returns `params` with `params["own"]` merged into the model's parameters."""
 
     def closed(self, task: Task, state: State, own: PyTree) -> State:
-        """Keeps what later tasks need of the trained `own`."""
+        """Stores what later tasks need of the task's trained parameters."""
         return state
 
     def loss(self, params: PyTree, context: PyTree, batch: Batch) -> tuple[Scalar, Terms]:
@@ -75,7 +75,7 @@ def added(params: PyTree, changes: Mapping[str, ArrayLike]) -> PyTree:
 
 
 def with_prompts(params: PyTree, name: str, prompts: PyTree) -> PyTree:
-    """Returns `params`, with other parameters for the encoder's prompts of that name."""
+    """Returns `params` with the encoder's prompts called `name` replaced by `prompts`."""
     encoder = params["encoder"]
     return params | {"encoder": encoder | {"adapters": encoder["adapters"] | {name: prompts}}}
 

@@ -1,4 +1,4 @@
-"""The backbone families, by the name that a saved description calls its "kind"."""
+"""The backbone architectures and their checkpoint formats. Start at `family.py`."""
 
 from typing import Any
 

@@ -44,7 +44,7 @@ def load(checkpoint: Checkpoint, image_size: int) -> tuple[Spec, PyTree]:
 
 
 def export(spec: Spec, image_size: int) -> Export:
-    """Returns the tower. transformers' classifier on it reads the patches, so it cannot serve."""
+    """Exports only the tower, because transformers' CLIP classifier reads the patch tokens."""
     config = layouts.config_of(spec, image_size) | {"intermediate_size": spec.hidden}
     config |= {"architectures": ["CLIPVisionModel"], "model_type": "clip_vision_model"}
     return Export(config, _links(spec, image_size // spec.patch_size), TOWER)
@@ -53,7 +53,7 @@ def export(spec: Spec, image_size: int) -> Export:
 def _links(spec: Spec, side: int) -> list[Link]:
     return [
         *LAYOUT.links(spec),
-        *layouts.norm("encoder/pre_norm", "pre_layrnorm", spec.width),  # So it is spelt there.
+        *layouts.norm("encoder/pre_norm", "pre_layrnorm", spec.width),  # Misspelt in transformers.
         Link("encoder/class_token", ("embeddings.class_embedding",), (spec.width,)),
         Link("encoder/positions", (POSITIONS,), (1 + side**2, spec.width), "n w -> n w"),
     ]

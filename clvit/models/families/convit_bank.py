@@ -1,4 +1,4 @@
-"""Several ConViTs side by side, whose features are joined. It is DER's network.
+"""DER's network: one ConViT per task, with their features concatenated.
 
 Each parameter of the encoder and the readout has a first axis for the backbones. All exist from the
 start, so shapes never change. One that is not in use yet is all zeros, and so are its features.
@@ -53,7 +53,7 @@ class Encoder(nn.Module):
 
 
 class Readout(nn.Module):
-    """Reads each backbone's tokens with its own last block. All their heads count as one set."""
+    """Applies each backbone's last block, and concatenates their features and attention heads."""
 
     spec: Spec
 
@@ -80,7 +80,7 @@ def single(model: "Classifier") -> "Classifier":
 
 
 def backbone(params: PyTree, index: Int[ArrayLike, ""]) -> PyTree:
-    """Returns one backbone's encoder and readout, as a plain ConViT has them."""
+    """Returns one backbone's encoder and readout parameters, laid out as in a plain ConViT."""
     return jax.tree.map(lambda leaf: leaf[index], {part: params[part]["bank"] for part in _PARTS})
 
 

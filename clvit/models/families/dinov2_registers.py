@@ -25,7 +25,7 @@ def load(checkpoint: Checkpoint, image_size: int) -> tuple[Spec, PyTree]:
     side = layouts.patches_per_side(checkpoint, spec, image_size)
     links = _links(spec, layouts.stored_side(checkpoint, plain_vit.POSITIONS, 3))
     params = checkpoint.params(links, plain_vit.UNUSED, plain_vit.absent_biases(checkpoint))
-    return spec, layouts.resized(params, side, positions.antialiased)  # DINOv2's own is plain.
+    return spec, layouts.resized(params, side, positions.antialiased)  # Plain DINOv2 does not.
 
 
 def export(spec: Spec, image_size: int) -> Export | None:

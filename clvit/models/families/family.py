@@ -1,4 +1,4 @@
-"""What a backbone family is."""
+"""The interface of a backbone family."""
 
 import dataclasses
 from collections.abc import Callable
@@ -13,12 +13,12 @@ from clvit.models.checkpoint import Checkpoint, Link
 
 @dataclasses.dataclass(frozen=True)
 class Export:
-    """How transformers holds a backbone of one size.
+    """Describes how transformers stores a backbone.
 
     Attributes:
-        config: Its `config.json`, but for the classes.
-        links: Its tensors.
-        prefix: What stands before their names in the file.
+        config: The content of `config.json`, without the classes.
+        links: The mapping between parameters and tensors.
+        prefix: The prefix of the tensors' names in the file.
         blanks: The shapes of tensors that transformers expects and never uses here.
         head_inputs: How many vectors its classifier reads. The first is our features.
     """
@@ -32,16 +32,16 @@ class Export:
 
 @dataclasses.dataclass(frozen=True)
 class Family:
-    """One architecture, and its ways in and out.
+    """One architecture, with the functions that load and export its checkpoints.
 
     Attributes:
         spec: A frozen dataclass that no other family uses. Its fields are the saved description.
-            It also tells `prefix_tokens`, `blocks` and `adapters`.
+            It also has `prefix_tokens`, `blocks` and `adapters`.
         encoder: Makes the module from images to tokens, from a spec.
         readout: Makes the module from tokens to features and the attention on the patches.
         model_types: The values of `model_type` in the `config.json` that it loads.
         load: Returns the spec and the parameters of a checkpoint, for an image size.
-        export: Says how transformers holds a spec at an image size, or None if it cannot.
+        export: Returns the `Export` of a spec at an image size, or None if transformers has none.
         head_norm: Whether the trained head has a norm of its own.
         task_tokens: Whether DyTox's tokens can take the readout's place.
     """

@@ -47,7 +47,7 @@ _TIMM_ARGUMENTS = re.compile(
 
 
 def load(checkpoint: Checkpoint, image_size: int) -> tuple[vit.Spec, PyTree]:
-    """Reads any of the three."""
+    """Reads a ViT or a DINOv2 in transformers' format, or a plain ViT in timm's."""
     if "model_type" not in checkpoint.config:
         return _load_timm(checkpoint, image_size)
     checkpoint.strip(f"{checkpoint.config['model_type']}.")
@@ -77,7 +77,7 @@ def absent_biases(checkpoint: Checkpoint) -> tuple[str, ...]:
 
 
 def links(spec: vit.Spec, side: int) -> list[Link]:
-    """Returns transformers' tensors. There, only DINOv2 has layer scales."""
+    """Returns the links to transformers' tensors, among which only DINOv2 has layer scales."""
     layout = _SWIGLU if spec.gated else _DINOV2 if spec.layer_scale else _VIT
     return [*layout.links(spec), *_tokens("embeddings.cls_token", POSITIONS, spec, side)]
 
@@ -118,7 +118,7 @@ def _load_timm(checkpoint: Checkpoint, image_size: int) -> tuple[vit.Spec, PyTre
 
 
 def _as_transformers_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    """timm keeps sizes in its code, so the tensors speak first. Bare weights have no config."""
+    """Infers the sizes from the tensors, because timm's config omits them and may be missing."""
     config = checkpoint.config
     name, arguments = config.get("architecture", ""), config.get("model_args", {})
     if name and not _TIMM_NAMES.fullmatch(name):

@@ -38,7 +38,7 @@ class Pool(nn.Module):
 
 
 class Readout(nn.Module):
-    """The last block, the final norm and the pool, whose attention stands for a class token's."""
+    """The last block, the final norm and attention pooling, which replaces the class token."""
 
     spec: Spec
 
@@ -61,7 +61,7 @@ def load(checkpoint: Checkpoint, image_size: int) -> tuple[Spec, PyTree]:
 
 
 def export(spec: Spec, image_size: int) -> Export:
-    """Returns the tower. transformers' classifier on it ignores the pool, so it cannot serve."""
+    """Exports only the tower, because transformers' SigLIP classifier skips the pooling head."""
     config = layouts.config_of(spec, image_size) | {"intermediate_size": spec.hidden}
     config |= {"architectures": ["SiglipVisionModel"], "model_type": "siglip_vision_model"}
     return Export(config, _links(spec, image_size // spec.patch_size), clip.TOWER)

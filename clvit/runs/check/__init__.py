@@ -1,1 +1,1 @@
-"""`clvit check`: whether this machine computes rightly, and how long a run would take on it."""
+"""`clvit check`: tests a machine's numerics and speed. Start at `comparisons.py`."""

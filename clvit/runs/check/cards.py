@@ -20,7 +20,7 @@ _RUNS_ANOTHER = re.compile(r" (?:while|conditional|call|async-start)\(")
 
 
 class Card(NamedTuple):
-    """A GPU, as XLA's `GpuTargetConfigProto` describes it, and the pace that estimates assume."""
+    """A GPU's XLA `GpuTargetConfigProto`, and the speeds that time estimates assume for it."""
 
     memory_bytes: int
     description: str
@@ -99,7 +99,7 @@ def device_bytes(compiled: Any) -> int:
 
 
 def kernels(hlo: str) -> int:
-    """Counts the kernels that an optimised program launches. A loop of open length runs once."""
+    """Counts the kernels that an optimised program launches. A dynamic loop counts as one pass."""
     found = re.findall(r"^(ENTRY )?%(\S+) \(.*?\{$(.*?)^\}", hlo, re.MULTILINE | re.DOTALL)
     bodies = {name: body for _, name, body in found}
 

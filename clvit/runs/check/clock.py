@@ -7,7 +7,7 @@ import jax
 
 
 class Clock:
-    """While it is entered, it keeps the time spent tracing and compiling apart from the rest."""
+    """A clock that stops while JAX traces or compiles. It works only inside its `with` block."""
 
     def __init__(self) -> None:
         self._spans: list[tuple[float, float]] = []
@@ -23,12 +23,12 @@ class Clock:
         return time.perf_counter() - self.compiling()
 
     def compiling(self) -> float:
-        """Returns the seconds so far."""
+        """Returns the seconds spent tracing and compiling so far."""
         return sum(end - start for start, end in self._spans)
 
     def _note(self, event: str, start_time: float, end_time: float, **_: Any) -> None:
         if event.startswith("/jax/core/compile/"):
-            # Tracing a function traces those that it calls, and they have been noted already.
+            # Drop nested spans: this one includes the tracing of the functions that it calls.
             while self._spans and self._spans[-1][0] >= start_time:
                 self._spans.pop()
             self._spans.append((start_time, end_time))

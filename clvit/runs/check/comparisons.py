@@ -1,4 +1,4 @@
-"""Holds the real step, on all devices, against plain float32 on the host's CPU."""
+"""Compares the real training step on all devices with a float32 reference on the CPU."""
 
 import contextlib
 import dataclasses
@@ -26,7 +26,7 @@ from clvit.training.engine import Engine, Training
 from clvit.training.phase import FlatParams, Gradients, Phase, Scalar, State, Terms
 from clvit.training.step import join_params, split_params
 
-# Relative errors. TF32, which a GPU would take for float32 unless told not to, is above the first.
+# Relative errors. TF32, which GPUs use for float32 by default, would exceed the first.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 0.1}
 _UPDATE_TOLERANCE = 1e-3  # An update is read as a small difference of float32 parameters.
 _PIXEL_TOLERANCE = 0.05  # An image's mean error, in grey levels.
@@ -48,7 +48,7 @@ class Comparison(NamedTuple):
 
 
 def compare(like: ConfigDict, precision: str) -> Iterator[Comparison]:
-    """Compares in float32 and in `precision`, with `like`'s settings of how to compute."""
+    """Compares in float32 and in `precision`, with the compute options of the config `like`."""
     with tempfile.TemporaryDirectory() as folder:
         yield from compare_method("hc2d", functools.partial(samples.hc2d, like), precision)
         arcl = functools.partial(samples.arcl, like, folder=Path(folder))
@@ -59,7 +59,7 @@ def compare(like: ConfigDict, precision: str) -> Iterator[Comparison]:
 def compare_method(
     method: str, config_in: Callable[[str], ConfigDict], precision: str
 ) -> Iterator[Comparison]:
-    """Compares a step of each phase of the second task, where the method is at work."""
+    """Compares one step of each phase of the second task, the first that uses the method."""
 
     def comparisons() -> Iterator[Comparison]:
         by_precision = {name: runs.open_run(config_in(name)) for name in {"float32", precision}}
@@ -76,9 +76,9 @@ def compare_method(
 
 
 def _second_task(run: runs.Run) -> list[tuple[Phase, State]]:
-    """Returns its phases, each with a state to start from.
+    """Returns the second task's phases, each with a state to start from.
 
-    Noise stands in for training. It costs no compilation, and parts each model from its teachers.
+    Random noise replaces training. It needs no compilation, and makes students and teachers differ.
     """
     rng, found = np.random.default_rng(0), []
 
@@ -108,7 +108,7 @@ def _host() -> Iterator[None]:
 
 
 def _on_the_cpu(engine: Engine, phase: Phase, state: State) -> Gradients:
-    """Differentiates the whole batch at once, with no padding, pieces or sums over devices."""
+    """Computes the reference gradients on the whole batch, without padding or micro-batches."""
     feed, size = engine.start(phase, 1, state).feed, phase.sampling.batch_size
     batch = dataclasses.replace(feed, share=streams.Share(size, range(size)))(0)
     if isinstance(feed, DeviceFeed):
@@ -136,7 +136,7 @@ def _compare_step(
         training = engine.start(watched, 1, state)
         next(training.steps())
     _, grads, extra_args = devices.unreplicate(training.carry.optimizer_state)
-    # A loss that is not finite is a finding here, where `read_metrics` would stop the run.
+    # Report a non-finite loss as a failed comparison. `read_metrics` would raise instead.
     loss = training.unchecked_metrics()["loss"]
     tolerance = TOLERANCES[precision]
     yield _judged(f"{place}/loss", _error(loss, expected.loss), tolerance)
@@ -156,13 +156,13 @@ def _compare_step(
 
     with _host():
         updates = jax.device_get(update(before, grads, extra_args))
-    replicas = jax.device_get(training.carry.trained)  # Every device must have made it.
+    replicas = jax.device_get(training.carry.trained)  # Check every device's replica.
     errors = [
         _error({path: replicas[path][device] - before[path] for path in before}, updates)
         for device in range(jax.local_device_count())
     ]
     yield _judged(f"{place}/update", np.max(errors), _UPDATE_TOLERANCE)
-    if np.isfinite(errors).all():  # What is not finite is never saved.
+    if np.isfinite(errors).all():  # A run never saves non-finite parameters.
         yield _judged(f"{place}/restore", _restoring_error(engine, training, state), 0)
 
 
@@ -216,7 +216,7 @@ def _compare_augmentation() -> Iterator[Comparison]:
 
 
 def _error(found: PyTree, expected: PyTree) -> float:
-    """Returns the distance between two trees, as a share of the expected one's length."""
+    """Returns the relative error ‖found - expected‖ / ‖expected‖ over all leaves."""
     ours, theirs = (
         np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)], dtype=np.float64)
         for tree in (found, expected)
@@ -232,7 +232,7 @@ def _judged(name: str, error: float, tolerance: float) -> Comparison:
 
 
 def _unless_it_breaks(name: str, comparisons: Iterator[Comparison]) -> Iterator[Comparison]:
-    """A driver's or a kernel's refusal is a result too, and belongs in the file."""
+    """Turns a driver or kernel error into a failed comparison, so that it is reported too."""
     try:
         yield from comparisons
     except RuntimeError as error:

@@ -1,4 +1,4 @@
-"""Programs that compute nothing. With them a run does the host's work alone."""
+"""Stub programs that compute nothing, so that a run does only the host's work."""
 
 import itertools
 import math
@@ -33,7 +33,7 @@ def like(program: devices.Program, results: PyTree) -> devices.Program:
 
 
 def _filled(like: jax.ShapeDtypeStruct, zero: Array) -> Array:
-    """Floats vary between 0.1 and 1, since stages fit heads to them and divide by them."""
+    """Fills floats with values from 0.1 to 1, since stages fit heads to them and divide by them."""
     shape = like.shape[1:]
     if not jnp.issubdtype(like.dtype, jnp.floating):
         return jnp.full(shape, zero, like.dtype)
@@ -42,10 +42,10 @@ def _filled(like: jax.ShapeDtypeStruct, zero: Array) -> Array:
 
 
 def host_seconds_per_step(training: Training) -> float:
-    """Returns the processor time that the host spends on a step, while steps cost nothing.
+    """Returns the host's CPU seconds for one step, when the devices' programs are stubs.
 
-    That is the time of the thread that calls the devices and reads the metrics, and the time to
-    make the batch on one core, unless the devices make it.
+    That is the time to call the devices and read the metrics, plus the time to make the batch on
+    one core unless the devices make it.
     """
     interval = steps_between_logs(training.phase)
 
@@ -54,7 +54,7 @@ def host_seconds_per_step(training: Training) -> float:
             training.take(training.feed(step))
             yield training.step
 
-    # A resident pool's calls end only with a block, or for the log.
+    # With the pool on the devices, a call ends only at the end of a block or to log.
     calls = training.steps(interval, call_seconds=math.inf) if training.resident else streamed()
     start, first, deadline = time.thread_time(), training.step, math.inf
     for index, _ in enumerate(itertools.islice(calls, 1 + _MOST_CALLS)):

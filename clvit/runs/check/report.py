@@ -1,4 +1,4 @@
-"""What a check found, as the JSON that a user attaches and as the text that they read."""
+"""Formats a check's results, as JSON for a bug report and as text for the terminal."""
 
 import math
 import resource
@@ -72,7 +72,7 @@ def comparison_line(one: Comparison) -> str:
 
 
 def timing_text(found: dict[str, Any]) -> str:
-    """Puts what `of_timing` returns into words."""
+    """Formats the result of `of_timing` as text."""
     lines = [f"{'':<14}{'In all':>14}{'Steps':>11}{'A step':>12}{'Compute':>12}{'Input':>12}"]
     for name, seconds in found["seconds"].items():
         lines.append(f"{name:<14}{duration(seconds):>14}")
@@ -99,7 +99,7 @@ def largest_bytes(found: dict[str, Any]) -> int:
 
 
 def target_text(found: dict[str, Any], card: Card) -> str:
-    """Puts what `target.rehearse` returns into words."""
+    """Formats the result of `target.rehearse` as text."""
     width = max((len(program["name"]) for program in found["programs"]), default=0)
     lines = [f"{'Program, on each card':<{width}}{'GB':>8}{'Kernels':>9}{'GFLOP':>10}"]
     for one in found["programs"]:

@@ -1,4 +1,4 @@
-"""All that a check knows of how a run is put together. The rest of it sees tasks and stages."""
+"""Assembles a run for `clvit check`, whose other modules see only its tasks and stages."""
 
 import dataclasses
 import functools
@@ -27,8 +27,8 @@ class Run:
     """A run's parts, without its loop and its workdir.
 
     Attributes:
-        config: Its values.
-        dataset: All its images.
+        config: The run's config.
+        dataset: All of the run's images.
         task_sizes: Each task's number of classes.
         stages: Lists each task's stages.
         first_state: Returns the state before the first task.
@@ -91,7 +91,7 @@ def sample(run: Run, per_class: int) -> Dataset:
 
 
 def for_sample(engine: Engine, scale: float, device_bytes: float) -> Engine:
-    """Returns an engine that caches a pool only if one `scale` times its size would fit."""
+    """Returns an engine that caches a pool only if a pool `scale` times as large would fit."""
     return dataclasses.replace(
         engine, token_cache_mb=engine.token_cache_mb / scale, uploads=Uploads(device_bytes / scale)
     )

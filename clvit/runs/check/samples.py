@@ -1,4 +1,4 @@
-"""The two small runs whose steps are compared. They download nothing."""
+"""Two small configs whose steps `comparisons` checks. They need no download."""
 
 from pathlib import Path
 

@@ -1,7 +1,7 @@
 """Compiles every program of a run for a GPU, on a machine without one, and estimates its time.
 
-The run goes through all its tasks on a sample of the images, on simulated devices. Each program is
-compiled for the cards when it is first called, and an empty one answers in its place.
+This is a dry run of all tasks, on a sample of the images and on simulated devices. Each program is
+compiled for the GPUs when it is first called, and a stub runs in its place.
 """
 
 import dataclasses
@@ -40,12 +40,12 @@ class _Entry:
     compiled: Compiled
     answer: devices.Program
     steps_per_call: int = 1
-    calls: float = 0  # In the whole run. A loop over steps is called once for each step.
+    calls: float = 0  # Over the whole run. A multi-step program counts once for each step.
 
 
 @dataclasses.dataclass
 class _Rehearsal:
-    """Walks through a run, and keeps each program that it meets."""
+    """Intercepts a run's programs, compiles each for the target, and adds up estimated times."""
 
     run: runs.Run
     compiler: Compiler
@@ -59,7 +59,7 @@ class _Rehearsal:
     resident_bytes: float = 0
 
     def __call__(self, program: devices.Program, arguments: tuple[PyTree, ...]) -> PyTree:
-        # A small sample's pools vary in size far more than the run's, so those count as one.
+        # Key a sampler by its output shapes, since pool sizes vary far more in a small sample.
         is_sampler = program.name == "sample"
         shapes = jax.eval_shape(program.mapped, *arguments) if is_sampler else arguments
         leaves, structure = jax.tree.flatten(shapes)
@@ -71,7 +71,7 @@ class _Rehearsal:
         self.called.append((entry, float(np.mean(batch["weight"])) if is_pass else 0))
         results = entry.answer.mapped(*arguments)
         if isinstance(results, dict) and "weight" in results and is_pass:
-            return results | {"weight": batch["weight"]}  # It tells the padding from the images.
+            return results | {"weight": batch["weight"]}  # Keep the real padding weights.
         return results
 
     def _compiled(self, program: devices.Program, arguments: tuple[PyTree, ...]) -> _Entry:
@@ -106,7 +106,7 @@ class _Rehearsal:
         scale = full.sampling.epoch_size / phase.sampling.epoch_size
         room = self.run.config.data.device_memory_fraction * self.card.memory_bytes
         engine = runs.for_sample(self.run.engine, scale, room)
-        # The sample is drawn from for as long as the whole pool would be.
+        # Take as many steps on the sample as the whole pool would get.
         phase = dataclasses.replace(phase, sampling=full.sampling, schedule=full.schedule)
         training = dataclasses.replace(engine.start(phase, task, state), workers=0)
         self._count_passes("other stages", scale)
@@ -146,10 +146,10 @@ class _Rehearsal:
 def rehearse(
     config: ConfigDict, card: Card, keep_hlo: Callable[[str, str], None] = lambda name, hlo: None
 ) -> dict[str, Any]:
-    """Returns the JSON's entries, for as many cards as JAX has simulated devices."""
+    """Does a dry run with one GPU for each simulated device, and returns the JSON results."""
     compiler = Compiler.of(card, jax.device_count())
-    config.data.feature_cache_mb = 0  # The empty programs' embeddings must never be kept.
-    config.fused_attention = False  # Even to compile it takes the cuDNN library.
+    config.data.feature_cache_mb = 0  # The stubs' embeddings must never be cached.
+    config.fused_attention = False  # Even compiling it needs the cuDNN library.
     with (
         hardware.assuming("gpu"),
         devices.computing(precision := networks.resolve_precision(config.precision), 1),

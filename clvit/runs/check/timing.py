@@ -22,20 +22,20 @@ from clvit.training.phase import Phase, State
 log = logging.getLogger(__name__)
 
 WINDOW_SECONDS = 3.0  # For how long a phase's steps are timed.
-_SAMPLE_BATCHES = 8  # A task's sample has at least so many batches' worth of images,
-_SAMPLE_IMAGES = 1000  # and on a fast model, where fixed costs would swamp those, this many.
+_SAMPLE_BATCHES = 8  # A task's sample has at least this many batches of images.
+_SAMPLE_IMAGES = 1000  # Its minimum size for small images, where fixed costs would dominate.
 
 
 @dataclasses.dataclass(frozen=True)
 class Pace:
-    """What a kind of phase costs.
+    """The measured costs of one kind of phase.
 
     Attributes:
-        step_seconds: A step as the run takes it, with its input.
-        compute_seconds: A step on a batch that is at hand.
-        input_seconds: One core's making of a batch.
-        start_seconds: Starting and ending the phase, with its frozen pass and its workers.
-        device_bytes: What the compiled step needs on each device.
+        step_seconds: The time of one step, including any wait for its batch.
+        compute_seconds: The time of one step on a batch that is already loaded.
+        input_seconds: The time for one core to make a batch.
+        start_seconds: The time to start and end the phase, with its frozen pass and its workers.
+        device_bytes: The memory that the compiled step needs on each device.
     """
 
     step_seconds: float
@@ -47,12 +47,12 @@ class Pace:
 
 @dataclasses.dataclass(frozen=True)
 class Projection:
-    """The whole run's time.
+    """The projected time of the whole run.
 
     Attributes:
-        seconds: Its parts, by what they are spent on.
-        phases: The pace of each kind of phase, and its number of "steps" in the whole run.
-        is_whole: False if time ran out. Phases that were not reached then took the slowest pace.
+        seconds: The time for each activity.
+        phases: The costs of each kind of phase, and its number of "steps" in the whole run.
+        is_whole: False if time ran out. Untimed phases are then assumed as slow as the slowest.
     """
 
     seconds: dict[str, float]
@@ -62,7 +62,7 @@ class Projection:
 
 @dataclasses.dataclass
 class _Costs:
-    """What a task takes at its full size."""
+    """A task's costs, scaled to its full size."""
 
     paces: dict[str, Pace] = dataclasses.field(default_factory=dict)
     other_stages: float = 0.0
@@ -70,7 +70,7 @@ class _Costs:
 
 
 def project(config: ConfigDict, limit_seconds: float) -> Projection:
-    """Starts no further stage once about `limit_seconds` have passed."""
+    """Projects the run's time. It starts no new stage after about `limit_seconds`."""
     run = runs.open_run(config)
     deadline = time.monotonic() + limit_seconds
     with Clock() as clock:
@@ -119,7 +119,7 @@ def _size(dataset: Dataset) -> int:
 def _rehearse(
     run: runs.Run, sample: Dataset, clock: Clock, deadline: float
 ) -> tuple[list[_Costs], State, bool]:
-    """Goes through two tasks, or more if later ones have other phases. Says whether it ended."""
+    """Times two tasks, or more if later ones have new phases. The flag is False if time ran out."""
     tasks, state = splits.cut(sample, run.task_sizes), run.first_state()
     costs: list[_Costs] = []
     paces: dict[str, Pace] = {}
@@ -130,7 +130,7 @@ def _rehearse(
         costs.append(own := _Costs())
         scale = len(run.tasks[task.index].train) / len(task.train)
         for stage in stages:
-            # The stage that comes next may pass over the sample, at a third of a step a batch.
+            # The next stage may pass over the sample, at about a third of a step per batch.
             slowest = max((pace.step_seconds for pace in paces.values()), default=0)
             if paces and time.monotonic() + slowest * _SAMPLE_BATCHES / 3 > deadline:
                 return costs, state, False
@@ -152,8 +152,8 @@ def _rehearse(
 def _time_phase(
     engine: Engine, phase: Phase, full: Phase, task: int, state: State, clock: Clock
 ) -> tuple[Pace, Any]:
-    """Times the first steps of `phase`, which is `full` on the sample. Returns its params too."""
-    # The number of steps decides on the workers, and the share of the images on the token cache.
+    """Times the first steps of `phase`, the sample's version of `full`. Also returns its params."""
+    # Match the full phase's steps and size, which decide the workers and the token cache.
     epochs = math.ceil(max(full.sampling.steps, 200) / phase.sampling.steps_per_epoch)
     scale = full.sampling.epoch_size / phase.sampling.epoch_size
     engine = runs.for_sample(engine, scale, engine.uploads.most_bytes)
@@ -193,10 +193,10 @@ def _capped(phase: Phase, epoch: float) -> float:
 def _take(
     training: Training, steps: Any, clock: Clock, seconds: float, most: float = math.inf
 ) -> tuple[float, int]:
-    """Makes from one call to `most`, and waits for the last. Returns their time and their steps."""
+    """Makes up to `most` calls in about `seconds`. Returns the time taken and the steps done."""
     start, first = clock(), training.step
     for calls, _ in enumerate(steps, 1):
-        if calls == 1:  # Steps are waited for one late, which would double a slow one's cost.
+        if calls == 1:  # The host waits one call late, which would double a slow step's cost.
             training.wait()
         if calls >= most or clock() - start >= seconds:
             break

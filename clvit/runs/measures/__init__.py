@@ -1,1 +1,1 @@
-"""What a run measures on held-out images. No learner depends on any of it."""
+"""Measures and pictures of attention on held-out images, for reports. Start at `drift.py`."""

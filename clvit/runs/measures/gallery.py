@@ -1,4 +1,4 @@
-"""A few held-out images with their attention, kept for the report. No learner reads them."""
+"""Saves a few held-out images with their attention maps, for the report."""
 
 import io
 from collections.abc import Mapping

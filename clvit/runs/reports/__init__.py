@@ -1,1 +1,1 @@
-"""What a run's scores add up to, and how they are shown."""
+"""Turns finished runs into tables, figures and a web page. Start at `page.py`."""

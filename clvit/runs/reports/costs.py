@@ -22,7 +22,7 @@ _CAPTION = (
 
 
 def drawing(divisions: Sequence[Division]) -> Drawing:
-    """Draws a row of panels for each division. They share the accuracy, so one name serves all."""
+    """Draws a row of panels for each division. They share the accuracy axis and its labels."""
     heights = [1.1 + _INCHES_A_NAME * max(len(one.entries), 8) for one in divisions]
     figure = Figure((style.PAGE_WIDTH, sum(heights)))
     rows = figure.subfigures(len(divisions), squeeze=False, height_ratios=heights)[:, 0]
@@ -76,6 +76,6 @@ def _name(axes: Axes, entries: Sequence[Entry]) -> None:
 def _apart(
     rising: Float[np.ndarray, " names"], low: float, high: float
 ) -> Float[np.ndarray, " names"]:
-    """Returns the nearest heights that keep a gap, which is an isotonic fit without the gaps."""
+    """Returns the nearest label heights that keep a minimum gap, by isotonic regression."""
     gaps = (high - low) / max(len(rising) + 2, 12) * np.arange(len(rising))
     return optimize.isotonic_regression(rising - gaps).x.clip(low, high - gaps[-1]) + gaps

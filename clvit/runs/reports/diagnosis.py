@@ -34,7 +34,7 @@ def gradients(variants: Sequence[Variant]) -> Table:
 
 
 def phases(variants: Sequence[Variant]) -> Table:
-    """Returns where each network's attention lies, beside that of the two teachers."""
+    """Returns the table that compares each network's attention with the two teachers'."""
     rows: list[dict[str, Cell]] = []
     for label, diagnosed in _diagnosed(variants):
         for network, moment in _NETWORKS.items():

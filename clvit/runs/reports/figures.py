@@ -22,7 +22,7 @@ _TALLEST_BAR = 3.5  # Inches.
 
 
 def comparisons(variants: Sequence[Variant], baseline: Variant | None) -> Iterator[Drawing]:
-    """Draws the variants side by side. Matrices are held against `baseline`, or the first."""
+    """Draws the variants side by side. Matrices are compared with `baseline`, or the first."""
     has_bands = any(len(variant.runs) > 1 for variant in variants)
     bands = " Bands are one standard deviation over seeds." if has_bands else ""
     accuracy = _curves(variants, "accuracy", "Accuracy on the classes seen (%)")

@@ -1,4 +1,4 @@
-"""A table, and how it is written as Markdown, CSV and LaTeX. Its text stays text in each."""
+"""A table, and its Markdown, CSV and LaTeX forms. Text is escaped for each format."""
 
 import csv
 import dataclasses

@@ -17,7 +17,7 @@ from clvit.runs.reports.tables import interval
 from clvit.runs.sweeps.entrants import Entrant
 from clvit.runs.sweeps.league import ENTRANTS, ON_FEATURES
 
-# With its recipe, these say which method a run is.
+# These config keys and the recipe identify a run's method.
 _IDENTITY = ("method", "learner", "head", "train.freeze_after", "model.embedding")
 _BRIEF = ("Method", "Seeds", "Last", "± seeds", "Average", "Stored MB", "TFLOP", "Minutes")
 _CAPTION = (
@@ -30,7 +30,7 @@ _CAPTION = (
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """A variant, the name that it goes by, and the entrant that it is, if any."""
+    """A variant of the runs, its title, and the league method that it matches, if any."""
 
     title: str
     variant: Variant
@@ -48,7 +48,7 @@ class Entry:
 
     @property
     def seed_margin(self) -> float | None:
-        """Half of its 95% interval over the seeds."""
+        """Half the width of the last accuracy's 95% interval over the seeds."""
         ends = interval(self.variant.values("last_accuracy"))
         return (ends[1] - ends[0]) / 2 if ends else None
 
@@ -62,20 +62,20 @@ class Division:
 
 
 def is_wanted(protocols: Sequence[Protocol]) -> bool:
-    """Whether there is a rival, and something to compare it with."""
+    """Whether the runs include a published rival method and at least one other variant."""
     variants = [variant for protocol in protocols for variant in protocol.variants]
     recipes = {variant.runs[0].config["recipe"].partition(":")[0] for variant in variants}
     return len(variants) > 1 and any(map(loading.is_rival, recipes))
 
 
 def plainly_named(protocol: Protocol) -> Protocol:
-    """Labels its variants as the league does. Rivals differ in too many keys to go by those."""
+    """Labels the variants by method name. Rivals differ in too many keys to be labelled by key."""
     entries = _entries(protocol.variants)
     return Protocol(protocol.title, [Variant(one.title, one.variant.runs) for one in entries])
 
 
 def divisions(protocols: Sequence[Protocol]) -> list[Division]:
-    """Ranks the runs on test images. One of a single task stands beside those of several."""
+    """Groups and ranks the runs on test images. Joint training is added to each matching group."""
     grounds = collections.defaultdict(list)
     for protocol in protocols:
         if (run := protocol.variants[0].runs[0]).config["data.split"] == "test":
@@ -110,7 +110,7 @@ def table(ranked: Sequence[Division]) -> Table:
 
 
 def briefs(protocols: Sequence[Protocol]) -> list[Table]:
-    """Returns as much of each division, and of the search, as fits a terminal."""
+    """Returns each division's table, and the search's, cut down to fit a terminal."""
     made = [
         Table(
             "league",
@@ -123,7 +123,7 @@ def briefs(protocols: Sequence[Protocol]) -> list[Table]:
 
 
 def search_table(protocols: Sequence[Protocol]) -> Table:
-    """Returns each entrant's last accuracy on validation images, at each value that was tried."""
+    """Returns each method's last accuracy on validation images, at each value that was tried."""
     rows: list[dict[str, Cell]] = []
     for protocol in protocols:
         trials = collections.defaultdict(list)
@@ -147,7 +147,7 @@ def search_table(protocols: Sequence[Protocol]) -> Table:
 
 
 def _task_sizes(protocol: Protocol) -> tuple[int, ...]:
-    """Joint training keeps the config of the protocol that it bounds, but has one task."""
+    """Returns the longest variant's task sizes, because joint training has only one task."""
     lists = (variant.runs[0].results["tasks"] for variant in protocol.variants)
     return tuple(map(len, max(lists, key=len)))
 
@@ -163,7 +163,7 @@ def _entries(variants: Sequence[Variant]) -> list[Entry]:
 
 
 def _title(entrant: Entrant, variant: Variant, twins: Sequence[Variant]) -> str:
-    """Tells one entrant's variants apart, by the searched key if that is enough."""
+    """Returns a title that tells a method's variants apart, by the searched key if possible."""
     if len(twins) == 1:
         return entrant.title
     key = entrant.search.key if entrant.search else None

@@ -79,7 +79,7 @@ def overlay(
 
 
 def bare(axes: Axes) -> None:
-    """Leaves a panel only its picture and its labels."""
+    """Removes a panel's ticks and frame."""
     axes.set(xticks=[], yticks=[])
     axes.spines[:].set_visible(False)
 

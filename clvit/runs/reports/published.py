@@ -14,7 +14,7 @@ _SIZES = {
     "imagenet_r": (200, 24_000, 6_000),
     "domainnet": (200, 47_532, 20_450),
 }
-# What a paper averages over, or leaves unpublished.
+# Keys that need not match, because a paper averages over them or does not state them.
 _FREE = (
     "recipe",
     "measure.",
@@ -30,7 +30,7 @@ _FREE = (
     "hc2d.separate.",
     "hc2d.consolidate.",
 )
-# Only whether these are set counts: an authors' list is in use, or a loss is on.
+# For these keys it matters only whether they are set, and not to which value.
 _SWITCHES = ("data.train_list", "data.test_list", "hc2d.lambda_")
 
 

@@ -17,7 +17,7 @@ _TOP5 = {"average_top5_accuracy": "Average top-5", "last_top5_accuracy": "Last t
 
 
 def tables(protocol: Protocol, baseline: Variant | None) -> list[Table]:
-    """Returns those that have rows. Without a `baseline`, every two variants are compared."""
+    """Returns the tables that have rows. Without a `baseline`, all pairs are compared."""
     variants = protocol.variants
     pairs = list(itertools.combinations(variants, 2))
     if baseline:
@@ -28,7 +28,7 @@ def tables(protocol: Protocol, baseline: Variant | None) -> list[Table]:
 
 
 def brief(protocol: Protocol) -> Table:
-    """Returns as much of the scores as fits a terminal."""
+    """Returns the scores table, cut down to fit a terminal."""
     columns = ("Method", "Seeds", *_COMPARED.values())
     rows = [{key: row.get(key) for key in columns} for row in _scores(protocol.variants).rows]
     return Table("scores", protocol.title, rows)

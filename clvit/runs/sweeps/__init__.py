@@ -1,1 +1,1 @@
-"""Sets of runs: grids of config values, and the papers' tables by name."""
+"""Defines sets of runs: grids of config values, and named sweeps. Start at `jobs.py`."""

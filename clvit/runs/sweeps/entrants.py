@@ -14,12 +14,12 @@ class Published(NamedTuple):
 
 
 class Search(NamedTuple):
-    """The middle of a key's three values, at the paper's scale and in the variants."""
+    """A search over three values of `key`, centred on `paper`, or on `small` for small variants."""
 
     paper: float
     small: float
     key: str = "train.learning_rate"
-    factor: int = 3  # From one value to the next.
+    factor: int = 3  # The ratio between consecutive values.
 
 
 class Entrant(NamedTuple):
@@ -28,8 +28,8 @@ class Entrant(NamedTuple):
     Attributes:
         title: Its name in tables and figures.
         config: The shipped config that runs it.
-        overrides: What makes that config this method.
-        search: What is tuned, unless there is nothing to tune.
+        overrides: The config values that select this method.
+        search: The hyperparameter search, or None if there is nothing to tune.
         published: Its paper's figures, or those of a later paper that ran it.
     """
 
@@ -62,7 +62,7 @@ _VOTE = "Leak: a test batch votes for its prompts"
 CLOSED_FORM = {
     "simplecil": Entrant("SimpleCIL", "simplecil", published=_in21k(81.26, 87.13)),
     "fecam": Entrant("FeCAM", "fecam", search=Search(3, 3, "fecam.shrinkage")),
-    # It makes a search of its own, over 17 values.
+    # RanPAC searches 17 ridge penalties by itself.
     "ranpac_frozen": Entrant("RanPAC, not adapted", "ranpac", _FROZEN, published=_in21k(89.0)),
     "anacp": Entrant("AnaCP", "anacp", search=Search(100, 100, "anacp.ridge")),
     "frozen": Entrant("clvit, frozen", "recommended", _FROZEN),
@@ -87,7 +87,7 @@ PRETRAINED = {
     "e2_lora": Entrant("E²-LoRA", "e2_lora", {}, Search(5e-4, 5e-4), _in21k(92.13, 95.01)),
     "arcl": Entrant("ARCL", "arcl_cifar", {}, Search(1e-4, 1e-4), _in21k(90.87)),
     "recommended": Entrant("clvit, recommended", "recommended", {}, Search(1e-5, 5e-5)),
-    # The controls take the recommended recipe's rate.
+    # The controls use the recommended recipe's learning rate.
     "first_task": Entrant("First task, then frozen", "recommended", {"train.freeze_after": "1"}),
     "joint": Entrant("Joint training", "recommended", {"method": "joint"}, published=_in21k(93.13)),
 }

@@ -20,7 +20,7 @@ class Row:
     Attributes:
         name: Names its folder. Rows of the same name are the same in every named sweep.
         config: A config file or a shipped one's name, with any variant.
-        overrides: Values as they would be typed, by key.
+        overrides: Config values by key, as strings in command-line form.
         published: The paper's figures for exactly this config, by their key in `results.json`.
     """
 
@@ -77,7 +77,7 @@ def crossed(rows: Sequence[Row], grid: Sequence[str]) -> list[Row]:
 
 
 def twins(rows: Sequence[Row]) -> list[str]:
-    """Returns the names of the first rows that differ in nothing else, as an override may leave."""
+    """Returns the names of the first group of rows with equal configs and overrides, if any."""
     for row in rows:
         alike = [one for one in rows if (one.config, one.overrides) == (row.config, row.overrides)]
         if len(alike) > 1:

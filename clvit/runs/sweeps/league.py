@@ -1,4 +1,4 @@
-"""The league's named sweeps: every method on CIFAR-100, and the same small search for each."""
+"""The league's methods with their published figures, and the sweeps that run and tune them."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -92,7 +92,7 @@ def _with_search(
 
 
 ENTRANTS = CLOSED_FORM | PRETRAINED | FROM_SCRATCH
-# clvit's recipe joins the mean patch token to the class token, so the rivals get it too.
+# clvit's recipe appends the mean patch token to the class token, so rivals are run that way too.
 ON_FEATURES = {
     **CLOSED_FORM,
     **{

@@ -1,4 +1,4 @@
-"""Every named sweep. Most also come as NAME:cpu, and the papers' and the league's as NAME:quick."""
+"""All named sweeps. Most also exist as NAME:cpu, and the papers' and the league's as NAME:quick."""
 
 from clvit.runs.sweeps import hc2d_readings, league, papers, recommended
 

@@ -13,7 +13,7 @@ _PARTS = {
 
 
 def sweeps(variant: str) -> dict[str, Sweep]:
-    """Returns them for one variant of the config."""
+    """Returns the sweeps that measure the recommended recipe, for one variant of its config."""
 
     def rows(overrides: dict[str, dict[str, str]]) -> list[Row]:
         return [Row(name, f"recommended{variant}", own) for name, own in overrides.items()]
