@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Int, PyTree
 
-from ._chains import neighbours
 from ._transform import (
     MISSING,
     TAKEN,
@@ -35,6 +34,9 @@ def paired_optimizer(
     It skips gradients that are not finite, averages micro-batches, runs `optimizer` on the plain
     gradient, and scales the result by the ratio.
 
+    It must be the outermost transform, and cannot check that it is. Inside `optax.chain` or
+    `optax.MultiSteps` it can be silently wrong. Put the chain in `optimizer`, and use `every`.
+
     Args:
         optimizer: Everything else, such as clipping, freezing, schedules and weight decay.
         clip: See `scale_by_gradient_ratio`.
@@ -51,11 +53,14 @@ def paired_optimizer(
     """
     own = optax.with_extra_args_support(optimizer)
 
+    def init_own(params: optax.Params) -> optax.OptState:
+        return _check_no_multi_steps(own.init(params))
+
     def update_own(*args: Any, **extra_args: Any) -> tuple[optax.Updates, optax.OptState]:
         return own.update(*args, **extra_args | {"masked_grads": TAKEN})
 
     inner = optax.chain(
-        optax.GradientTransformationExtraArgs(own.init, update_own), scale_by_gradient_ratio(clip)
+        optax.GradientTransformationExtraArgs(init_own, update_own), scale_by_gradient_ratio(clip)
     )
     if not (isinstance(every, int) and every == 1):
         inner = accumulate_paired_gradients(inner, every)
@@ -70,11 +75,6 @@ def paired_optimizer(
         plain_grads: PyTree = MISSING,
         **extra_args: Any,
     ) -> tuple[optax.Updates, optax.OptState]:
-        if any(neighbours(state)):
-            raise ValueError(
-                "paired_optimizer must see the raw gradient and have the last word. Put the chain "
-                "inside it: paired_optimizer(optax.chain(...))."
-            )
         plain_grads = updates if plain_grads is MISSING else plain_grads
         checked_pair(updates, plain_grads, masked_grads)
         # `apply_if_finite` checks only the updates, so make them NaN if the masked gradient is bad.
@@ -87,6 +87,17 @@ def paired_optimizer(
         )
 
     return optax.GradientTransformationExtraArgs(guarded.init, update_fn)
+
+
+def _check_no_multi_steps(state: optax.OptState) -> optax.OptState:
+    """Returns an optimiser's state, or raises if any part of it belongs to `optax.MultiSteps`."""
+    nodes = jax.tree.leaves(state, lambda node: isinstance(node, optax.MultiStepsState))
+    if any(isinstance(node, optax.MultiStepsState) for node in nodes):
+        raise ValueError(
+            "optax.MultiSteps averages only the plain gradient, so ARCL's ratio would be the last "
+            "micro-batch's. Use arcl_jax.paired_optimizer(optimizer, every=...) instead."
+        )
+    return state
 
 
 class AccumulationState(NamedTuple):

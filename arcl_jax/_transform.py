@@ -8,8 +8,6 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
-from ._chains import check_place
-
 _CORRECT_CALL = """Pass both gradients to the update:
 
     updates, state = tx.update(grads, state, params, plain_grads=grads, masked_grads=masked)
@@ -38,7 +36,9 @@ def scale_by_gradient_ratio(
     `masked_grads` mirrors it, and a None leaf or subtree leaves that update as it is. Average both
     over devices first.
 
-    `paired_optimizer` puts this in its place for you, and adds accumulation.
+    Prefer `paired_optimizer`, which puts this transform in the right place. It raises if it is
+    first in a chain, but cannot see what else surrounds it. It is silently wrong anywhere before
+    the optimiser, and inside or after `optax.MultiSteps`.
 
     Args:
         clip: The bound c on the ratio. With None there is none, and the ratio is 0 where it is x/0.
@@ -73,7 +73,7 @@ def scale_by_gradient_ratio(
     ) -> tuple[optax.Updates, optax.OptState]:
         del params, extra_args
         plain, masked = map(by_path, checked_pair(updates, plain_grads, masked_grads))
-        check_place(state)
+        _check_follows_optimizer(updates, plain_grads)
         # Skip a step only if the masked gradient alone is not finite. Other NaNs stay visible.
         goes_on = is_finite(masked_grads) | ~is_finite(plain_grads)
 
@@ -146,6 +146,17 @@ def _is_flattened(updates: optax.Updates, plain_grads: PyTree) -> bool:
         and getattr(plain_grads, "shape", None) != updates.shape
         and updates.shape == (optax.tree.size(plain_grads),)
     )
+
+
+def _check_follows_optimizer(updates: optax.Updates, plain_grads: PyTree) -> None:
+    """Raises if the updates are still the gradient's own arrays, so no optimiser has run."""
+    plain, leaves = by_path(plain_grads), by_path(updates)
+    if leaves and all(leaf is plain.get(path) for path, leaf in leaves.items()):
+        raise ValueError(
+            "scale_by_gradient_ratio was given the raw gradient, so it stands before the "
+            "optimiser, whose moments would undo the mask. Use "
+            "arcl_jax.paired_optimizer(optimizer), which has the right order."
+        )
 
 
 def _check_mirrors(masked: dict[jax.tree_util.KeyPath, Array], updates: optax.Updates) -> None:

@@ -11,7 +11,7 @@ from tests.arcl.test_transform import assert_close, masked_tree, tree, update, w
 from tests.helpers import same
 
 ADAM, SGD, RATIO = optax.adam(0.1), optax.sgd(1.0), scale_by_gradient_ratio()
-SPOILED = {"qkv": jnp.ones(6).at[2].set(jnp.nan), "head": None}
+NOT_FINITE = {"qkv": jnp.ones(6).at[2].set(jnp.nan), "head": None}
 
 
 def moves(updates):
@@ -30,7 +30,7 @@ def test_it_is_adam_on_the_mean_times_the_ratio_and_passes_over_bad_micro_batche
         batches = [(tree(k), masked_tree(10 + k)) for k in (seed, seed + 1)]
         updates, state = step(state, *batches[0])
         assert not moves(updates)
-        for bad in ((tree(9), SPOILED), (tree(9) | {"qkv": SPOILED["qkv"]}, masked_tree(9))):
+        for bad in ((tree(9), NOT_FINITE), (tree(9) | {"qkv": NOT_FINITE["qkv"]}, masked_tree(9))):
             updates, after = step(state, *bad)
             assert not moves(updates) and same(after.inner_state, state.inner_state)
             state = after
@@ -45,9 +45,9 @@ def test_it_is_adam_on_the_mean_times_the_ratio_and_passes_over_bad_micro_batche
 def test_it_gives_up_skipping_visibly():
     tx = paired_optimizer(ADAM, max_consecutive_errors=1)
     step = stepper(tx)
-    updates, state = step(tx.init(tree(0)), tree(1), SPOILED)
+    updates, state = step(tx.init(tree(0)), tree(1), NOT_FINITE)
     assert not moves(updates)
-    assert np.isnan(step(state, tree(1), SPOILED)[0]["qkv"]).all()
+    assert np.isnan(step(state, tree(1), NOT_FINITE)[0]["qkv"]).all()
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_it_gives_up_skipping_visibly():
 def test_optaxs_apply_if_finite_skips_a_nan_in_the_masked_gradient(inner):
     tx = optax.apply_if_finite(inner, 3)
     step = stepper(tx)
-    updates, state = step(tx.init(tree(0)), tree(1), SPOILED)
+    updates, state = step(tx.init(tree(0)), tree(1), NOT_FINITE)
     assert not moves(updates)
     updates, _ = step(state, tree(1), masked_tree(1))
     assert np.isfinite(updates["qkv"]).all() and moves(updates)
@@ -64,27 +64,22 @@ def test_optaxs_apply_if_finite_skips_a_nan_in_the_masked_gradient(inner):
 
 def test_a_nan_in_both_gradients_is_not_hidden():
     tx = with_ratio(SGD)
-    updates, _ = update(tx, tx.init(tree(0)), tree(1) | {"qkv": SPOILED["qkv"]}, SPOILED)
+    updates, _ = update(tx, tx.init(tree(0)), tree(1) | {"qkv": NOT_FINITE["qkv"]}, NOT_FINITE)
     assert np.isnan(updates["qkv"][2])
 
 
 WRONG = {
     "ratio first": (optax.chain(RATIO, ADAM), "before the optimiser"),
-    "nested, after a clip": (
-        optax.chain(optax.chain(optax.clip(1.0), RATIO), optax.sgd(0.1, momentum=0.9)),
+    "ratio first, nested": (optax.chain(optax.chain(RATIO), SGD), "before the optimiser"),
+    "ratio first, named": (optax.named_chain(("a", RATIO), ("b", ADAM)), "before the optimiser"),
+    "ratio first, guarded": (
+        optax.apply_if_finite(optax.chain(RATIO, ADAM), 3),
         "before the optimiser",
     ),
-    "accumulated": (accumulate_paired_gradients(optax.chain(RATIO, ADAM), 2), "before the optim"),
-    "in MultiSteps": (optax.MultiSteps(with_ratio(ADAM), 2), "MultiSteps"),
-    "in scheduled MultiSteps": (optax.MultiSteps(with_ratio(ADAM), lambda n: n + 1), "MultiSteps"),
-    "after MultiSteps": (optax.chain(optax.MultiSteps(ADAM, 2), RATIO), "MultiSteps"),
-    "ready-made in MultiSteps": (optax.MultiSteps(paired_optimizer(ADAM), 2), "MultiSteps"),
     "MultiSteps in ready-made": (
         paired_optimizer(optax.MultiSteps(ADAM, 2).gradient_transformation()),
         "MultiSteps",
     ),
-    "ready-made after a clip": (optax.chain(optax.clip(1.0), paired_optimizer(ADAM)), "inside it"),
-    "ready-made before Adam": (optax.chain(paired_optimizer(SGD), ADAM), "inside it"),
     "two ratios": (paired_optimizer(with_ratio(ADAM)), "already has the ratio"),
 }
 
@@ -101,7 +96,6 @@ def injected(factory, **values):
 
 
 RIGHT = {
-    "before plain SGD": optax.chain(RATIO, optax.sgd(optax.constant_schedule(1.0))),
     "before an average": optax.chain(SGD, RATIO, optax.ema(0.0)),
     "MultiSteps of one": optax.MultiSteps(with_ratio(SGD), 1),
     "flattened": optax.flatten(with_ratio(SGD)),
@@ -121,6 +115,12 @@ def test_a_right_chain_steps_along_the_masked_gradient(name):
     masked = {"qkv": grads["qkv"] * jnp.arange(6.0), "head": None}
     updates, _ = stepper(RIGHT[name])(RIGHT[name].init(tree(0)), grads, masked)
     assert_close(updates, optax.tree.scale(-1, grads | {"qkv": masked["qkv"]}))
+
+
+def test_an_optimiser_may_pass_some_gradients_on_unchanged():
+    tx, grads = with_ratio(optax.masked(SGD, {"qkv": True, "head": False})), tree(1)
+    updates, _ = update(tx, tx.init(grads), grads, masked_tree(1))
+    assert_close(updates["qkv"], -masked_tree(1)["qkv"])
 
 
 def test_without_a_clip():

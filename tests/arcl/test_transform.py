@@ -100,9 +100,9 @@ def test_the_clip_can_be_injected():
     tx = optax.inject_hyperparams(scale_by_gradient_ratio)(clip=2.0)
     ones = jnp.ones(1)
     state = tx.init(ones)
-    assert tx.update(ones, state, plain_grads=ones, masked_grads=9 * ones)[0] == 2
+    assert tx.update(ones.copy(), state, plain_grads=ones, masked_grads=9 * ones)[0] == 2
     state.hyperparams["clip"] = 5.0
-    assert tx.update(ones, state, plain_grads=ones, masked_grads=9 * ones)[0] == 5
+    assert tx.update(ones.copy(), state, plain_grads=ones, masked_grads=9 * ones)[0] == 5
 
 
 def test_inside_apply_if_finite():
@@ -185,6 +185,6 @@ def test_bad_settings():
 def test_a_nan_in_the_masked_gradient_is_skipped_or_shown(skips, expected):
     ratio, grads = scale_by_gradient_ratio(skip_nonfinite=skips), jnp.ones(1)
     updates, _ = ratio.update(
-        grads, ratio.init(grads), plain_grads=grads, masked_grads=grads * np.nan
+        -grads, ratio.init(grads), plain_grads=grads, masked_grads=grads * np.nan
     )
     np.testing.assert_equal(float(updates[0]), expected)
