@@ -7,11 +7,9 @@ jaxtyping. The adapters `arcl_jax.linen` and `arcl_jax.nnx` also need Flax.
 
 from ._attention import paired_attention, retained_attention, retained_attention_qkv
 from ._lanes import paired_value_and_grad
-from ._masks import MaskMean, image_masks, update_mask_mean
+from ._masks import MaskMean, attention_drift, image_masks, rollout, threshold, update_mask_mean
 from ._optimizer import accumulate_paired_gradients, paired_optimizer
 from ._protection import protected_attention
-from ._rollout import attention_drift, rollout
-from ._thresholds import threshold
 from ._transform import scale_by_gradient_ratio
 
 __all__ = [

@@ -21,8 +21,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PyTree, Shaped
 
 from . import _lanes
-from ._attention import AXES, Attend
-from ._options import check_choice
+from ._attention import AXES, Attend, check_choice
 from ._protection import Sow, probabilities, protect
 
 PROJECTIONS = ("query", "key", "value")

@@ -6,7 +6,7 @@ and no tokens-by-tokens mask is formed.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import einops
 import jax
@@ -14,8 +14,6 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Shaped
-
-from ._options import check_choice
 
 AXES = ("key", "query")
 Attend = Callable[..., Array]
@@ -254,3 +252,9 @@ def graft(value: Array, source: Array) -> Array:
 @graft.defjvp
 def _graft_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     return graft(*primals), tangents[0] + tangents[1].astype(tangents[0].dtype)
+
+
+def check_choice(name: str, value: str, choices: Collection[str]) -> None:
+    """Raises unless `value` is one of `choices`."""
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")

@@ -1,15 +1,136 @@
-"""Each image's binary mask, and their mean over all earlier tasks (equation 11)."""
+"""From attention to masks: rollout, threshold, and the mean over images (equations 9-11)."""
 
 import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.scipy.signal import fftconvolve
 from jaxtyping import Array, ArrayLike, Float, Real, Shaped
 
-from ._options import check_choice
-from ._rollout import READINGS, Attention, rollout
-from ._thresholds import threshold
+from ._attention import check_choice
+
+Attention = Float[ArrayLike, "batch layers heads tokens tokens"]
+READINGS = ("released", "paper")
+
+
+@functools.partial(jax.jit, static_argnames=("order", "kind", "per_head", "prefix_tokens"))
+def rollout(
+    attention: Attention,
+    *,
+    order: str = "released",
+    kind: str = "layerwise",
+    per_head: bool = False,
+    prefix_tokens: int = 1,
+) -> Float[Array, "batch layers *map_heads patches"]:
+    """Returns, for each layer, the class token's rolled-out attention to each patch.
+
+    With S a layer's attention, S̃ is I + S with its rows normalised.
+
+    Args:
+        attention: Probabilities, queries before keys.
+        order: The map of layer l comes from S̃¹·S̃²·…·S̃ˡ in the "paper", and from S̃ˡ·…·S̃²·S̃¹ in the
+            authors' "released" code.
+        kind: "layerwise" gives each layer that product. The others are the paper's ablations:
+            "naive" gives every layer the last layer's map, and "raw" uses each layer's own S.
+        per_head: Keeps the heads apart instead of averaging them first.
+        prefix_tokens: How many tokens stand before the patches, the class token first. With 0 the
+            mean over all queries takes the class token's place, as it does in a model that pools.
+    """
+    check_choice("order", order, READINGS)
+    check_choice("kind", kind, ("layerwise", "naive", "raw"))
+    attention = jnp.asarray(attention, jnp.float32)
+    if attention.ndim != 5 or attention.shape[-1] != attention.shape[-2]:
+        raise ValueError(
+            f"attention must be [batch, layers, heads, tokens, tokens]; got {attention.shape}."
+        )
+    if not per_head:
+        attention = attention.mean(axis=2, keepdims=True)
+    layers, tokens = attention.shape[1], attention.shape[-1]
+    start = jax.nn.one_hot(0, tokens) if prefix_tokens else jnp.full(tokens, 1 / tokens)
+    rows = jnp.broadcast_to(start, attention.shape[:-1])
+
+    # Only one row of each product is wanted, so each layer's row is pushed through the matrices.
+    if kind == "raw":
+        rows = jnp.einsum("blhq,blhqk->blhk", rows, attention, precision="highest")
+    else:
+        mixing = attention + jnp.eye(tokens)[None, None, None]
+        mixing /= mixing.sum(axis=-1, keepdims=True)
+        for layer in range(layers) if order == "paper" else reversed(range(layers)):
+            pushed = jnp.einsum(
+                "blhq,bhqk->blhk", rows[:, layer:], mixing[:, layer], precision="highest"
+            )
+            rows = jnp.concatenate([rows[:, :layer], pushed], axis=1)
+    if kind == "naive":
+        rows = jnp.broadcast_to(rows[:, -1:], rows.shape)
+    maps = rows[..., prefix_tokens:]
+    return maps if per_head else maps[:, :, 0]
+
+
+def attention_drift(
+    maps: Float[ArrayLike, "images patches"], first_maps: Float[ArrayLike, "images patches"]
+) -> Float[Array, ""]:
+    """Returns the mean of ‖map - first map‖ / ‖first map‖ over images, in percent."""
+    maps, first_maps = jnp.asarray(maps), jnp.asarray(first_maps)
+    change = jnp.linalg.norm(maps - first_maps, axis=-1) / jnp.linalg.norm(first_maps, axis=-1)
+    return 100 * change.mean()
+
+
+RULES = ("released", "paper", "fixed")
+_FIXED_SHARE = 0.2
+# The released rule's constants. The offset is absolute, so it matters more with more patches.
+_GRID_POINTS, _SIGMA, _OFFSET = 10_000, 20, 0.001
+
+_Sorted = Float[Array, " patches"]
+_Scalar = Float[Array, ""]
+
+
+@functools.partial(jax.jit, static_argnames="rule")
+def threshold(
+    maps: Float[ArrayLike, "*maps patches"], *, rule: str = "released"
+) -> Float[Array, "*maps"]:
+    """Returns each map's threshold τ.
+
+    Args:
+        maps: What `rollout` returns.
+        rule: "paper" takes the sorted value with the least second difference. "released" takes the
+            value where the smoothed rank, as a function of value, bends down most, less 0.001.
+            "fixed" takes the least of the top 20%. Gradient passes below τ; under "released", at
+            τ too.
+    """
+    check_choice("rule", rule, RULES)
+    values = jnp.sort(jnp.asarray(maps, jnp.float32), axis=-1)
+    if values.shape[-1] < 3:
+        raise ValueError(f"A threshold needs 3 patches or more; got {values.shape[-1]}.")
+    if rule == "fixed":
+        return values[..., -max(1, round(_FIXED_SHARE * values.shape[-1]))]
+    return jnp.vectorize(_paper if rule == "paper" else _released, signature="(n)->()")(values)
+
+
+def _paper(values: _Sorted) -> _Scalar:
+    return values[1 + jnp.argmin(jnp.diff(values, n=2))]
+
+
+def _released(values: _Sorted) -> _Scalar:
+    span = values[-1] - values[0]
+    knots = (values - values[0]) / jnp.where(span > 0, span, 1)
+    grid = jnp.linspace(0, 1, _GRID_POINTS)
+    below = jnp.clip(jnp.searchsorted(knots, grid, side="right") - 1, 0, len(knots) - 2)
+    gap = knots[below + 1] - knots[below]
+    fraction = jnp.where(gap > 0, (grid - knots[below]) / gap, 1)
+
+    # The rank is `below + fraction`. Differencing it before smoothing gives the same curve, and
+    # keeps the digits that float32 would lose to a rank in the hundreds.
+    rises = jnp.diff(below).astype(jnp.float32) + jnp.diff(fraction)
+    radius, zero = 4 * _SIGMA, jnp.zeros(1)
+    reflected = jnp.concatenate(
+        [-rises[: radius - 1][::-1], zero, rises, zero, -rises[:-radius:-1]]
+    )
+    gaussian = np.exp(-0.5 * (np.arange(-radius, radius + 1) / _SIGMA) ** 2, dtype=np.float32)
+    smooth = fftconvolve(reflected, gaussian, mode="valid")
+    slope = jnp.concatenate([smooth[:1], (smooth[:-1] + smooth[1:]) / 2, smooth[-1:]])
+    return values[0] + span * grid[jnp.argmin(jnp.asarray(jnp.gradient(slope)))] - _OFFSET
 
 
 @functools.partial(

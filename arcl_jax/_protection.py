@@ -13,9 +13,17 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Array, PyTree
 
-from ._attention import AXES, Attend, Mask, graft, masked_tokens, softmax_attention, token_mask
+from ._attention import (
+    AXES,
+    Attend,
+    Mask,
+    check_choice,
+    graft,
+    masked_tokens,
+    softmax_attention,
+    token_mask,
+)
 from ._lanes import rejoin, scale_gradient
-from ._options import check_choice
 
 # Makes a Flax layer sow its probabilities. Takes (query, key, value, a function to apply first).
 Sow = Callable[[Array, Array, Array, Callable[[Array], Array]], None]

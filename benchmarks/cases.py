@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -77,16 +77,3 @@ class FirstStep(NamedTuple):
     loss: float
     gradients: Flat
     updates: Flat  # They carry ARCL's ratio, and so its masked gradient.
-
-
-class Side(Protocol):
-    """Ours or a baseline."""
-
-    def first_step(self) -> FirstStep:
-        """Takes the step that is checked."""
-
-    def run(self) -> int:
-        """Takes what is timed, waits for its end, and returns how many images it trained on."""
-
-    def device_peak_bytes(self) -> int | None:
-        """Returns an accelerator's peak memory."""

@@ -13,7 +13,7 @@ from jaxtyping import PyTree
 from clvit.commands import process
 from clvit.config import loading
 from clvit.data import tasks as splits
-from clvit.runs.check import empty, runs
+from clvit.runs.check import runs, target
 from clvit.training import devices
 from clvit.training.phase import Phase
 
@@ -30,7 +30,7 @@ class _EmptyModel:
         if program.name in ("sample", "finish"):
             return program.mapped(*arguments)
         if program not in self._empty:
-            self._empty[program] = empty.like(program, jax.eval_shape(program.mapped, *arguments))
+            self._empty[program] = target.stub(program, jax.eval_shape(program.mapped, *arguments))
         return self._empty[program].mapped(*arguments)
 
 
@@ -54,7 +54,7 @@ def main(name: str, count: str, *overrides: str) -> None:
     assert isinstance(phase, Phase)
     with devices.intercepted(_EmptyModel()):
         trainings = (run.engine.start(phase, 1, state) for _ in range(_REPEATS))
-        seconds = statistics.median(map(empty.host_seconds_per_step, trainings))
+        seconds = statistics.median(map(target.host_seconds_per_step, trainings))
     print(f"{name} on {count} device(s): {1e3 * seconds:.3f} ms of the host's time a step.")
 
 

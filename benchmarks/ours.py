@@ -11,7 +11,6 @@ from flax import traverse_util
 from jaxtyping import PyTree
 from ml_collections import ConfigDict
 
-from benchmarks import arithmetic
 from benchmarks.cases import Case, FirstStep, Flat, Inputs
 from clvit.config import loading
 from clvit.data.examples import Examples
@@ -21,6 +20,7 @@ from clvit.learners import Setup
 from clvit.learners.methods import METHODS
 from clvit.models import classifier, layers, networks
 from clvit.models.classifier import Classifier
+from clvit.models.networks import Network
 from clvit.training import devices
 from clvit.training.phase import Phase, State
 
@@ -87,7 +87,7 @@ class Ours:
 
     def flops_per_image(self) -> float:
         """Returns the arithmetic that this side needs."""
-        return arithmetic.per_image(self._config, networks.describe(self._setup.model))
+        return _flops_per_image(self._config, networks.describe(self._setup.model))
 
     def program(self) -> str:
         """Returns the step as XLA has compiled it."""
@@ -175,3 +175,36 @@ def _nudged(params: PyTree, seed: int) -> PyTree:
 
 def _flat(tree: PyTree) -> Flat:
     return jax.tree.map(np.asarray, traverse_util.flatten_dict(tree, sep="/"))
+
+
+def _flops_per_image(config: ConfigDict, network: Network) -> float:
+    """Counts one image's matrix products in the method's heaviest phase.
+
+    For HC2D that is Phase II under "only". Work that is done once per batch is left out.
+    """
+    spec = network["spec"]
+    patches = (network["image_size"] // spec["patch_size"]) ** 2
+    embed = 2 * patches * 3 * spec["patch_size"] ** 2 * spec["width"]
+    if network["kind"] == "vit":
+        return embed + _vit_flops(spec, patches + 1, is_masked=config.method == "arcl")
+    width, hidden = spec["width"], spec["mlp_ratio"] * spec["width"]
+    blocks = spec["depth"] * 4 * patches * width * (2 * width + hidden + patches)
+    scores = 2 * spec["heads"] * patches * width  # Of one class token. Pooling costs the same.
+    token = 2 * scores + 4 * width * (width + hidden)
+    if config.method == "dytox":  # The teacher has one token fewer.
+        tasks = len(network["task_tokens"])
+        return 3 * embed + 4 * blocks + (4 * tasks - 1) * token
+    share = config.hc2d.views / config.hc2d.consolidate.epochs or 1
+    # The patches' gradient is needed even here, for the norm before the attention.
+    return share * (embed + blocks + scores) + scores + 3 * token
+
+
+def _vit_flops(spec: dict[str, Any], tokens: int, is_masked: bool) -> float:
+    """Only Wq, Wk and Wv get gradients, and only the class token goes through the last block."""
+    width = spec["width"]
+    projection, product = 2 * tokens * width**2, 2 * tokens**2 * width
+    rest = projection + 4 * tokens * width * spec["hidden"]  # The output matrix and the MLP.
+    gradients = 2 if is_masked else 1
+    block = 2 * rest + 3 * projection * (2 + gradients) + product * (4 + 2 * gradients)
+    last = 2 * projection * (2 + gradients)
+    return (spec["depth"] - 1) * block + last - 3 * projection  # Nothing flows below the first.

@@ -4,7 +4,6 @@ Each command runs once untimed, so that its files are in memory and its caches a
 """
 
 import argparse
-import shlex
 import statistics
 import subprocess
 import sys
@@ -34,13 +33,6 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("image")
     parser.add_argument("--rounds", type=options.count, default=5)
-    parser.add_argument(
-        "--also",
-        action="append",
-        default=[],
-        metavar="ARGUMENTS",
-        help="more of Python's to time, such as 'OLD_CLONE/main.py predict OLD_MODEL IMAGE'",
-    )
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as export:
         seconds([str(_MAIN), "export", arguments.model, f"--out={export}"])
@@ -50,7 +42,7 @@ def main() -> None:
             "predict --fast": [*predict, "--fast"],
             "classes": [str(_MAIN), "classes", arguments.model],
             "transformers.pipeline": ["-c", _PIPELINE, export, arguments.image],
-        } | {words: shlex.split(words) for words in arguments.also}
+        }
         _, *turns = ([*map(seconds, commands.values())] for _ in range(1 + arguments.rounds))
     for name, own in zip(commands, zip(*turns, strict=True), strict=True):
         print(f"{name}: {statistics.median(own):.2f} s, from {min(own):.2f} to {max(own):.2f}")

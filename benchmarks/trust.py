@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from clvit.config import loading
-from clvit.runs.sweeps.entrants import Published
-from clvit.runs.sweeps.league import ENTRANTS
+from clvit.runs.sweeps.league import ENTRANTS, Published
 from clvit.storage import files
 
 _RESULTS = Path(__file__).parents[1] / "results"

@@ -16,26 +16,12 @@ from clvit import commands
 from clvit.commands import process
 
 
-def covered(spans: list[tuple[float, float]]) -> float:
-    """Returns the length of the spans' union. Tracing one function can trace others inside it."""
-    total = reached = 0.0
-    for start, end in sorted(spans):
-        total += max(0, end - max(start, reached))
-        reached = max(reached, end)
-    return total
-
-
 def main() -> int:
     """Counts tracing and lowering as compiling, and any wait of the host's for a batch as lost."""
-    start, compiling, waits = time.perf_counter(), [], []
+    start, waits = time.perf_counter(), []
     process.configure()
-    import jax
-
     from clvit.data import streams
-
-    def note(event: str, start_time: float, end_time: float, **_: Any) -> None:
-        if event.startswith("/jax/core/compile/"):
-            compiling.append((start_time, end_time))
+    from clvit.runs.check.timing import Clock
 
     def timed(*arguments: Any, prefetched: Any = streams.prefetched) -> Iterator[streams.Batch]:
         asked = time.perf_counter()
@@ -44,12 +30,11 @@ def main() -> int:
             yield batch
             asked = time.perf_counter()
 
-    jax.monitoring.register_event_time_span_listener(note)
-    with mock.patch.object(streams, "prefetched", timed):
+    with Clock() as clock, mock.patch.object(streams, "prefetched", timed):
         status = commands.main()
     seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     print(
-        f"{seconds:.0f} seconds: {covered(compiling) / seconds:.1%} compiling and "
+        f"{seconds:.0f} seconds: {clock.compiling() / seconds:.1%} compiling and "
         f"{sum(waits) / seconds:.1%} waiting for data. Peak memory: {peak * 1024 / 1e9:.2f} GB."
     )
     return status

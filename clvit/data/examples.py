@@ -8,7 +8,7 @@ import logging
 import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int, UInt8
@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 Pixels = UInt8[np.ndarray, "height width 3"]
 Indices = Int[np.ndarray, " examples"]
+# Has "image", "label" and "weight". In training it also has each example's random "seed".
+Batch = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +51,11 @@ class Examples:
     def of_classes(self, classes: range) -> "Examples":
         """Returns the examples whose label is in `classes`."""
         return self.take(np.flatnonzero(np.isin(self.labels, classes)))
+
+    def spread(self, count: int) -> "Examples":
+        """Returns at most `count` examples, evenly spread over the classes."""
+        places = np.linspace(0, len(self) - 1, min(count, len(self)), dtype=int)
+        return self.take(np.argsort(self.labels, kind="stable")[places])
 
     @classmethod
     def joined(cls, parts: Sequence["Examples"]) -> "Examples":

@@ -8,7 +8,6 @@ import os
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import grain
 import numpy as np
@@ -16,11 +15,9 @@ from jaxtyping import Float, Int, UInt32
 
 from clvit.data.augment import canvases
 from clvit.data.augment.transforms import Transform
-from clvit.data.examples import Examples, Indices
+from clvit.data.examples import Batch, Examples, Indices
 from clvit.data.threads import cores
 
-# Has "image", "label" and "weight". In training it also has each example's random "seed".
-Batch = dict[str, Any]
 Seeds = UInt32[np.ndarray, " examples"]
 
 

@@ -21,7 +21,7 @@ class Aligned(Refined):
     def fit(self, kept: Kept, trained: Linear, task: int) -> Fitted:
         # Predicting needs no JAX, so only fitting imports it.
         from clvit.data.streams import seed_for
-        from clvit.heads.alignment import align
+        from clvit.heads.gaussian_training import align
 
         if not kept["tasks"].any():  # A single task's columns were already trained together.
             return dict(trained)

@@ -17,8 +17,7 @@ from clvit.heads import random_features, ridge
 from clvit.heads.base import Fitted, Kept, Logits
 from clvit.heads.random_features import Projection, RandomFeaturesHead
 from clvit.heads.ridge import Hidden
-from clvit.heads.statistics import Features, Linear, Means, Square
-from clvit.heads.unit_length import unit_length
+from clvit.heads.statistics import Features, Linear, Means, Square, unit_length
 
 _JITTER = 1e-4
 _SAMPLES_PER_CLASS = 100

@@ -7,8 +7,7 @@ import numpy as np
 
 from clvit.heads import statistics
 from clvit.heads.base import Fitted, Head, Kept, Logits, Operation
-from clvit.heads.statistics import Features, Labels, Linear, Square, Statistics
-from clvit.heads.unit_length import unit_length
+from clvit.heads.statistics import Features, Labels, Linear, Square, Statistics, unit_length
 
 _CLASSES_AT_ONCE = 32  # Bounds memory, since each class needs a copy of the embeddings.
 _ALONE = np.zeros(1, int)  # In its own statistics, a class has the label 0.

@@ -103,7 +103,7 @@ class Refined(LinearHead):
     def fit(self, kept: Kept, trained: Linear, task: int) -> Fitted:
         # Predicting needs no JAX, so only fitting imports it.
         from clvit.data.streams import seed_for
-        from clvit.heads.refinement import refine
+        from clvit.heads.gaussian_training import refine
 
         config, factors = self.config, Factors(kept["covariances"])
         epochs, temperature = config.heads.refine_epochs, config.train.temperature

@@ -4,6 +4,8 @@ Statistics hold each class's "means" and "counts". Some also hold the within-cla
 pooled over the classes, and its "degrees" of freedom.
 """
 
+from typing import Any, TypeVar
+
 import numpy as np
 from jaxtyping import Float, Int
 
@@ -14,6 +16,7 @@ Counts = Int[np.ndarray, " classes"]
 Square = Float[np.ndarray, "width width"]
 Linear = dict[str, np.ndarray]  # "kernel" [width, classes] and "bias" [classes].
 Statistics = dict[str, np.ndarray]
+_Rows = TypeVar("_Rows", bound=Any)  # A NumPy or a JAX array.
 
 
 def empty(width: int, has_scatter: bool) -> Statistics:
@@ -84,3 +87,8 @@ def _pooled(before: Statistics, classes: Labels, means: Means, counts: Counts) -
         after["scatter"] = before["scatter"] + (gaps.T * old * share) @ gaps
         after["degrees"] = before["degrees"] + np.sign(counts)[(old > 0) & (total > 0)].sum()
     return after
+
+
+def unit_length(rows: _Rows) -> _Rows:
+    """Scales each row to length 1. A row of zeros stays as it is."""
+    return rows / ((rows * rows).sum(axis=1, keepdims=True) ** 0.5).clip(1e-12)

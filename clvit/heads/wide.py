@@ -12,8 +12,7 @@ from clvit.heads import cosine, novelty, ridge, whitening
 from clvit.heads.base import Fitted, Kept, Logits
 from clvit.heads.random_features import RandomFeaturesHead
 from clvit.heads.ridge import Gram
-from clvit.heads.statistics import Counts, Features, Linear, Means
-from clvit.heads.unit_length import unit_length
+from clvit.heads.statistics import Counts, Features, Linear, Means, unit_length
 
 _PROBES = 32  # Random vectors for Hutchinson's estimate of the inverse covariance's trace.
 _ROUNDING = 1e-10  # A scatter below this fraction of the Gram matrix's trace is rounding error.

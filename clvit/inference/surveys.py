@@ -3,12 +3,16 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
+import numpy as np
 from jaxtyping import PyTree
 
+from clvit.data.augment.transforms import Transform
 from clvit.data.examples import Examples
 from clvit.data.streams import Batch, example_seeds
 from clvit.inference.evaluator import Evaluator
 from clvit.training.phase import Stage, State
+
+PICTURES = 6  # The number of images in one of a report's attention figures.
 
 Measure = Callable[[PyTree, Batch], PyTree]
 
@@ -77,3 +81,12 @@ def _together(first: Survey, second: Survey) -> Survey:
         measure=_Both(first.measure, second.measure),
         keep=lambda state, rows: second.keep(first.keep(state, rows[0]), rows[1]),
     )
+
+
+def with_pictures(
+    state: State, name: str, transform: Transform, examples: Examples, maps: dict[str, np.ndarray]
+) -> State:
+    """Stores the model's view of `examples`, and `maps`, in state["gallery"][name] for a report."""
+    images = np.stack([transform.plain(examples.read(i)) for i in range(len(examples))])
+    pictures = {"images": images, "labels": examples.labels, **maps}
+    return state | {"gallery": state.get("gallery", {}) | {name: pictures}}

@@ -11,9 +11,9 @@ from clvit.learners.distilling import Distilling
 from clvit.learners.dytox import DyTox
 from clvit.learners.finetune import Finetune
 from clvit.learners.hc2d import HC2D
-from clvit.learners.last_layer import with_linear
 from clvit.learners.losses import batch_mean
 from clvit.learners.replay import Replay
+from clvit.learners.slots import with_linear
 from clvit.learners.task_heads import SeqFT
 from clvit.training.phase import Phase, Stage, State, Update
 

@@ -12,7 +12,6 @@ from clvit.learners.finetune import Finetune
 from clvit.learners.hc2d_diagnosis import Diagnosis
 from clvit.learners.hc2d_losses import ENTRIES, LAMBDAS, Objectives
 from clvit.learners.optimizers import Schedule
-from clvit.runs.measures import gallery
 from clvit.training import devices
 from clvit.training.phase import FrozenPass, Loss, Phase, Stage, State, Update
 
@@ -99,7 +98,7 @@ class HC2D(Learner):
 
     def _measure_units(self, task: Task, state: State) -> State:
         """Finds each term's weight at which its last-block gradient norm equals the base loss's."""
-        examples = gallery.spread(self.base.pool(task, state).examples, _MEASURED_IMAGES)
+        examples = self.base.pool(task, state).examples.spread(_MEASURED_IMAGES)
         rows, ones = np.arange(len(examples)), np.ones(len(examples), np.float32)
         plain = streams.load_batch(examples, rows, self.setup.evaluator.transform)
         batch = streams.mixed(plain, rows, rows, ones) | {"weight": ones}  # Adds mixup's fields.

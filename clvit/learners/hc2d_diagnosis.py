@@ -13,9 +13,9 @@ from jaxtyping import Array, Float, PyTree
 import hc2d_jax
 from clvit.data.streams import Batch
 from clvit.data.tasks import Task
+from clvit.inference.surveys import PICTURES, with_pictures
 from clvit.learners.hc2d_losses import Network, Objectives, hippocampal, snapshot, student
 from clvit.models.layers import ClassAttention
-from clvit.runs.measures import gallery
 from clvit.training.phase import (
     BatchLoss,
     FlatParams,
@@ -40,18 +40,18 @@ class Diagnosis:
 
     def pictures(self, task: Task, state: State) -> State:
         """Keeps the three networks' attention on a few images, for the report."""
-        examples, context = gallery.spread(task.test), self._objectives.context(task, state)
+        examples, context = task.test.spread(PICTURES), self._objectives.context(task, state)
         networks = _networks(state["params"], context, "consolidated")
         tokens = self._objectives.tokens_of(networks["snapshot"])
         maps = {
             name: self._evaluator.collect(self._mean_attention, (network, tokens), examples)
             for name, network in networks.items()
         }
-        return gallery.with_pictures(state, "phases", self._evaluator.transform, examples, maps)
+        return with_pictures(state, "phases", self._evaluator.transform, examples, maps)
 
     def measure(self, task: Task, name: str, state: State) -> State:
         """Adds the `attention_figures` of the model, under `name`, to the state's "diagnosis"."""
-        examples = gallery.spread(task.test, _DIAGNOSED_IMAGES)
+        examples = task.test.spread(_DIAGNOSED_IMAGES)
         arguments = state["params"], self._objectives.context(task, state)
         rows = self._evaluator.collect(self._figures, arguments, examples)
         figures = dict(state.get("diagnosis", {}))

@@ -1,6 +1,7 @@
-"""A task's new parameters train in a temporary "slot", and are then copied into the model.
+"""Edits the parameters between phases: the last layer, and the "slot" that a task trains in.
 
-The optimiser therefore never sees earlier tasks' columns or tokens, and no shape changes.
+A task's new parameters train in a temporary slot, and are then copied into the model. The optimiser
+therefore never sees earlier tasks' columns or tokens, and no shape changes.
 """
 
 from collections.abc import Mapping
@@ -8,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import traverse_util
 from jaxtyping import PyTree
 
@@ -63,3 +65,18 @@ def head_columns(prefix: str, first: Count, count: Count) -> dict[str, Place]:
     return {
         prefix + name: Place(f"head/linear/{name}", first, count) for name in ("kernel", "bias")
     }
+
+
+def with_linear(state: State, **leaves: np.ndarray) -> State:
+    """Returns the state with a new `kernel`, [width, classes], or `bias` in the last layer."""
+    params, head = state["params"], state["params"]["head"]
+    linear = head["linear"] | {name: leaf.astype(np.float32) for name, leaf in leaves.items()}
+    return state | {"params": params | {"head": head | {"linear": linear}}}
+
+
+def zeroed(columns: range, state: State) -> State:
+    """Sets those classes' weights and biases to zero."""
+    linear = {name: np.array(leaf) for name, leaf in state["params"]["head"]["linear"].items()}
+    for leaf in linear.values():
+        leaf[..., columns] = 0
+    return with_linear(state, **linear)

@@ -1,21 +1,29 @@
-"""Learners that give each task a head of its own, over its own classes: Seq-FT and frozen."""
+"""Learners that train a separate head for each task: Seq-FT, and its frozen-backbone variant.
+
+Seq-FT can predict with averaged weights. Between tasks, the state's "params" then holds the average
+and "unaveraged" the trained weights. During a task, "params" holds the trained weights and
+"averaged" the average.
+"""
 
 import dataclasses
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import traverse_util
 from jaxtyping import Array, Int, PyTree
 
 from clvit.data.examples import Examples
 from clvit.data.streams import Batch, Pool, seed_for
 from clvit.data.tasks import Task
-from clvit.learners import averaging, slots
+from clvit.learners import slots
 from clvit.learners.base import Setup
 from clvit.learners.finetune import Finetune
 from clvit.models.classifier import Logits, fresh_linear
 from clvit.models.layers import Features, keep_first
 from clvit.training.phase import FrozenPass, Phase, Scalar, Stage, State, Terms, Update
+from clvit.training.step import join_params, split_params
 
 
 class SeqFT(Finetune):
@@ -77,8 +85,8 @@ class SeqFT(Finetune):
     def _begin(self, task: Task, state: State) -> State:
         state = self._open_slot(task, state)
         if self.setup.config.average.floor < 1:
-            return averaging.swap_in_unaveraged(self.backbone, state)
-        return averaging.drop_unaveraged(state)
+            return swap_in_unaveraged(self.backbone, state)
+        return drop_unaveraged(state)
 
     def _end(self, task: Task, state: State) -> State:
         state, average = _close_slot(task, state), self.setup.config.average
@@ -87,7 +95,7 @@ class SeqFT(Finetune):
         # The count includes tasks that trained nothing, since they kept the average.
         by_images = sum(task.class_sizes) / self.epoch_size(task)
         count = by_images if average.by_images else task.index + 1
-        return averaging.update_average(self.backbone, count, average.floor, state)
+        return update_average(self.backbone, count, average.floor, state)
 
     def _open_slot(self, task: Task, state: State) -> State:
         columns = 1 << (len(task.classes) - 1).bit_length()  # Few sizes mean few compilations.
@@ -140,3 +148,31 @@ class Frozen(SeqFT):
 
 def _close_slot(task: Task, state: State) -> State:
     return slots.closed(state, slots.head_columns("", task.classes.start, len(task.classes)))
+
+
+def moved_average(average: PyTree, newest: PyTree, count: float, floor: float) -> PyTree:
+    """Returns average + (newest - average) * max(floor, 1 / count)."""
+    share = np.float32(max(floor, 1 / count))
+    return jax.tree.map(lambda old, new: old + share * (new - old), average, newest)
+
+
+def swap_in_unaveraged(trains: tuple[str, ...], state: State) -> State:
+    """Before a task: restores the "unaveraged" weights, and moves the average to "averaged"."""
+    state = dict(state)
+    average, rest = split_params(state["params"], trains)
+    left = traverse_util.flatten_dict(state.pop("unaveraged", {}), sep="/")
+    newest = {path: left.get(path, leaf) for path, leaf in average.items()}
+    return state | {"params": join_params(newest, rest), "averaged": join_params(average, {})}
+
+
+def update_average(trains: tuple[str, ...], count: float, floor: float, state: State) -> State:
+    """After a task: updates the average, puts it in "params", and keeps "unaveraged" too."""
+    state = dict(state)
+    newest, rest = split_params(state["params"], trains)
+    average = moved_average(split_params(state.pop("averaged"), trains)[0], newest, count, floor)
+    return state | {"params": join_params(average, rest), "unaveraged": join_params(newest, {})}
+
+
+def drop_unaveraged(state: State) -> State:
+    """Drops the unaveraged weights, so that training continues from the average."""
+    return {name: entry for name, entry in state.items() if name != "unaveraged"}

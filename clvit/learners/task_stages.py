@@ -10,7 +10,7 @@ from clvit.data.tasks import Task
 from clvit.heads import HEADS
 from clvit.heads import stages as head_stages
 from clvit.inference.surveys import sharing_passes
-from clvit.learners import last_layer
+from clvit.learners import slots
 from clvit.learners.base import Learner, Setup
 from clvit.learners.methods import make_learner
 from clvit.models import classifier, networks, pretrained
@@ -80,7 +80,7 @@ def learn_task(
             stages = head_stages.with_carrying(stages, heads, evaluator, task, ridge, carry_along)
         if config.train.head_start == "zero":
             columns = learner.as_trained(task).classes
-            stages.insert(0, Update("head start", functools.partial(last_layer.zeroed, columns)))
+            stages.insert(0, Update("head start", functools.partial(slots.zeroed, columns)))
         elif config.train.head_start != "random":
             start = HEADS[config.train.head_start](config, networks.describe(setup.model))
             stages.insert(0, head_stages.head_start(start, evaluator, learner.as_trained(task)))

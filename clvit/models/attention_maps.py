@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import traverse_util
 from jaxtyping import Array, Float, PyTree
 
-from clvit.models.classifier import Classifier, PixelBatch
+from clvit.models.classifier import Classifier, PixelBatch, single_backbone
 from clvit.models.families import convit_bank
 
 
@@ -14,7 +14,7 @@ def attention_maps(
 ) -> Float[Array, "batch layers heads tokens tokens"]:
     """Returns the probabilities, class token first. Unless `per_head`, heads are averaged."""
     if isinstance(spec := model.encoder.spec, convit_bank.Spec):  # Average over its backbones.
-        single, params = convit_bank.single(model), jax.tree.map(jnp.asarray, params)
+        single, params = single_backbone(model), jax.tree.map(jnp.asarray, params)
         return jax.vmap(
             lambda k: attention_maps(single, convit_bank.backbone(params, k), pixels, per_head)
         )(jnp.arange(spec.backbones)).mean(0)

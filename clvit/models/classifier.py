@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PyTree, UInt8
 
 from clvit.models import adapting, convit, families, layers, task_tokens, vit
 from clvit.models.adapting import Adapter, Prompts
+from clvit.models.families import convit_bank
 from clvit.models.layers import ClassAttention, Features, Seeds, Tokens
 from clvit.models.pretrained import Pretrained
 
@@ -144,6 +145,20 @@ def with_task_tokens(model: Classifier, task_sizes: tuple[int, ...]) -> Classifi
         readout=task_tokens.Readout(spec, len(task_sizes)),
         head=task_tokens.Heads(spec.width, task_sizes),
     )
+
+
+def with_backbones(model: Classifier, count: int) -> Classifier:
+    """Returns a bank of `count` such ConViTs. Its head has no norm, which would mix features."""
+    spec = convit_bank.Spec(**vars(model.encoder.spec) | {"backbones": count})
+    encoder, readout = convit_bank.Encoder(spec), convit_bank.Readout(spec)
+    return model.clone(encoder=encoder, readout=readout, head=model.head.clone(has_norm=False))
+
+
+def single_backbone(model: Classifier) -> Classifier:
+    """Returns the plain ConViT that computes the features of one backbone of a bank."""
+    sizes = {name: value for name, value in vars(model.encoder.spec).items() if name != "backbones"}
+    spec = convit.Spec(**sizes)
+    return model.clone(encoder=convit.Encoder(spec), readout=convit.Readout(spec))
 
 
 def fresh_linear(rng: np.random.Generator, width: int, columns: int) -> dict[str, np.ndarray]:

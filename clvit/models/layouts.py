@@ -2,15 +2,35 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import Float, PyTree
 
 from clvit.errors import UserError
-from clvit.models import positions, vit
+from clvit.models import vit
 from clvit.models.checkpoint import Checkpoint, Link
+
+Grid = Float[np.ndarray, "side side width"]
+Resized = Float[np.ndarray, "new_side new_side width"]
+Resize = Callable[[Grid, int], Resized]
+
+
+def antialiased_bicubic(grid: Grid, side: int) -> Resized:
+    """Resizes a grid of position embeddings bicubically, with antialiasing."""
+    return np.asarray(jax.image.resize(grid, (side, side, grid.shape[-1]), "cubic"))
+
+
+def bicubic(grid: Grid, side: int) -> Resized:
+    """Resizes a grid by PyTorch's bicubic, which JAX lacks: a = -0.75 and no antialiasing."""
+    centres = (np.arange(side) + 0.5) * len(grid) / side - 0.5
+    taps = np.floor(centres).astype(int)[:, None] + np.arange(-1, 3)
+    x, a = np.abs(centres[:, None] - taps), -0.75
+    weights = np.where(x <= 1, ((a + 2) * x - (a + 3)) * x**2 + 1, a * (((x - 5) * x + 8) * x - 4))
+    matrix = np.einsum("nt,nto->no", weights, np.eye(len(grid))[taps.clip(0, len(grid) - 1)])
+    return np.einsum("ij,kl,jlw->ikw", matrix, matrix, grid, optimize=True).astype(np.float32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,7 +135,7 @@ def stored_side(checkpoint: Checkpoint, name: str, axes: int) -> int:
     return math.isqrt(checkpoint.shape(name, axes)[-2])
 
 
-def resized(params: PyTree, side: int, resize: positions.Resize) -> PyTree:
+def resized(params: PyTree, side: int, resize: Resize) -> PyTree:
     """Returns `params` with positions for `side` by `side` patches."""
     stored, leading = params["encoder"]["positions"], int("class_token" in params["encoder"])
     if (old_side := math.isqrt(len(stored) - leading)) == side:

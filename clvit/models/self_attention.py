@@ -7,6 +7,7 @@ from typing import NamedTuple
 import einops
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from clvit.models.layers import Tokens, softmax
@@ -98,3 +99,22 @@ def fused(query: Queries, key: Keys, value: Keys) -> Queries:
 def lengthened(x: Keys, tokens: int) -> Float[Array, "batch tokens heads depth"]:
     """Appends zeros, up to that many tokens."""
     return jnp.pad(x, ((0, 0), (0, tokens - x.shape[1]), (0, 0), (0, 0)))
+
+
+def _rotary_angles(side: int, depth: int, theta: float) -> Float[np.ndarray, "patches half_depth"]:
+    """Returns each patch's angles: half from its row and half from its column, scaled to ±1."""
+    centres = (2 * np.arange(side) + 1) / side - 1
+    by_axis = 2 * np.pi * centres[:, None] * theta ** -np.arange(0, 1, 4 / depth)
+    return np.hstack([np.repeat(by_axis, side, axis=0), np.tile(by_axis, (side, 1))])
+
+
+def rotated(x: Keys, prefix_tokens: int, theta: float) -> Keys:
+    """Applies DINOv3's 2D rotary positions, which rotate each patch's pairs (i, i + depth / 2)."""
+    if x.shape[1] <= prefix_tokens:
+        return x
+    of_patches = _rotary_angles(math.isqrt(x.shape[1] - prefix_tokens), x.shape[-1], theta)
+    turns = np.pad(of_patches, ((prefix_tokens, 0), (0, 0)))[None, :, None]
+    cos, sin = np.cos(turns).astype(np.float32), np.sin(turns).astype(np.float32)
+    first, second = jnp.split(x, 2, axis=-1)
+    turned = [first * cos - second * sin, second * cos + first * sin]
+    return jnp.concatenate(turned, axis=-1).astype(x.dtype)

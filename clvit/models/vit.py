@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PyTree
 
-from clvit.models import layers, rotary, self_attention
+from clvit.models import layers, self_attention
 from clvit.models.adapting import Adapter, Prefixes, Prompts
 from clvit.models.layers import ClassAttention, Features, Images, Rows, Seeds, Tokens, small_normal
 from clvit.models.products import unfused
@@ -181,7 +181,7 @@ class Block(nn.Module):
 def _positioned(qkv: QKV, spec: Spec) -> QKV:
     if not spec.rope_theta:
         return qkv
-    query, key = (rotary.rotated(x, spec.prefix_tokens, spec.rope_theta) for x in qkv[:2])
+    query, key = (self_attention.rotated(x, spec.prefix_tokens, spec.rope_theta) for x in qkv[:2])
     return QKV(query, key, qkv.value)
 
 

@@ -3,7 +3,7 @@ import pytest
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.metrics.pairwise import cosine_similarity
 
-from clvit.heads import refined, refinement, statistics
+from clvit.heads import gaussian_training, refined, statistics
 from clvit.heads.class_mean import nearest_mean
 from clvit.heads.discriminant import discriminant, precision
 
@@ -71,16 +71,18 @@ def test_kept_triangles_and_format_1s_squares_give_the_same_factors():
 
 
 def test_no_step_of_a_grouped_refinement_has_more_columns_than_a_group(monkeypatch):
-    step, widths = refinement._step, []
+    step, widths = gaussian_training._refine_step, []
 
     def spy(carry, *rest):
         widths.append(len(carry[0]["bias"]))
         return step(carry, *rest)
 
-    monkeypatch.setattr(refinement, "_step", spy)
+    monkeypatch.setattr(gaussian_training, "_refine_step", spy)
     head = {"kernel": np.zeros((11, 11), "f4"), "bias": np.zeros(11, "f4")}
     factors = dict.fromkeys(range(11), 0.01 * np.eye(11))
-    fitted = refinement.refine(head, np.eye(11), factors, 3, temperature=1.0, seed=0, group=4)
+    fitted = gaussian_training.refine(
+        head, np.eye(11), factors, 3, temperature=1.0, seed=0, group=4
+    )
     assert widths == [4] * 3 * 11 and not head["kernel"].any()
     assert fitted["kernel"].argmax(axis=0).tolist() == [*range(11)]
 
@@ -89,7 +91,9 @@ def test_no_step_of_a_grouped_refinement_has_more_columns_than_a_group(monkeypat
 def test_refinement_mends_a_head_that_favours_the_newest_class(group):
     biased = {"kernel": np.zeros((5, 4), "f4"), "bias": np.float32([0, 0, 0.3, 0])}
     factors = dict(enumerate(map(refined.covariance_factor, BY_CLASS)))
-    head = refinement.refine(biased, MEANS, factors, 20, temperature=1.0, seed=0, group=group)
+    head = gaussian_training.refine(
+        biased, MEANS, factors, 20, temperature=1.0, seed=0, group=group
+    )
     assert (logits(biased)[:, :3].argmax(1) == LABELS).mean() == pytest.approx(1 / 3)
     assert (logits(head)[:, :3].argmax(1) == LABELS).mean() > 0.8
     assert not head["kernel"][:, 3].any()  # The unseen class takes no part.

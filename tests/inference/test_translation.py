@@ -13,7 +13,6 @@ from clvit.inference import runtime
 from clvit.inference.graphs import fusions, nodes, writing
 from clvit.inference.graphs.translation import translate
 from clvit.models import adapters, classifier, networks, pretrained
-from clvit.models.families import convit_bank
 from tests.helpers import ROOT, golden, tiny_config
 
 RNG = np.random.default_rng(0)
@@ -133,7 +132,7 @@ def convit(*overrides):
         lambda: convit("model.stem=convolutional"),
         lambda: classifier.with_task_tokens(convit("model.stem=linear"), (2, 1, 1)),
         lambda: classifier.with_task_tokens(convit("model.patch_size=8"), (2, 1, 1)),
-        lambda: convit_bank.with_backbones(convit("model.stem=convolutional"), 2),
+        lambda: classifier.with_backbones(convit("model.stem=convolutional"), 2),
     ],
     ids=["adapters", "convit", "dytox", "dytox_on_one_patch", "der"],
 )

@@ -8,7 +8,7 @@ from scipy.special import log_softmax
 from sklearn.decomposition import PCA
 
 from clvit.config import default_config
-from clvit.heads import alignment
+from clvit.heads import gaussian_training
 from clvit.heads.aligned import Aligned, faded
 from clvit.learners.optimizers import SGD, Clipped, Schedule
 from clvit.learners.rivals import inflora, ranks
@@ -48,7 +48,9 @@ def test_the_alignment_loss_divides_by_the_mean_norm_of_the_tasks_and_ignores_sc
     logits = (features @ head["kernel"] + head["bias"])[:, :5]
     norm = (np.linalg.norm(logits[:, :2], axis=1) + np.linalg.norm(logits[:, 2:], axis=1)) / 2
     expected = -log_softmax(logits / (0.1 * norm[:, None]), axis=1)[range(3), labels].mean()
-    loss = jax.jit(lambda head: alignment.loss(head, features, labels, members, 0.1, True))
+    loss = jax.jit(
+        lambda head: gaussian_training.alignment_loss(head, features, labels, members, 0.1, True)
+    )
     for scale in (1, 37):
         assert loss({name: scale * leaf for name, leaf in head.items()}) == pytest.approx(
             expected, rel=1e-4

@@ -13,7 +13,7 @@ from clvit.config import checks
 from clvit.errors import UserError
 from clvit.heads import carrying, refined, statistics
 from clvit.heads.discriminant import discriminant, likeliest_shrinkage, precision
-from clvit.learners.averaging import moved_average
+from clvit.learners.task_heads import moved_average
 from clvit.runs import experiment
 from clvit.runs.plan import make_plan
 from clvit.training.checkpoints import Checkpoints

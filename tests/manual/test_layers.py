@@ -1,8 +1,11 @@
 """Imports point one way, as the table in docs/architecture.md says."""
 
 import ast
+import graphlib
 import re
 import sys
+
+import pytest
 
 from tests.helpers import ROOT
 
@@ -48,3 +51,33 @@ def test_the_libraries_import_only_what_they_declare():
         paths = (ROOT / package).glob("*.py")
         roots = {name.partition(".")[0] for path in paths for name in imported(path)}
         assert roots - sys.stdlib_module_names <= declared
+
+
+def imported_at_run_time(node):
+    """Includes the imports inside functions, but not those under TYPE_CHECKING."""
+    if isinstance(node, ast.Import):
+        yield from (name.name for name in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        yield from (f"{node.module}.{name.name}" for name in node.names)
+    is_for_types = isinstance(node, ast.If) and "TYPE_CHECKING" in ast.unparse(node.test)
+    for child in node.orelse if is_for_types else ast.iter_child_nodes(node):
+        yield from imported_at_run_time(child)
+
+
+PACKAGES = [path.parent.relative_to(ROOT) for path in (ROOT / "clvit").glob("*/**/__init__.py")]
+
+
+@pytest.mark.parametrize("package", sorted(PACKAGES), ids=str)
+def test_no_package_has_an_import_cycle(package):
+    """Each module is a node, and so is each subpackage as a whole."""
+    folder, prefix = ROOT / package, ".".join(package.parts) + "."
+    node_of = {
+        path: path.relative_to(folder).parts[0].removesuffix(".py") for path in folder.rglob("*.py")
+    }
+    graph = {node: set() for node in node_of.values()}
+    for path, node in node_of.items():
+        for name in imported_at_run_time(ast.parse(path.read_text())):
+            if name.startswith(prefix):
+                first = name.removeprefix(prefix).partition(".")[0]
+                graph[node] |= {first if first in graph else "__init__"} - {node}
+    graphlib.TopologicalSorter(graph).prepare()  # Its CycleError names the modules.

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int, UInt32
 from clvit.data.augment import autoaugment, crops, operations, randaugment
 from clvit.data.augment.operations import NAMES, Canvas, Shape
 from clvit.data.augment.transforms import Transform
-from clvit.data.streams import Batch
+from clvit.data.examples import Batch
 
 _PolicyDraws = Float[Array, "2 4"]
 _Choices = tuple[Int[Array, " 2"], Float[Array, " 2"]]  # Two operations, and their strengths.

@@ -42,7 +42,8 @@ class Transform:
     def augmented(self, pixels: Pixels, seed: int) -> Pixels:
         """Crops, flips and applies the policy. The result depends on the image and `seed` alone."""
         rng = random.Random(seed)
-        pixels = self._first_policy(pixels, rng)
+        if self.policy in autoaugment.POLICIES:  # ARCL applies its policy before the crop.
+            pixels = np.asarray(autoaugment.auto_augment(Image.fromarray(pixels), rng, self.policy))
         if self.crop == "resized":
             pixels = _resized_crop(pixels, self.size, self.least_area, rng)
         else:
@@ -63,12 +64,6 @@ class Transform:
         is_whole = self.crop == "padded" and not self.padding and self.eval_crop == 1
         changes = self.eval_stretch or self.flip or self.brightness or self.policy != "none"
         return is_whole and not changes
-
-    def _first_policy(self, pixels: Pixels, rng: random.Random) -> Pixels:
-        """ARCL's recipe has its policy before the crop, and DyTox's after it."""
-        if self.policy not in autoaugment.POLICIES:
-            return pixels
-        return np.asarray(autoaugment.auto_augment(Image.fromarray(pixels), rng, self.policy))
 
 
 def _square(pixels: Pixels, side: int) -> Pixels:

@@ -17,9 +17,9 @@ from clvit.errors import UserError
 from clvit.heads.statistics import Labels
 from clvit.learners.base import Setup
 from clvit.learners.distilling import Distilling
-from clvit.learners.last_layer import with_linear
 from clvit.learners.replay import Replay
 from clvit.learners.rivals.wa import by_share_of_classes
+from clvit.learners.slots import with_linear
 from clvit.training.phase import Scalar, Stage, State, Update
 
 _SCALES = (0.05, 20)  # Without bounds, a few images could give a negative scale.

@@ -18,10 +18,10 @@ from clvit.data.tasks import Task
 from clvit.errors import UserError
 from clvit.learners import slots
 from clvit.learners.base import Setup
-from clvit.learners.last_layer import with_linear
 from clvit.learners.losses import batch_mean
 from clvit.learners.replay import Replay
 from clvit.learners.rivals.wa import aligning
+from clvit.learners.slots import with_linear
 from clvit.models import classifier, convit
 from clvit.models.families import convit_bank
 from clvit.models.layers import Features, Seeds, keep_first
@@ -34,10 +34,10 @@ class DER(Replay):
     def __init__(self, setup: Setup):
         if not isinstance(setup.model.encoder.spec, convit.Spec):
             raise UserError("method=der adds a ConViT for each task. Clear model.weights.")
-        model = convit_bank.with_backbones(setup.model, len(setup.task_sizes))
+        model = classifier.with_backbones(setup.model, len(setup.task_sizes))
         super().__init__(dataclasses.replace(setup, model=model))
         self.trains = ("newest/*", "head/*", slots.PARAMETERS)
-        self._single, self._width = convit_bank.single(model), model.encoder.spec.width
+        self._single, self._width = classifier.single_backbone(model), model.encoder.spec.width
 
     def prepare(self, task: Task) -> list[Stage]:
         return [Update("add backbone", functools.partial(self._add_backbone, task))]

@@ -12,10 +12,10 @@ from clvit.data.streams import Batch
 from clvit.data.tasks import Task
 from clvit.heads.aligned import Aligned
 from clvit.learners.base import Setup
-from clvit.learners.last_layer import with_linear
 from clvit.learners.losses import batch_mean, logit_distillation
 from clvit.learners.rivals import layer_inputs, ranks, slca
 from clvit.learners.rivals.woven import Woven, added
+from clvit.learners.slots import with_linear
 from clvit.models.layers import keep_first
 from clvit.training.phase import Phase, Scalar, Stage, State, Terms, Update
 

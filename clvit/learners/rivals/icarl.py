@@ -13,8 +13,8 @@ from clvit.heads.statistics import Features, Labels
 from clvit.learners import memory
 from clvit.learners.base import Setup
 from clvit.learners.distilling import Distilling
-from clvit.learners.last_layer import with_linear
 from clvit.learners.replay import Replay
+from clvit.learners.slots import with_linear
 from clvit.training.phase import Stage, State, Update
 
 

@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 
 from clvit.data.tasks import Task
 from clvit.errors import UserError
-from clvit.heads.unit_length import unit_length
+from clvit.heads.statistics import unit_length
 from clvit.learners import slots
 from clvit.learners.base import Setup
 from clvit.learners.task_heads import SeqFT

@@ -9,8 +9,8 @@ from jaxtyping import PyTree
 from clvit.data.tasks import Task
 from clvit.learners.base import Setup
 from clvit.learners.distilling import Distilling
-from clvit.learners.last_layer import with_linear
 from clvit.learners.replay import Replay
+from clvit.learners.slots import with_linear
 from clvit.training.phase import Scalar, Stage, State, Update
 
 

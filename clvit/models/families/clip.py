@@ -2,7 +2,7 @@
 
 from jaxtyping import PyTree
 
-from clvit.models import layouts, positions, vit
+from clvit.models import layouts, vit
 from clvit.models.checkpoint import Checkpoint, Link
 from clvit.models.families.family import Export, Family
 
@@ -40,7 +40,7 @@ def load(checkpoint: Checkpoint, image_size: int) -> tuple[Spec, PyTree]:
     spec = Spec(**sizes, layer_scale=False, pre_norm=True)
     side = layouts.patches_per_side(checkpoint, spec, image_size)
     params = checkpoint.params(_links(spec, layouts.stored_side(checkpoint, POSITIONS, 2)), UNUSED)
-    return spec, layouts.resized(params, side, positions.plain)
+    return spec, layouts.resized(params, side, layouts.bicubic)
 
 
 def export(spec: Spec, image_size: int) -> Export:

@@ -5,7 +5,6 @@ start, so shapes never change. One that is not in use yet is all zeros, and so a
 """
 
 import dataclasses
-from typing import TYPE_CHECKING
 
 import einops
 import flax.linen as nn
@@ -16,9 +15,6 @@ from jaxtyping import ArrayLike, Int, PyTree
 from clvit.models import convit
 from clvit.models.families.family import Family
 from clvit.models.layers import ClassAttention, Features, Images, Seeds, Tokens
-
-if TYPE_CHECKING:
-    from clvit.models.classifier import Classifier
 
 _PARTS = ("encoder", "readout")
 
@@ -63,20 +59,6 @@ class Readout(nn.Module):
         features, attention = _stacked(convit.Readout, self.spec, 1)(patches, seeds)
         features = einops.rearrange(features, "b k w -> b (k w)")
         return features, einops.rearrange(attention, "b k t h n -> b t (k h) n")
-
-
-def with_backbones(model: "Classifier", count: int) -> "Classifier":
-    """Returns a bank of the model's ConViT. Its head has no norm, which would mix the features."""
-    spec = Spec(**vars(model.encoder.spec) | {"backbones": count})
-    head = model.head.clone(has_norm=False)
-    return model.clone(encoder=Encoder(spec), readout=Readout(spec), head=head)
-
-
-def single(model: "Classifier") -> "Classifier":
-    """Returns the plain ConViT that gives the features of one `backbone` of the bank."""
-    sizes = {name: value for name, value in vars(model.encoder.spec).items() if name != "backbones"}
-    spec = convit.Spec(**sizes)
-    return model.clone(encoder=convit.Encoder(spec), readout=convit.Readout(spec))
 
 
 def backbone(params: PyTree, index: Int[ArrayLike, ""]) -> PyTree:

@@ -4,7 +4,7 @@ import dataclasses
 
 from jaxtyping import PyTree
 
-from clvit.models import layouts, positions, vit
+from clvit.models import layouts, vit
 from clvit.models.checkpoint import Checkpoint, Link
 from clvit.models.families import plain_vit
 from clvit.models.families.family import Export, Family
@@ -25,7 +25,9 @@ def load(checkpoint: Checkpoint, image_size: int) -> tuple[Spec, PyTree]:
     side = layouts.patches_per_side(checkpoint, spec, image_size)
     links = _links(spec, layouts.stored_side(checkpoint, plain_vit.POSITIONS, 3))
     params = checkpoint.params(links, plain_vit.UNUSED, plain_vit.absent_biases(checkpoint))
-    return spec, layouts.resized(params, side, positions.antialiased)  # Plain DINOv2 does not.
+    return spec, layouts.resized(
+        params, side, layouts.antialiased_bicubic
+    )  # Plain DINOv2 does not.
 
 
 def export(spec: Spec, image_size: int) -> Export | None:

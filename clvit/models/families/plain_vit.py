@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxtyping import PyTree
 
-from clvit.models import layouts, positions, vit
+from clvit.models import layouts, vit
 from clvit.models.checkpoint import Checkpoint, Link
 from clvit.models.families.family import Export, Family
 from clvit.models.layouts import Layout
@@ -58,7 +58,7 @@ def load(checkpoint: Checkpoint, image_size: int) -> tuple[vit.Spec, PyTree]:
     side = layouts.patches_per_side(checkpoint, spec, image_size)
     stored = links(spec, layouts.stored_side(checkpoint, POSITIONS, 3))
     params = checkpoint.params(stored, UNUSED, absent_biases(checkpoint))
-    return spec, layouts.resized(params, side, positions.plain)
+    return spec, layouts.resized(params, side, layouts.bicubic)
 
 
 def dinov2_sizes(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -114,7 +114,7 @@ def _load_timm(checkpoint: Checkpoint, image_size: int) -> tuple[vit.Spec, PyTre
     own = _tokens("cls_token", "pos_embed", spec, layouts.stored_side(checkpoint, "pos_embed", 3))
     unused = "head.*", "pre_logits.*", "mask_token", "masked_embed"
     params = checkpoint.params([*_TIMM.links(spec), *own], unused, absent_biases(checkpoint))
-    return spec, layouts.resized(params, side, positions.antialiased)
+    return spec, layouts.resized(params, side, layouts.antialiased_bicubic)
 
 
 def _as_transformers_config(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from clvit.models import layers, layouts, positions, self_attention, vit
+from clvit.models import layers, layouts, self_attention, vit
 from clvit.models.checkpoint import Checkpoint, Link
 from clvit.models.families import clip
 from clvit.models.families.family import Export, Family
@@ -57,7 +57,7 @@ def load(checkpoint: Checkpoint, image_size: int) -> tuple[Spec, PyTree]:
     spec = Spec(**sizes, layer_scale=False, class_token=False)
     side = layouts.patches_per_side(checkpoint, spec, image_size)
     links = _links(spec, layouts.stored_side(checkpoint, clip.POSITIONS, 2))
-    return spec, layouts.resized(checkpoint.params(links, clip.UNUSED), side, positions.plain)
+    return spec, layouts.resized(checkpoint.params(links, clip.UNUSED), side, layouts.bicubic)
 
 
 def export(spec: Spec, image_size: int) -> Export:

@@ -5,14 +5,17 @@ compiled for the GPUs when it is first called, and a stub runs in its place.
 """
 
 import dataclasses
+import itertools
 import logging
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 from ml_collections import ConfigDict
 
 from clvit import hardware
@@ -20,14 +23,17 @@ from clvit.data import tasks as splits
 from clvit.data import threads
 from clvit.data.tasks import Task
 from clvit.models import networks
-from clvit.runs.check import empty, runs
+from clvit.runs.check import runs
 from clvit.runs.check.cards import Card, Compiled, Compiler
 from clvit.training import devices
+from clvit.training.engine import Training
+from clvit.training.loop import steps_between_logs
 from clvit.training.phase import Phase, State, stage_names
 
 log = logging.getLogger(__name__)
 
 _SAMPLE_PER_CLASS = 8
+_FEWEST_CALLS, _MOST_CALLS, _SECONDS = 4, 24, 5  # Bound the timing of the host's work for a step.
 
 
 class Refused(Exception):
@@ -83,7 +89,7 @@ class _Rehearsal:
             raise Refused(f"{name}: {error}") from error
         self._spend("compiling", time.monotonic() - start)
         self.keep_hlo(name, hlo)
-        return _Entry(name, compiled, empty.like(program, results))
+        return _Entry(name, compiled, stub(program, results))
 
     def task(self, task: Task, seen: list[Task], stages: list[Any], state: State) -> State:
         """Takes the sample through a task's stages and its evaluation."""
@@ -118,7 +124,7 @@ class _Rehearsal:
                 entry.steps_per_call = training.resident.length
         if (key := tuple(map(id, programs))) not in self.host_seconds:
             is_over = training.step == full.sampling.steps
-            self.host_seconds[key] = empty.host_seconds_per_step(
+            self.host_seconds[key] = host_seconds_per_step(
                 engine.start(phase, task, state) if is_over else training
             )
         self.called.clear()
@@ -175,3 +181,54 @@ def rehearse(
         "projected_seconds": sum(rehearsal.seconds.values()),
         "projection_is_estimate": True,
     }
+
+
+def stub(program: devices.Program, results: PyTree) -> devices.Program:
+    """Returns a program with the same arguments that returns dummy arrays shaped like `results`.
+
+    An argument that is donated comes back unchanged, as the first result.
+    """
+
+    def empty(*arguments: PyTree) -> PyTree:
+        # The barrier keeps JAX from dropping the arguments, which would make a call cheaper.
+        arguments, zero = jax.lax.optimization_barrier((arguments, jnp.float32(0)))
+        if program.donate:
+            return arguments[0], jax.tree.map(lambda leaf: _filled(leaf, zero), results[1])
+        return jax.tree.map(lambda leaf: _filled(leaf, zero), results)
+
+    return devices.Program(empty, program.donate)
+
+
+def _filled(like: jax.ShapeDtypeStruct, zero: Array) -> Array:
+    """Fills floats with values from 0.1 to 1, since stages fit heads to them and divide by them."""
+    shape = like.shape[1:]
+    if not jnp.issubdtype(like.dtype, jnp.floating):
+        return jnp.full(shape, zero, like.dtype)
+    ramp = jnp.arange(math.prod(shape), dtype=jnp.float32).reshape(shape) + zero
+    return (0.55 + 0.45 * jnp.sin(ramp % 9973 * (ramp % 89))).astype(like.dtype)
+
+
+def host_seconds_per_step(training: Training) -> float:
+    """Returns the host's CPU seconds for one step, when the devices' programs are stubs.
+
+    That is the time to call the devices and read the metrics, plus the time to make the batch on
+    one core unless the devices make it.
+    """
+    interval = steps_between_logs(training.phase)
+
+    def streamed() -> Iterator[int]:  # `steps` would make the batches on other threads.
+        for step in range(training.step, training.phase.sampling.steps):
+            training.take(training.feed(step))
+            yield training.step
+
+    # With the pool on the devices, a call ends only at the end of a block or to log.
+    calls = training.steps(interval, call_seconds=math.inf) if training.resident else streamed()
+    start, first, deadline = time.thread_time(), training.step, math.inf
+    for index, _ in enumerate(itertools.islice(calls, 1 + _MOST_CALLS)):
+        if training.step % interval == 0:
+            training.read_metrics()
+        if index == 0 and training.step < training.phase.sampling.steps:  # That call compiled.
+            start, first, deadline = time.thread_time(), training.step, time.monotonic() + _SECONDS
+        elif index >= _FEWEST_CALLS and time.monotonic() > deadline:
+            break
+    return (time.thread_time() - start) / (training.step - first)

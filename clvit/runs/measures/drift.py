@@ -9,8 +9,8 @@ import arcl_jax
 from clvit.data.examples import Examples
 from clvit.data.streams import Batch
 from clvit.inference.evaluator import Evaluator
+from clvit.inference.surveys import PICTURES, with_pictures
 from clvit.models.attention_maps import attention_maps
-from clvit.runs.measures import gallery
 from clvit.training.phase import State
 
 _IMAGES = 32
@@ -26,7 +26,7 @@ class Drift:
     name: str = "drift"
 
     def __call__(self, state: State) -> State:
-        measured = gallery.spread(self.held_out, _IMAGES)
+        measured = self.held_out.spread(_IMAGES)
         maps = self.evaluator.collect(self._maps, (state["params"],), measured)
         before = state.get("drift", {"first_maps": maps, "percent": []})
         percent = float(arcl_jax.attention_drift(maps, before["first_maps"]))
@@ -34,11 +34,11 @@ class Drift:
         if not self.keeps_pictures:
             return state
 
-        shown = np.linspace(0, len(measured) - 1, min(gallery.SHOWN, len(measured)), dtype=int)
+        shown = np.linspace(0, len(measured) - 1, min(PICTURES, len(measured)), dtype=int)
         earlier = state.get("gallery", {}).get("drift", {}).get("by_task", [])
         by_task = {"by_task": np.stack([*earlier, maps[shown]])}
         transform = self.evaluator.transform
-        return gallery.with_pictures(state, "drift", transform, measured.take(shown), by_task)
+        return with_pictures(state, "drift", transform, measured.take(shown), by_task)
 
     def _maps(self, params: PyTree, batch: Batch) -> Float[Array, "batch patches"]:
         attention = attention_maps(self.evaluator.model, params, batch["image"])

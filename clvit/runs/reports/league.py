@@ -14,8 +14,7 @@ from clvit.config import loading
 from clvit.runs.reports.formats import Cell, Number, Table
 from clvit.runs.reports.runs import Protocol, Variant
 from clvit.runs.reports.tables import interval
-from clvit.runs.sweeps.entrants import Entrant
-from clvit.runs.sweeps.league import ENTRANTS, ON_FEATURES
+from clvit.runs.sweeps.league import ENTRANTS, ON_FEATURES, Entrant
 
 # These config keys and the recipe identify a run's method.
 _IDENTITY = ("method", "learner", "head", "train.freeze_after", "model.embedding")

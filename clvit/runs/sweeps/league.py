@@ -2,10 +2,139 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from clvit.data.orders import SEED_1993_LABELS
-from clvit.runs.sweeps.entrants import CLOSED_FORM, FROM_SCRATCH, PRETRAINED, PROBE, Entrant, Search
 from clvit.runs.sweeps.jobs import Row, Sweep
+
+
+class Published(NamedTuple):
+    """Accuracies on all of CIFAR-100 in 10 tasks. `docs/league.md` names the sources."""
+
+    last: float
+    average: float | None
+    backbone: str
+    note: str = ""
+
+
+class Search(NamedTuple):
+    """A search over three values of `key`, centred on `paper`, or on `small` for small variants."""
+
+    paper: float
+    small: float
+    key: str = "train.learning_rate"
+    factor: int = 3  # The ratio between consecutive values.
+
+
+class Entrant(NamedTuple):
+    """One row of the league.
+
+    Attributes:
+        title: Its name in tables and figures.
+        config: The shipped config that runs it.
+        overrides: The config values that select this method.
+        search: The hyperparameter search, or None if there is nothing to tune.
+        published: Its paper's figures, or those of a later paper that ran it.
+    """
+
+    title: str
+    config: str
+    overrides: Mapping[str, str] = {}
+    search: Search | None = None
+    published: Published | None = None
+
+
+def _in21k(last: float, average: float | None = None, note: str = "") -> Published:
+    return Published(last, average, "ViT-B/16, ImageNet-21K", note)
+
+
+def _in1k(last: float, average: float) -> Published:
+    return Published(last, average, "ViT-B/16, ImageNet-21K and 1K")
+
+
+def _resnet18(last: float, average: float | None = None) -> Published:
+    return Published(last, average, "ResNet-18")
+
+
+def _plotted(last: float, average: float) -> Published:
+    return Published(last, average, "ResNet-32", "Read off a plot")
+
+
+_FROZEN = {"method": "frozen"}
+_VOTE = "Leak: a test batch votes for its prompts"
+
+CLOSED_FORM = {
+    "simplecil": Entrant("SimpleCIL", "simplecil", published=_in21k(81.26, 87.13)),
+    "fecam": Entrant("FeCAM", "fecam", search=Search(3, 3, "fecam.shrinkage")),
+    # RanPAC searches 17 ridge penalties by itself.
+    "ranpac_frozen": Entrant("RanPAC, not adapted", "ranpac", _FROZEN, published=_in21k(89.0)),
+    "anacp": Entrant("AnaCP", "anacp", search=Search(100, 100, "anacp.ridge")),
+    "frozen": Entrant("clvit, frozen", "recommended", _FROZEN),
+    "wide": Entrant("clvit, frozen, wide head", "recommended", _FROZEN | {"head": "wide"}),
+}
+PRETRAINED = {
+    "heads_only": Entrant(
+        "Task heads alone", "arcl_cifar", _FROZEN | {"head": "concatenated"}, Search(1e-4, 1e-4)
+    ),
+    "seq_ft": Entrant(
+        "Seq-FT", "arcl_cifar", {"method": "seq_ft"}, Search(1e-4, 1e-4), _in21k(52.85)
+    ),
+    "ranpac": Entrant("RanPAC", "ranpac", {}, Search(0.01, 0.01), _in21k(92.2)),
+    "l2p": Entrant("L2P", "l2p", {}, Search(0.015, 0.0056), _in21k(82.76, 88.48, _VOTE)),
+    "dualprompt": Entrant(
+        "DualPrompt", "dualprompt", {}, Search(0.0028125, 0.001875), _in21k(85.56, 90.33, _VOTE)
+    ),
+    "coda_prompt": Entrant("CODA-Prompt", "coda_prompt", {}, Search(1e-3, 1e-3), _in1k(87, 90.68)),
+    "inflora": Entrant("InfLoRA", "inflora", {}, Search(5e-4, 5e-4), _in21k(86.51, 91.70)),
+    "sd_lora": Entrant("SD-LoRA", "sd_lora", {}, Search(8e-3, 8e-3), _in1k(88.01, 92.54)),
+    "slca": Entrant("SLCA", "slca", {}, Search(1e-4, 1e-6), _in21k(91.53, 94.09)),
+    "e2_lora": Entrant("E²-LoRA", "e2_lora", {}, Search(5e-4, 5e-4), _in21k(92.13, 95.01)),
+    "arcl": Entrant("ARCL", "arcl_cifar", {}, Search(1e-4, 1e-4), _in21k(90.87)),
+    "recommended": Entrant("clvit, recommended", "recommended", {}, Search(1e-5, 5e-5)),
+    # The controls use the recommended recipe's learning rate.
+    "first_task": Entrant("First task, then frozen", "recommended", {"train.freeze_after": "1"}),
+    "joint": Entrant("Joint training", "recommended", {"method": "joint"}, published=_in21k(93.13)),
+}
+# They all train by DyTox's recipe. A rival adds one term to the loss, whose weight is searched.
+_RATE = Search(2.5e-4, 2e-3)
+FROM_SCRATCH = {
+    "finetune": Entrant("Fine-tuning", "hc2d_cifar", {"method": "finetune"}, _RATE),
+    "ewc": Entrant("EWC", "ewc", {}, Search(1e3, 1e3, "ewc.weight", 10), _plotted(12, 30)),
+    "lwf": Entrant("LwF", "lwf", {}, Search(3, 3, "lwf.weight"), _plotted(23, 44)),
+    "replay": Entrant("Replay", "hc2d_cifar", {"method": "replay"}, _RATE),
+    "icarl": Entrant("iCaRL", "icarl", {}, Search(1, 1, "icarl.weight"), _resnet18(50.74, 65.27)),
+    "wa": Entrant("WA", "wa", {}, Search(1, 1, "wa.weight"), _resnet18(53.78, 69.46)),
+    "bic": Entrant("BiC", "bic", {}, Search(1, 1, "bic.weight"), _resnet18(53.54, 68.80)),
+    "der": Entrant("DER", "der", {}, Search(1, 1, "der.weight"), _resnet18(65.22, 75.36)),
+    "dytox": Entrant(
+        "DyTox", "hc2d_cifar", {"method": "dytox"}, _RATE, Published(57.76, 71.50, "ConViT")
+    ),
+    "dytox_hc2d": Entrant(
+        "DyTox with HC2D", "hc2d_cifar", {}, _RATE, Published(60.38, 71.92, "ConViT")
+    ),
+}
+# A linear layer that is trained on all classes at once, on the unaugmented images' features.
+PROBE = Entrant(
+    "Joint linear probe",
+    "simplecil",
+    {
+        "head": "concatenated",
+        "data.num_tasks": "1",
+        "frozen.views": "1",
+        "augment.crop": "padded",
+        "augment.padding": "0",
+        "augment.flip": "false",
+        "augment.policy": "none",
+        "train.epochs": "20",
+        "train.schedule": "cosine",
+        "train.temperature": "1",
+        "train.head_rate_factor": "1",
+        "train.weight_decay": "1e-3",
+        "train.learning_rate": "3e-4",
+    },
+    Search(3e-4, 3e-4),
+)
+
 
 _TEST_SEEDS, _SEARCH_SEEDS = (0, 1, 2), (3,)
 _MEASURES = {"measure.drift": "false", "measure.pictures": "false", "measure.flops": "true"}
