@@ -36,7 +36,7 @@ class Layer(NamedTuple):
     """An attention layer as it is being called."""
 
     name: str  # Its path.
-    lent: Array
+    injected: Array
     sample: Array  # One of the layer's parameters. Its shape shows which axes a scan has removed.
     is_standard: bool  # Whether it uses Flax's own `attention_fn`.
 
@@ -44,9 +44,9 @@ class Layer(NamedTuple):
 # Replaces a layer's attention_fn. Takes (layer, original attention_fn, sow, query, key, value).
 Hook = Callable[[Layer, Attend, Sow | None, Array, Array, Array], Array]
 # Maps a layer's name and unscanned sample to the array to inject, or to None to skip the layer.
-Lend = Callable[[str, Array], Array | None]
+Inject = Callable[[str, Array], Array | None]
 # Runs the user's function on some parameters. Returns its output, and the state that it changed.
-Run = Callable[[PyTree, Lend, Hook], tuple[Any, PyTree]]
+Run = Callable[[PyTree, Inject, Hook], tuple[Any, PyTree]]
 
 
 def hooked(attention_fn: Attend, hook: Hook, layer: Layer) -> Attend:
@@ -80,9 +80,11 @@ def attention_maps(
         )
 
     def hook(layer: Layer, attend: Attend, sow: Sow | None, *qkv: Array) -> Array:
-        return _leak(_as_usual(attend, sow, *qkv), layer.lent, probabilities(attend, *qkv))
+        return _expose_as_gradient(
+            _attend_unchanged(attend, sow, *qkv), layer.injected, probabilities(attend, *qkv)
+        )
 
-    def touch_all(taps: dict[str, Array]) -> tuple[Array, PyTree]:
+    def sum_of_outputs(taps: dict[str, Array]) -> tuple[Array, PyTree]:
         output, state = run(params, lambda name, _: taps.get(name), hook)
         floats = [
             leaf
@@ -94,8 +96,8 @@ def attention_maps(
     # A tap's gradient does not depend on the cotangent, so under jit no backward pass remains.
     taps = {name: jnp.zeros(layer.stack + layer.attention) for name, layer in found.items()}
     with _RUN(object()):
-        leaked, state = jax.grad(touch_all, has_aux=True)(taps)
-    maps = jnp.concatenate([leaked[name].reshape(-1, *shapes[0]) for name in found])
+        by_layer, state = jax.grad(sum_of_outputs, has_aux=True)(taps)
+    maps = jnp.concatenate([by_layer[name].reshape(-1, *shapes[0]) for name in found])
     # A layer that runs several times gives the sum of its maps, so normalising averages them. A
     # layer that no gradient reaches gives zeros, which become NaN and cannot be taken for a map.
     maps /= maps.sum(axis=-1, keepdims=True)
@@ -110,9 +112,9 @@ def paired_gradients(
     if hasattr(masks, "mask"):
         raise ValueError("masks must be an array. Pass the running mean's .mask.")
     run, found = _find_layers(runs, params)
-    own_masks = {} if masks is None else _share_out(jnp.asarray(masks, jnp.float32), found)
+    own_masks = {} if masks is None else _split_by_layer(jnp.asarray(masks, jnp.float32), found)
 
-    def lend(name: str, _: Array) -> Array | None:
+    def inject(name: str, _: Array) -> Array | None:
         # Inject 1 - mask, so that a norm over all leaves is unchanged in the plain lane.
         return _lanes.by_lane(0.0, 1 - own_masks[name]) if name in own_masks else None
 
@@ -123,10 +125,10 @@ def paired_gradients(
                 "Call arcl_jax.protected_attention in that layer."
             )
         query, key, value = qkv
-        return protect(attend, query, key, value, 1 - _lanes.of_lane(1, layer.lent), axis, sow)
+        return protect(attend, query, key, value, 1 - _lanes.of_lane(1, layer.injected), axis, sow)
 
     def loss(params: PyTree) -> tuple[Array, tuple[Any, PyTree]]:
-        output, state = run(params, lend, hook)
+        output, state = run(params, inject, hook)
         return output[0] if has_aux else output, (output, state)
 
     with _RUN(object()):
@@ -160,7 +162,7 @@ def _trace(run: Run, params: PyTree) -> dict[str, _Shapes]:
     whole_shapes: dict[Any, Any] = {}
     found: dict[Any, Any] = {}
 
-    def lend(name: str, sample: Array) -> Array:
+    def inject(name: str, sample: Array) -> Array:
         whole_shapes[name] = sample.shape
         return jnp.zeros_like(sample)
 
@@ -169,7 +171,7 @@ def _trace(run: Run, params: PyTree) -> dict[str, _Shapes]:
         if qkv[1].shape[-3] == tokens:  # Otherwise it is cross-attention, such as a pooling head.
             whole, own = whole_shapes[layer.name], layer.sample.shape
             stack = whole[: len(whole) - len(own)]
-            if whole != stack + own or layer.lent.shape != own:
+            if whole != stack + own or layer.injected.shape != own:
                 raise ValueError(
                     f"A layer's parameters must all be stacked on their leading axes; got {whole} "
                     f"for {own} in {layer.name!r}."
@@ -177,10 +179,10 @@ def _trace(run: Run, params: PyTree) -> dict[str, _Shapes]:
             if layer.name in found and found[layer.name].attention[-1] != tokens:
                 raise ValueError(f"{layer.name!r} runs on two numbers of tokens, so no mask fits.")
             found[layer.name] = _Shapes(stack, (*batch, heads, tokens, tokens))
-        return _as_usual(attend, sow, *qkv)
+        return _attend_unchanged(attend, sow, *qkv)
 
     with _RUN(object()):
-        jax.eval_shape(lambda: run(params, lend, hook))
+        jax.eval_shape(lambda: run(params, inject, hook))
     if not found:
         raise ValueError(
             "Found no self-attention layer. The adapter sees Flax's multi-head attention layers "
@@ -190,20 +192,20 @@ def _trace(run: Run, params: PyTree) -> dict[str, _Shapes]:
     return found
 
 
-def _share_out(masks: Array, found: dict[str, _Shapes]) -> dict[str, Array]:
+def _split_by_layer(masks: Array, found: dict[str, _Shapes]) -> dict[str, Array]:
     counts = [math.prod(layer.stack) for layer in found.values()]
     if masks.ndim not in (2, 3) or len(masks) != sum(counts):
         raise ValueError(
             f"masks must be [{sum(counts)}, tokens] or [{sum(counts)}, heads, tokens], one for "
             f"each self-attention layer; got {list(masks.shape)}."
         )
-    shares = {}
+    by_layer = {}
     for (name, layer), count in zip(found.items(), counts, strict=True):
-        shares[name], masks = masks[:count].reshape(layer.stack + masks.shape[1:]), masks[count:]
-    return shares
+        by_layer[name], masks = masks[:count].reshape(layer.stack + masks.shape[1:]), masks[count:]
+    return by_layer
 
 
-def _as_usual(attend: Attend, sow: Sow | None, *qkv: Array) -> Array:
+def _attend_unchanged(attend: Attend, sow: Sow | None, *qkv: Array) -> Array:
     query, key, value = qkv
     if sow:
         sow(query, key, value, lambda sown: sown)
@@ -225,12 +227,12 @@ class _Sower:
 
 
 @jax.custom_vjp
-def _leak(output: Array, tap: Array, probabilities: Array) -> Array:
+def _expose_as_gradient(output: Array, tap: Array, probabilities: Array) -> Array:
     """Returns `output`, and makes `probabilities` the gradient of `tap`."""
     return output
 
 
-_leak.defvjp(
+_expose_as_gradient.defvjp(
     lambda output, tap, probabilities: (output, probabilities),
     lambda probabilities, cotangent: (cotangent, probabilities, None),
 )

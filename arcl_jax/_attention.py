@@ -53,8 +53,8 @@ def paired_attention(
     tokens, heads = key.shape[-3:-1]
     mask = token_mask(jnp.ones(tokens) if mask is None else mask, tokens, heads, value.dtype)
     if attend is None:
-        return _opened(query, key, value, probes, mask, axis)
-    return _unopened(query, key, value, probes, mask, axis, attend)
+        return _paired_softmax(query, key, value, probes, mask, axis)
+    return _paired_custom(query, key, value, probes, mask, axis, attend)
 
 
 def retained_attention_qkv(
@@ -81,8 +81,8 @@ def retained_attention_qkv(
     """
     x = jnp.asarray(x)
     qkv = [_project(x, kernel, bias) for kernel, bias in zip(kernels, biases, strict=True)]
-    shadows = [_project(stop_gradient(x), probe) for probe in probes]
-    return _attend_by_head(qkv, shadows, mask, num_heads, axis)
+    probe_qkv = [_project(stop_gradient(x), probe) for probe in probes]
+    return _attend_by_head(qkv, probe_qkv, mask, num_heads, axis)
 
 
 def retained_attention(
@@ -112,8 +112,8 @@ def retained_attention(
     """
     x = jnp.asarray(x)
     qkv = _project_all(x, kernel, bias, queries)
-    shadows = _project_all(stop_gradient(x), probe, None, queries)
-    return _attend_by_head(qkv, shadows, mask, num_heads, axis, attend)
+    probe_qkv = _project_all(stop_gradient(x), probe, None, queries)
+    return _attend_by_head(qkv, probe_qkv, mask, num_heads, axis, attend)
 
 
 def token_mask(
@@ -131,27 +131,27 @@ def softmax_attention(query: Array, key: Array, value: Array) -> Array:
     return _mix(_softmax(_scores(query, key)), value)
 
 
-def _opened(
+def _paired_softmax(
     query: Array, key: Array, value: Array, probes: Sequence[Array], mask: Array, axis: str
 ) -> Array:
     """Both gradients share ∇A, so the masked gradient adds only one or two products."""
     query_probe, key_probe, value_probe = probes
     if axis == "query":  # ∇Q' = m ⊙ ∇Q, ∇K' = ∇Aᵀ·(m ⊙ Q) and ∇V' = Sᵀ·(m ⊙ ∇F).
-        shadow = _scores(masked_tokens(stop_gradient(query), mask), key_probe)
-        query = graft(query, masked_tokens(query_probe, mask))
+        probe_scores = _scores(masked_tokens(stop_gradient(query), mask), key_probe)
+        query = share_gradient(query, masked_tokens(query_probe, mask))
     else:  # ∇Q' = ∇A·(m ⊙ K), ∇K' = m ⊙ ∇K and ∇V' = m ⊙ ∇V.
-        shadow = _scores(query_probe, masked_tokens(stop_gradient(key), mask))
-        key = graft(key, masked_tokens(key_probe, mask))
-        value = graft(value, masked_tokens(value_probe, mask))
-    weights = _softmax(graft(_scores(query, key), shadow))
+        probe_scores = _scores(query_probe, masked_tokens(stop_gradient(key), mask))
+        key = share_gradient(key, masked_tokens(key_probe, mask))
+        value = share_gradient(value, masked_tokens(value_probe, mask))
+    weights = _softmax(share_gradient(_scores(query, key), probe_scores))
     if axis == "key":
         return _mix(weights, value)
-    return graft(
+    return share_gradient(
         _mix(weights, value), masked_tokens(_mix(stop_gradient(weights), value_probe), mask)
     )
 
 
-def _unopened(
+def _paired_custom(
     query: Array,
     key: Array,
     value: Array,
@@ -165,19 +165,25 @@ def _unopened(
         # provides. Both calls have the same inputs, so XLA runs their forward pass once.
         output = attend(query, key, value)
         inputs = [
-            graft(stop_gradient(x), p) for x, p in zip((query, key, value), probes, strict=True)
+            share_gradient(stop_gradient(x), p)
+            for x, p in zip((query, key, value), probes, strict=True)
         ]
-        attend_openly, closed_over = jax.closure_convert(lambda *qkv: attend(*qkv), *inputs)
-        twin = attend_openly(*inputs, *stop_gradient(closed_over))
-        return graft(output, masked_tokens(twin, mask))
+        attend_explicit, closed_over = jax.closure_convert(lambda *qkv: attend(*qkv), *inputs)
+        second_call = attend_explicit(*inputs, *stop_gradient(closed_over))
+        return share_gradient(output, masked_tokens(second_call, mask))
 
     # Masking columns scales the gradients of K and V by token. That of Q becomes ∇A·(m ⊙ K), which
     # is the gradient of a block of zeros appended to Q when m ⊙ K is appended to K.
     (query_probe, key_probe, value_probe), depth = probes, value.shape[-1]
-    wide_query = [query, graft(jnp.zeros_like(query), query_probe)]
-    wide_key = [graft(key, masked_tokens(key_probe, mask)), stop_gradient(masked_tokens(key, mask))]
-    wide_value = [graft(value, masked_tokens(value_probe, mask)), jnp.zeros_like(value)]
-    query, key, value = (jnp.concatenate(x, axis=-1) for x in (wide_query, wide_key, wide_value))
+    doubled_query = [query, share_gradient(jnp.zeros_like(query), query_probe)]
+    doubled_key = [
+        share_gradient(key, masked_tokens(key_probe, mask)),
+        stop_gradient(masked_tokens(key, mask)),
+    ]
+    doubled_value = [share_gradient(value, masked_tokens(value_probe, mask)), jnp.zeros_like(value)]
+    query, key, value = (
+        jnp.concatenate(x, axis=-1) for x in (doubled_query, doubled_key, doubled_value)
+    )
     return attend(query * math.sqrt(2), key, value)[..., :depth]
 
 
@@ -244,14 +250,14 @@ def _softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, 
 
 
 @jax.custom_jvp
-def graft(value: Array, source: Array) -> Array:
+def share_gradient(value: Array, source: Array) -> Array:
     """Returns `value`, but passes its gradient to `source` as well."""
     return value
 
 
-@graft.defjvp
+@share_gradient.defjvp
 def _graft_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return graft(*primals), tangents[0] + tangents[1].astype(tangents[0].dtype)
+    return share_gradient(*primals), tangents[0] + tangents[1].astype(tangents[0].dtype)
 
 
 def check_choice(name: str, value: str, choices: Collection[str]) -> None:

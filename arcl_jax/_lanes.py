@@ -14,7 +14,7 @@ from jax.custom_batching import custom_vmap
 from jax.lax import stop_gradient
 from jaxtyping import Array, ArrayLike, PyTree
 
-from ._attention import graft
+from ._attention import share_gradient
 
 _LANE = "arcl_lane"
 
@@ -94,7 +94,7 @@ def rejoin(x: Array) -> Array:
 
 
 def _rejoin_backward(_: None, gradient: Array) -> tuple[Array]:
-    return (graft(of_lane(0, gradient), gradient) if _has_lanes() else gradient,)
+    return (share_gradient(of_lane(0, gradient), gradient) if _has_lanes() else gradient,)
 
 
 # Each forward rule calls its own function, so it still applies if the loss itself uses `jax.grad`.

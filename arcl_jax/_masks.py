@@ -78,7 +78,7 @@ def attention_drift(
 
 
 RULES = ("released", "paper", "fixed")
-_FIXED_SHARE = 0.2
+_FIXED_FRACTION = 0.2
 # The released rule's constants. The offset is absolute, so it matters more with more patches.
 _GRID_POINTS, _SIGMA, _OFFSET = 10_000, 20, 0.001
 
@@ -104,15 +104,17 @@ def threshold(
     if values.shape[-1] < 3:
         raise ValueError(f"A threshold needs 3 patches or more; got {values.shape[-1]}.")
     if rule == "fixed":
-        return values[..., -max(1, round(_FIXED_SHARE * values.shape[-1]))]
-    return jnp.vectorize(_paper if rule == "paper" else _released, signature="(n)->()")(values)
+        return values[..., -max(1, round(_FIXED_FRACTION * values.shape[-1]))]
+    return jnp.vectorize(
+        _paper_threshold if rule == "paper" else _released_threshold, signature="(n)->()"
+    )(values)
 
 
-def _paper(values: _Sorted) -> _Scalar:
+def _paper_threshold(values: _Sorted) -> _Scalar:
     return values[1 + jnp.argmin(jnp.diff(values, n=2))]
 
 
-def _released(values: _Sorted) -> _Scalar:
+def _released_threshold(values: _Sorted) -> _Scalar:
     span = values[-1] - values[0]
     knots = (values - values[0]) / jnp.where(span > 0, span, 1)
     grid = jnp.linspace(0, 1, _GRID_POINTS)

@@ -9,14 +9,14 @@ import optax
 from jaxtyping import Array, Int, PyTree
 
 from ._transform import (
+    ALREADY_APPLIED,
     MISSING,
-    TAKEN,
     Clip,
+    at_least_float32,
     by_path,
     checked_pair,
     is_finite,
     scale_by_gradient_ratio,
-    wide_dtype,
 )
 
 Every = int | Array | Callable[[Array], Any]
@@ -51,16 +51,16 @@ def paired_optimizer(
         >>> tx.update(grads, tx.init(grads), masked_grads=masked)[0].tolist()
         [-0.0, -1.0]
     """
-    own = optax.with_extra_args_support(optimizer)
+    base = optax.with_extra_args_support(optimizer)
 
-    def init_own(params: optax.Params) -> optax.OptState:
-        return _check_no_multi_steps(own.init(params))
+    def init_base(params: optax.Params) -> optax.OptState:
+        return _check_no_multi_steps(base.init(params))
 
-    def update_own(*args: Any, **extra_args: Any) -> tuple[optax.Updates, optax.OptState]:
-        return own.update(*args, **extra_args | {"masked_grads": TAKEN})
+    def update_base(*args: Any, **extra_args: Any) -> tuple[optax.Updates, optax.OptState]:
+        return base.update(*args, **extra_args | {"masked_grads": ALREADY_APPLIED})
 
     inner = optax.chain(
-        optax.GradientTransformationExtraArgs(init_own, update_own), scale_by_gradient_ratio(clip)
+        optax.GradientTransformationExtraArgs(init_base, update_base), scale_by_gradient_ratio(clip)
     )
     if not (isinstance(every, int) and every == 1):
         inner = accumulate_paired_gradients(inner, every)
@@ -132,7 +132,7 @@ def accumulate_paired_gradients(
 
     def init_fn(params: optax.Params) -> AccumulationState:
         def zeros() -> optax.Updates:
-            return jax.tree.map(lambda leaf: jnp.zeros_like(leaf, wide_dtype(leaf)), params)
+            return jax.tree.map(lambda leaf: jnp.zeros_like(leaf, at_least_float32(leaf)), params)
 
         return AccumulationState(
             jnp.zeros((), jnp.int32), zeros(), zeros(), zeros(), inner.init(params)

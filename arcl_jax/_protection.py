@@ -18,8 +18,8 @@ from ._attention import (
     Attend,
     Mask,
     check_choice,
-    graft,
     masked_tokens,
+    share_gradient,
     softmax_attention,
     token_mask,
 )
@@ -122,8 +122,8 @@ def _mask_rows(
     if sow:
         sow(query, key, value, mask_sown)
     # What the routine closes over may come from earlier layers, which must not see the mask.
-    attend_openly, closed_over = jax.closure_convert(lambda *qkv: attend(*qkv), query, key, value)
-    output = attend_openly(query, key, value, *rejoin_all(closed_over))
+    attend_explicit, closed_over = jax.closure_convert(lambda *qkv: attend(*qkv), query, key, value)
+    output = attend_explicit(query, key, value, *rejoin_all(closed_over))
     return scale_gradient(output, 1, mask)
 
 
@@ -136,12 +136,12 @@ def _mask_columns(
     """
     query = scale_gradient(query, 1, mask.any().astype(mask.dtype))  # Exactly 0 if all is masked.
     halves = (
-        [query, graft(jnp.zeros_like(query), scale_gradient(query, 0, -1))],
+        [query, share_gradient(jnp.zeros_like(query), scale_gradient(query, 0, -1))],
         [scale_gradient(key, 1, mask), stop_gradient(masked_tokens(key, 1 - mask))],
         [scale_gradient(value, 1, mask), jnp.zeros_like(value)],
     )
-    wide_query, wide_key, wide_value = (jnp.concatenate(pair, axis=-1) for pair in halves)
-    wide_query *= math.sqrt(2)  # The routine divides by the root of a depth that has doubled.
+    doubled_query, doubled_key, doubled_value = (jnp.concatenate(pair, axis=-1) for pair in halves)
+    doubled_query *= math.sqrt(2)  # The routine divides by the root of a depth that has doubled.
     if sow:
-        sow(wide_query, wide_key, wide_value, lambda sown: sown)
-    return attend(wide_query, wide_key, wide_value)[..., : value.shape[-1]]
+        sow(doubled_query, doubled_key, doubled_value, lambda sown: sown)
+    return attend(doubled_query, doubled_key, doubled_value)[..., : value.shape[-1]]

@@ -16,7 +16,9 @@ With NNX: optimizer.update(model, grads, plain_grads=grads, masked_grads=masked)
 paired_optimizer needs only masked_grads. Before there is a mask, pass masked_grads=None.
 TrainState.apply_gradients cannot pass them on, so call state.tx.update yourself."""
 MISSING: Any = object()
-TAKEN = object()  # Passed as `masked_grads` when an outer transform already applies the ratio.
+ALREADY_APPLIED = (
+    object()
+)  # Passed as `masked_grads` when an outer transform already applies the ratio.
 Clip = int | float | Array | None
 
 
@@ -75,10 +77,10 @@ def scale_by_gradient_ratio(
         plain, masked = map(by_path, checked_pair(updates, plain_grads, masked_grads))
         _check_follows_optimizer(updates, plain_grads)
         # Skip a step only if the masked gradient alone is not finite. Other NaNs stay visible.
-        goes_on = is_finite(masked_grads) | ~is_finite(plain_grads)
+        is_applied = is_finite(masked_grads) | ~is_finite(plain_grads)
 
         def unless_skipped(value: Array) -> Array:
-            return jnp.where(goes_on, value, 0) if skip_nonfinite else value
+            return jnp.where(is_applied, value, 0) if skip_nonfinite else value
 
         def scale(path: jax.tree_util.KeyPath, update: Array) -> Array:
             update = unless_skipped(update)
@@ -101,7 +103,7 @@ def checked_pair(
     arguments = {"plain_grads": plain_grads, "masked_grads": masked_grads}
     if missing := [name for name, value in arguments.items() if value is MISSING]:
         raise TypeError(f"ARCL's update is missing {' and '.join(missing)}. {_CORRECT_CALL}")
-    if masked_grads is TAKEN:
+    if masked_grads is ALREADY_APPLIED:
         raise ValueError("paired_optimizer already has the ratio. Give it an ordinary optimiser.")
     if _is_flattened(updates, plain_grads):
         masked = by_path(masked_grads)
@@ -117,7 +119,7 @@ def is_finite(tree: PyTree) -> Array:
     return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)], bool).all()
 
 
-def wide_dtype(leaf: Array) -> jnp.dtype:
+def at_least_float32(leaf: Array) -> jnp.dtype:
     """Returns float32, or float64 for a leaf that has it."""
     return jnp.dtype(jnp.float64 if leaf.dtype == jnp.float64 else jnp.float32)
 
@@ -132,7 +134,7 @@ def _ratio(masked: Array, plain: Array, clip: Clip) -> Array:
         raise ValueError(
             f"A masked gradient is {masked.shape}, but its plain one is {plain.shape}."
         )
-    masked, plain = (jnp.asarray(grad, wide_dtype(plain)) for grad in (masked, plain))
+    masked, plain = (jnp.asarray(grad, at_least_float32(plain)) for grad in (masked, plain))
     # x/0 is infinite, which the clip bounds. 0/0 is kept from ever becoming a NaN.
     both_zero = (masked == 0) & (plain == 0)
     ratio = jnp.where(both_zero, 1, masked) / jnp.where(both_zero, 1, plain)

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from . import _adapter
-from ._adapter import PROJECTIONS, Hook, Lend, Masks, Where
+from ._adapter import PROJECTIONS, Hook, Inject, Masks, Where
 from ._protection import rejoin_all
 
 __all__ = ["attention_maps", "paired_value_and_grad"]
@@ -66,7 +66,7 @@ def paired_value_and_grad(
     ) -> tuple[Any, PyTree, PyTree]:
         runs = _runs(lambda params: loss_fn(params, *args, **kwargs), where)
         value, grads, masked, _ = _adapter.paired_gradients(runs, params, masks, axis, has_aux)
-        return value, grads, _tidy(masked)
+        return value, grads, _prune_unmasked(masked)
 
     return paired
 
@@ -80,46 +80,48 @@ def _run(
     where: Where,
     at_apply: bool,
     params: PyTree,
-    lend: Lend,
+    inject: Inject,
     hook: Hook,
 ) -> tuple[Any, None]:
     """Injects into the variables that `apply` receives if `at_apply`, and else into `params`."""
     mark = f"arcl{id(hook)}:"  # One adapter may run inside another.
 
-    def lent_key(layer: Mapping[str, Any]) -> str | None:
+    def injected_key(layer: Mapping[str, Any]) -> str | None:
         return next((key for key in layer if key.startswith(mark)), None)
 
-    def with_lent(tree: PyTree, place: _Path) -> PyTree:
+    def with_injected(tree: PyTree, place: _Path) -> PyTree:
         def visit(path: jax.tree_util.KeyPath, node: Any) -> Any:
             name = "/".join(place + _names(path))
             if not _is_layer(node) or (where and not where(name)):
                 return node
-            lent = lend(name, _sample(node))
-            return node if lent is None else type(node)({**node, mark + name: lent})
+            injected = inject(name, _sample(node))
+            return node if injected is None else type(node)({**node, mark + name: injected})
 
         return jax.tree.map_with_path(visit, tree, is_leaf=_is_layer)
 
-    def lend_to_root(root: Any) -> None:
+    def inject_into_root(root: Any) -> None:
         # A lifted transform has its own root scope, whose variables already hold the array.
         if root.path or any(root is other for other in roots):
             return
         roots.append(root)
         variables = root.variables()
         layers = _layers(variables.get("params"))
-        if layers and not any(map(lent_key, layers.values())):
-            variables["params"] = with_lent(variables["params"], _place(layers, _layers(params)))
+        if layers and not any(map(injected_key, layers.values())):
+            variables["params"] = with_injected(
+                variables["params"], _prefix_in_params(layers, _layers(params))
+            )
 
     def intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         module = context.module
         if module.scope is None:
             return method(*args, **kwargs)
         if at_apply:
-            lend_to_root(module.scope.root)
+            inject_into_root(module.scope.root)
         # `nn.SelfAttention` and `nn.remat` come through here twice. The inner call counts.
         if context.orig_method.func is not _LAYER_CALL:
             return method(*args, **kwargs)
         own, original = module.variables.get("params", {}), module.attention_fn
-        if (key := lent_key(own)) is None:
+        if (key := injected_key(own)) is None:
             return method(*args, **kwargs)
         is_standard = original is nn.dot_product_attention
         layer = _adapter.Layer(key.removeprefix(mark), own[key], _sample(own), is_standard)
@@ -131,10 +133,10 @@ def _run(
 
     roots: list[Any] = []
     with nn.intercept_methods(intercept):
-        return function(params if at_apply else with_lent(params, ())), None
+        return function(params if at_apply else with_injected(params, ())), None
 
 
-def _place(applied: dict[_Path, Any], known: dict[_Path, Any]) -> _Path:
+def _prefix_in_params(applied: dict[_Path, Any], known: dict[_Path, Any]) -> _Path:
     """Returns where the layers that `apply` received lie in the user's parameters."""
     if not known:  # The layers are computed from the parameters, as from LoRA factors.
         return ()
@@ -145,16 +147,16 @@ def _place(applied: dict[_Path, Any], known: dict[_Path, Any]) -> _Path:
         if all(shapes.get(place + path) == _sample(one).shape for path, one in applied.items())
     ]
     if len(places) != 1:
-        raise ValueError("The layers that were applied have no one place in the parameters.")
+        raise ValueError("The applied layers match no unique part of the parameters.")
     return places[0]
 
 
-def _tidy(masked: PyTree) -> PyTree:
+def _prune_unmasked(masked: PyTree) -> PyTree:
     """Puts one None for each bias, box or whole layer that has no masked gradient."""
 
-    def tidy(path: jax.tree_util.KeyPath, node: Any) -> Any:
+    def prune(path: jax.tree_util.KeyPath, node: Any) -> Any:
         if _is_layer(node):
-            node = jax.tree.map_with_path(tidy, node, is_leaf=is_box)
+            node = jax.tree.map_with_path(prune, node, is_leaf=is_box)
         is_unmasked = _adapter.is_projection_bias(_names(path)) or not jax.tree.leaves(node)
         return None if is_unmasked else node
 
@@ -162,7 +164,7 @@ def _tidy(masked: PyTree) -> PyTree:
         return isinstance(node, nn.meta.AxisMetadata)
 
     return jax.tree.map_with_path(
-        tidy, masked, is_leaf=lambda node: _is_layer(node) or is_box(node)
+        prune, masked, is_leaf=lambda node: _is_layer(node) or is_box(node)
     )
 
 

@@ -16,7 +16,7 @@ from flax import nnx
 from jaxtyping import Array, Float, PyTree
 
 from . import _adapter
-from ._adapter import Hook, Lend, Masks, Where
+from ._adapter import Hook, Inject, Masks, Where
 from ._protection import rejoin_all
 
 __all__ = ["attention_maps", "paired_value_and_grad"]
@@ -62,15 +62,15 @@ def paired_value_and_grad(
         )
         nnx.update(model, changed)
 
-        def tidy(path: tuple[Any, ...], grad: Any) -> Any:
+        def prune(path: tuple[Any, ...], grad: Any) -> Any:
             return None if _adapter.is_projection_bias(path) or not jax.tree.leaves(grad) else grad
 
-        return value, grads, nnx.map_state(tidy, masked)
+        return value, grads, nnx.map_state(prune, masked)
 
     return paired
 
 
-class _Lent(nnx.Variable):
+class _Injected(nnx.Variable):
     """The injected array. It is no `Param`, so a loss that reads the parameters does not see it."""
 
 
@@ -81,30 +81,30 @@ def _split(
     parts: Any = nnx.split(model, wrt, ...)
     graph, params, rest = parts
 
-    def run(kind: type, params: PyTree, lend: Lend, hook: Hook) -> tuple[Any, PyTree]:
-        twin = nnx.merge(graph, params, rest, copy=True)
-        before = {path: jax.tree.leaves(one) for path, one in nnx.to_flat_state(nnx.state(twin))}
-        for path, node in [*nnx.iter_graph(twin)]:
+    def run(kind: type, params: PyTree, inject: Inject, hook: Hook) -> tuple[Any, PyTree]:
+        clone = nnx.merge(graph, params, rest, copy=True)
+        before = {path: jax.tree.leaves(one) for path, one in nnx.to_flat_state(nnx.state(clone))}
+        for path, node in [*nnx.iter_graph(clone)]:
             name = "/".join(map(str, path))
             if isinstance(node, nnx.MultiHeadAttention) and (where is None or where(name)):
-                _lend(node, name, kind, lend, hook)
-        output = function(twin)
+                _inject(node, name, kind, inject, hook)
+        output = function(clone)
         # The call may have changed state, such as random streams and batch statistics.
         changed = [
             (path, variable)
-            for path, variable in nnx.to_flat_state(nnx.state(twin))
+            for path, variable in nnx.to_flat_state(nnx.state(clone))
             if any(map(operator.is_not, before.get(path, ()), jax.tree.leaves(variable)))
         ]
         return output, nnx.from_flat_state(changed)
 
-    return params, [functools.partial(run, kind) for kind in (_Lent, nnx.Param)]
+    return params, [functools.partial(run, kind) for kind in (_Injected, nnx.Param)]
 
 
-def _lend(module: Any, name: str, kind: type, lend: Lend, hook: Hook) -> None:
-    if (lent := lend(name, _sample(module))) is None:
+def _inject(module: Any, name: str, kind: type, inject: Inject, hook: Hook) -> None:
+    if (injected := inject(name, _sample(module))) is None:
         return
     hooks = getattr(module, "arcl_hooks", ())  # One adapter may run inside another.
-    setattr(module, f"arcl_lent{len(hooks)}", kind(lent))
+    setattr(module, f"arcl_injected{len(hooks)}", kind(injected))
     module.arcl_hooks = (*hooks, (name, hook))
     if not hooks:
         module.__class__ = _hooked_class(module.__class__)
@@ -128,8 +128,8 @@ def _call_hooked(module: Any, *args: Any, **kwargs: Any) -> Array:
     attention_fn = module.attention_fn
     is_standard = attention_fn is nnx.dot_product_attention
     for number, (name, hook) in enumerate(module.arcl_hooks):
-        lent = getattr(module, f"arcl_lent{number}")[...]
-        layer = _adapter.Layer(name, lent, _sample(module), is_standard)
+        injected = getattr(module, f"arcl_injected{number}")[...]
+        layer = _adapter.Layer(name, injected, _sample(module), is_standard)
         attention_fn = _adapter.hooked(attention_fn, hook, layer)
 
     def sowing_on_the_module(*qkv: Array, **options: Any) -> Array:

@@ -66,7 +66,7 @@ class Inputs(NamedTuple):
     frozen: Flat
     context: Flat  # Teachers, masks and the task's place.
     batch: Flat  # Normalised images, labels, and the noise that decides drop-path.
-    rate: float
+    learning_rate: float
     is_gpu: bool
     is_compiled: bool = False
 

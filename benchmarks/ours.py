@@ -50,7 +50,7 @@ class Ours:
             assert not isinstance(stage, Phase)
             self._state = stage(self._state)
         if "teacher" in self._state:
-            self._state["teacher"] = _nudged(self._state["teacher"], 1)
+            self._state["teacher"] = _perturbed(self._state["teacher"], 1)
         phases = {one.name: one for one in learner.learn(self._task) if isinstance(one, Phase)}
         phase, pool = phases[case.phase], Pool.of(self._task.train)
         sampling = dataclasses.replace(phase.sampling, epoch_size=len(pool.examples))
@@ -58,8 +58,8 @@ class Ours:
 
         with devices.computing(self._precision, 1):
             self._training = self._setup.engine().start(self._phase, self._task.index, self._state)
-        self._rate = phase.schedule(phase.sampling.epochs / 2)
-        constants = self._training.frozen, self._training.context, np.float32(self._rate)
+        self._learning_rate = phase.schedule(phase.sampling.epochs / 2)
+        constants = self._training.frozen, self._training.context, np.float32(self._learning_rate)
         self._arguments = *devices.replicate(constants), devices.shard(self._training.feed(0))
 
     def inputs(self) -> Inputs:
@@ -81,7 +81,7 @@ class Ours:
             _flat(training.frozen),
             _flat(training.context),
             _flat(arrays),
-            rate=self._rate,
+            learning_rate=self._learning_rate,
             is_gpu=jax.default_backend() == "gpu",
         )
 
@@ -157,7 +157,7 @@ def _state(model: Classifier, method: str) -> State:
     if method == "hc2d":  # Under "only" the encoder is the same in all three networks.
         teachers = {"snapshot": 1, "hippocampal": 2}
         return {"params": params} | {
-            name: params | {"readout": _nudged(params["readout"], seed)}
+            name: params | {"readout": _perturbed(params["readout"], seed)}
             for name, seed in teachers.items()
         }
     if method == "arcl":
@@ -167,7 +167,7 @@ def _state(model: Classifier, method: str) -> State:
     return {"params": params}
 
 
-def _nudged(params: PyTree, seed: int) -> PyTree:
+def _perturbed(params: PyTree, seed: int) -> PyTree:
     """Adds noise to a teacher. If it equalled the student, its loss term would be zero."""
     rng = np.random.default_rng(seed)
     return jax.tree.map(lambda leaf: leaf + 0.02 * rng.standard_normal(leaf.shape, "f4"), params)

@@ -35,10 +35,10 @@ def embedded(row: Row, overrides: dict[str, str]) -> list[Images]:
     ]
 
 
-def accuracy(inverse_penalty: float, taught: Images, asked: Images) -> float:
+def accuracy(inverse_penalty: float, train: Images, test: Images) -> float:
     """Returns it in percent, on features that are standardised."""
     probe = make_pipeline(StandardScaler(), LogisticRegression(C=inverse_penalty, max_iter=1000))
-    return round(100 * probe.fit(*taught).score(*asked), 2)
+    return round(100 * probe.fit(*train).score(*test), 2)
 
 
 def figures(row: Row, overrides: dict[str, str]) -> dict[str, Any]:

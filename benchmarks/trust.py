@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from clvit.config import loading
-from clvit.runs.sweeps.league import ENTRANTS, Published
+from clvit.runs.sweeps.league import LEAGUE_METHODS, Published
 from clvit.storage import files
 
 _RESULTS = Path(__file__).parents[1] / "results"
@@ -49,10 +49,10 @@ def table(league: Path = _RESULTS / "league") -> str:
         "| Method | Published last | Average | Its backbone | Our last | Status |",
         "|---|---:|---:|---|---|---|",
     ]
-    for name, entrant in ENTRANTS.items():
-        if (published := entrant.published) or loading.is_rival(entrant.config):
+    for name, method in LEAGUE_METHODS.items():
+        if (published := method.published) or loading.is_rival(method.config):
             theirs = [str(value or "") for value in published[:3]] if published else [""] * 3
-            cells = entrant.title, *theirs, *_ours(name, published, league)
+            cells = method.title, *theirs, *_ours(name, published, league)
             lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 

@@ -32,11 +32,13 @@ class LwF(Distilling):
         self, outputs: Logits, context: PyTree, batch: Batch
     ) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
         # A class that a model has not seen has a logit of -inf. The first task has no teacher.
-        taught = batch.get("teacher_logits", jnp.full_like(outputs, -jnp.inf))
-        is_seen, is_old = jnp.isfinite(outputs), jnp.isfinite(taught)
+        teacher_logits = batch.get("teacher_logits", jnp.full_like(outputs, -jnp.inf))
+        is_seen, is_old = jnp.isfinite(outputs), jnp.isfinite(teacher_logits)
         labels = jax.nn.one_hot(batch["label"], outputs.shape[1])
         own = batch_mean(sigmoid_loss(outputs, labels, is_seen & ~is_old), batch["weight"])
-        kept = batch_mean(sigmoid_loss(outputs, jax.nn.sigmoid(taught), is_old), batch["weight"])
+        kept = batch_mean(
+            sigmoid_loss(outputs, jax.nn.sigmoid(teacher_logits), is_old), batch["weight"]
+        )
         return own + kept, {"distillation": kept}
 
 

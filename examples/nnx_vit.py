@@ -55,10 +55,15 @@ def attention(model: ViT, images: jax.Array) -> jax.Array:
 
 
 def train(
-    model: ViT, rate: float, wrt: Any, masks: jax.Array | None, images: jax.Array, labels: jax.Array
+    model: ViT,
+    learning_rate: float,
+    wrt: Any,
+    masks: jax.Array | None,
+    images: jax.Array,
+    labels: jax.Array,
 ) -> None:
     """An ordinary training loop, except for the wrapped optimiser and the second gradient."""
-    tx = arcl_jax.paired_optimizer(optax.adam(rate))
+    tx = arcl_jax.paired_optimizer(optax.adam(learning_rate))
 
     @nnx.jit
     def step(model: ViT, optimizer: nnx.Optimizer) -> None:

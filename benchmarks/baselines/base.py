@@ -70,7 +70,7 @@ class Baseline(abc.ABC):
         for path, weight in self.trained.items():
             factor = self.config["train.head_rate_factor"] if path.startswith("slot/") else 1
             decay = self.config["train.weight_decay"] * (weight.ndim > 1 or not is_adamw)
-            group = {"lr": inputs.rate * factor, "weight_decay": decay, "params": []}
+            group = {"lr": inputs.learning_rate * factor, "weight_decay": decay, "params": []}
             groups.setdefault((factor, decay), group)["params"].append(weight)
         kind = torch.optim.AdamW if is_adamw else torch.optim.Adam
         self.optimizer = kind([*groups.values()], fused=True)

@@ -24,8 +24,10 @@ class Step(base.Baseline):
         w, batch, old, first = self.weights, self.batch, self._old_tasks, self._first
         with torch.no_grad():
             patches = self._encode(self._teacher, self.spec, batch["image"])
-            taught = self.read(self._teacher, self._teacher["readout/tokens"][:old], patches, None)
-            taught = _logits(self._teachers_heads, taught)
+            teacher_logits = self.read(
+                self._teacher, self._teacher["readout/tokens"][:old], patches, None
+            )
+            teacher_logits = _logits(self._teachers_heads, teacher_logits)
         patches = self._encode(w, self.spec, batch["image"], batch["encoder_noise"])
         tokens = torch.cat([w["readout/tokens"][:old], w["slot/token"]])
         embeddings = self.read(w, tokens, patches, batch["readout_noise"])
@@ -35,7 +37,7 @@ class Step(base.Baseline):
         targets = functional.one_hot(batch["label"], logits.shape[1]).float()
         pooled = torch.cat([targets[:, :first].sum(1, keepdim=True), targets[:, first:]], 1)
         bce, old_share = functional.binary_cross_entropy_with_logits, first / logits.shape[1]
-        ours, theirs = logits[:, :first].log_softmax(1), taught.softmax(1)
+        ours, theirs = logits[:, :first].log_softmax(1), teacher_logits.softmax(1)
         distillation = functional.kl_div(ours, theirs, reduction="batchmean") / first
         return (
             (1 - old_share) * bce(logits, targets)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int, UInt8
 
-from clvit.data.shared_images import HeldImages
+from clvit.data.shared_images import SharedImages
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ class Examples:
 
     def in_memory(self) -> "Examples":
         """Decodes every image now."""
-        return dataclasses.replace(self, read=HeldImages(map(self.read, range(len(self)))))
+        return dataclasses.replace(self, read=SharedImages(map(self.read, range(len(self)))))
 
     def digests(self) -> list[bytes]:
         """Returns the digest of each image's file, or of its pixels if it has none."""

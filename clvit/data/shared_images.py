@@ -17,7 +17,7 @@ from clvit.errors import UserError
 _Pixels = UInt8[np.ndarray, "height width 3"]
 
 
-class HeldImages:
+class SharedImages:
     """A list of decoded images, indexed by calling it.
 
     When it is first pickled, it moves the pixels to a temporary file, and workers receive only that
@@ -34,7 +34,7 @@ class HeldImages:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if not self._images:  # An empty file cannot be mapped.
-            return HeldImages, ([],)
+            return SharedImages, ([],)
         shapes = np.array([image.shape for image in self._images])
         with self._lock:
             if self._descriptor is None:
@@ -64,7 +64,7 @@ def _written(images: list[_Pixels]) -> int:
         ) from error
 
 
-def _received(handle: Any, shapes: np.ndarray) -> HeldImages:
-    held = HeldImages([])
-    held._map(handle.detach(), shapes)
-    return held
+def _received(handle: Any, shapes: np.ndarray) -> SharedImages:
+    images = SharedImages([])
+    images._map(handle.detach(), shapes)
+    return images

@@ -38,20 +38,20 @@ def batches(load: Callable[[int], Batch], steps: range, workers: int) -> Iterato
         return
     if workers == AUTO:
         # Skip two steps: the first compiles, and the host first waits during the second.
-        using = statistics.median(b - a for a, b in itertools.pairwise(times[2:]))
-        workers = choose((times[0] - start) / len(first), using, len(rest), streams.cores())
+        step_seconds = statistics.median(b - a for a, b in itertools.pairwise(times[2:]))
+        workers = choose((times[0] - start) / len(first), step_seconds, len(rest), streams.cores())
     batch_bytes = sum(leaf.nbytes for leaf in first[0].values())
     del first
     is_shared = not workers or _fits_shared_memory(batch_bytes, workers)
     yield from streams.prefetched(load, rest, workers, is_shared)
 
 
-def choose(making: float, using: float, steps: int, cores: int) -> int:
+def choose(load_seconds: float, step_seconds: float, steps: int, cores: int) -> int:
     """Returns the number of workers needed, from the seconds to load and to train on a batch."""
     # Python runs one thread at a time, and the steps need part of that time too.
-    if steps * (making - using / 2) < _START_SECONDS:
+    if steps * (load_seconds - step_seconds / 2) < _START_SECONDS:
         return 0
-    count = min(math.ceil(2 * making / using), cores - 1, _MOST_WORKERS)
+    count = min(math.ceil(2 * load_seconds / step_seconds), cores - 1, _MOST_WORKERS)
     return count if count > 1 else 0  # One worker is no faster than a thread.
 
 

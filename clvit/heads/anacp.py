@@ -14,7 +14,7 @@ import numpy as np
 import scipy  # SciPy imports its slow submodules only when they are first used.
 
 from clvit.heads import random_features, ridge
-from clvit.heads.base import Fitted, Kept, Logits
+from clvit.heads.base import HeadParams, HeadStats, Logits
 from clvit.heads.random_features import Projection, RandomFeaturesHead
 from clvit.heads.ridge import Hidden
 from clvit.heads.statistics import Features, Linear, Means, Square, unit_length
@@ -42,38 +42,38 @@ class AnaCP(RandomFeaturesHead):
 
         return jax.nn.gelu(x, approximate=False)  # type: ignore[return-value]
 
-    def fit(self, kept: Kept, trained: Linear, task: int) -> Fitted:
+    def fit(self, stats: HeadStats, trained: Linear, task: int) -> HeadParams:
         seed, settings = self.config.seed, self.config.anacp
-        classes, width = np.flatnonzero(kept["counts"]), len(kept["scatter"])
-        covariance = kept["scatter"] / max(kept["degrees"], 1) + _JITTER * np.eye(width)
-        goals = targets(kept["means"][classes], covariance)
+        classes, width = np.flatnonzero(stats["counts"]), len(stats["scatter"])
+        covariance = stats["scatter"] / max(stats["degrees"], 1) + _JITTER * np.eye(width)
+        goals = targets(stats["means"][classes], covariance)
         fitted = {}
-        for key, layer in kept["layers"].items():
+        for key, layer in stats["layers"].items():
             contrast = ridge.solve(layer["gram"], layer["sums"][classes].T, settings.ridge) @ goals
             fitted[f"projection{key}"] = layer["projection"]
             fitted[f"contrast{key}"] = contrast.astype(np.float32)
 
         labels = classes.repeat(_SAMPLES_PER_CLASS)
         noise = np.random.default_rng(seed).standard_normal((len(labels), width))
-        samples = kept["means"][labels] + noise @ np.linalg.cholesky(covariance).T
+        samples = stats["means"][labels] + noise @ np.linalg.cholesky(covariance).T
         fitted["projection"] = random_features.random_projection(
             seed, self.layers, width, settings.units
         )
-        empty = random_features.empty_layer(settings.units, len(kept["counts"]))
+        empty = random_features.empty_layer(settings.units, len(stats["counts"]))
         last = random_features.with_images(
             empty, lambda rows: self._last_layer(fitted, rows), samples, labels, 1
         )
         readout = ridge.solve(last["gram"], last["sums"].T, settings.ridge)
         return fitted | {"readout": readout.astype(np.float32)}
 
-    def served(self, fitted: Fitted, columns: Sequence[int], temperature: float) -> Fitted:
+    def served(self, fitted: HeadParams, columns: Sequence[int], temperature: float) -> HeadParams:
         return fitted | {"readout": fitted["readout"][:, columns] / np.float32(temperature)}
 
-    def logits(self, fitted: Fitted, embeddings: Features) -> Logits:
+    def logits(self, fitted: HeadParams, embeddings: Features) -> Logits:
         inputs = unit_length(embeddings[:, : len(fitted["projection"])])
         return self._last_layer(fitted, inputs) @ fitted["readout"]
 
-    def _last_layer(self, fitted: Fitted, inputs: Features) -> Hidden:
+    def _last_layer(self, fitted: HeadParams, inputs: Features) -> Hidden:
         outputs = [
             unit_length(self.hidden(inputs, fitted[f"projection{k}"]) @ fitted[f"contrast{k}"])
             for k in range(self.layers)

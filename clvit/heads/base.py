@@ -15,8 +15,8 @@ from clvit.heads.statistics import Features, Labels, Linear
 # As in `models.networks` and `training.phase`. Those import JAX, which predicting can do without.
 Network = dict[str, Any]
 State = dict[str, Any]
-Kept = dict[str, Any]  # A head's statistics of its images, in state["statistics"][name].
-Fitted = dict[str, np.ndarray]  # The arrays that it predicts with, in state["heads"][name].
+HeadStats = dict[str, Any]  # A head's statistics of its images, in state["statistics"][name].
+HeadParams = dict[str, np.ndarray]  # The arrays that it predicts with, in state["heads"][name].
 Logits = Float[np.ndarray, "examples classes"]
 Folds = Sequence[Bool[np.ndarray, " examples"]]
 Operation = Literal["add", "remove", "merge", "merge_classes", "carry"]
@@ -53,27 +53,27 @@ class Head(abc.ABC):
         vectors = 2 if self.network.get("is_joined") else 1
         return embeddings[:, : vectors * self.network["spec"]["width"]]
 
-    def add(self, kept: Kept | None, inputs: Features, labels: Labels) -> Kept:
+    def add(self, stats: HeadStats | None, inputs: Features, labels: Labels) -> HeadStats:
         """Adds images of new or known classes."""
         raise self._refusal("add")
 
-    def remove(self, kept: Kept, inputs: Features, labels: Labels) -> Kept:
+    def remove(self, stats: HeadStats, inputs: Features, labels: Labels) -> HeadStats:
         """Undoes `add`."""
         raise self._refusal("remove")
 
-    def drop(self, kept: Kept, label: int) -> Kept:
+    def drop(self, stats: HeadStats, label: int) -> HeadStats:
         """Removes as much of a class as is possible without its images."""
-        return kept
+        return stats
 
-    def merge(self, kept: Kept, other: Kept, labels: Labels) -> Kept:
+    def merge(self, stats: HeadStats, other: HeadStats, labels: Labels) -> HeadStats:
         """Adds another head's statistics, whose class k is class `labels[k]` here."""
         raise self._refusal("merge")
 
-    def merge_classes(self, kept: Kept, source: int, target: int) -> Kept:
+    def merge_classes(self, stats: HeadStats, source: int, target: int) -> HeadStats:
         """Returns the statistics as if the images of `source` had been labelled `target`."""
         raise self._refusal("merge_classes")
 
-    def carry(self, kept: Kept, move: AffineMap) -> Kept:
+    def carry(self, stats: HeadStats, move: AffineMap) -> HeadStats:
         """Compensates drift: returns the statistics as if all inputs were mapped by `move`."""
         raise self._refusal("carry")
 
@@ -81,30 +81,30 @@ class Head(abc.ABC):
         """Initialises the column of a class that was added alone, and so was never trained."""
         return state
 
-    def fit(self, kept: Kept, trained: Linear, task: int) -> Fitted:
+    def fit(self, stats: HeadStats, trained: Linear, task: int) -> HeadParams:
         """Returns the head's parameters after `task`. `trained` is the network's last layer."""
         raise self._refusal("add")
 
     def cross_validate(
-        self, kept: Kept, inputs: Features, labels: Labels, folds: Folds
-    ) -> tuple[Fitted, Logits]:
+        self, stats: HeadStats, inputs: Features, labels: Labels, folds: Folds
+    ) -> tuple[HeadParams, Logits]:
         """Returns the head's parameters, and each input's logits from a fit without its fold.
 
         The inputs must already be counted in the statistics, and the head must be closed-form.
         """
-        fitted = self.fit(kept, {}, 0)
+        fitted = self.fit(stats, {}, 0)
         logits = np.zeros_like(self.logits(fitted, inputs), float)
         for fold in folds:
-            rest = self.remove(kept, inputs[fold], labels[fold])
+            rest = self.remove(stats, inputs[fold], labels[fold])
             logits[fold] = self.logits(self.fit(rest, {}, 0), inputs[fold])
         return fitted, logits
 
-    def fitted(self, state: State) -> Fitted:
+    def fitted(self, state: State) -> HeadParams:
         """Returns the head's parameters from `state`."""
         return state["heads"][self.name]
 
     @abc.abstractmethod
-    def served(self, fitted: Fitted, columns: Sequence[int], temperature: float) -> Fitted:
+    def served(self, fitted: HeadParams, columns: Sequence[int], temperature: float) -> HeadParams:
         """Returns parameters that give the logits of `columns`, divided by `temperature`.
 
         An export stores these. If they are only a "kernel" and a "bias", they are a linear layer
@@ -112,10 +112,10 @@ class Head(abc.ABC):
         """
 
     @abc.abstractmethod
-    def logits(self, fitted: Fitted, embeddings: Features) -> Logits:
+    def logits(self, fitted: HeadParams, embeddings: Features) -> Logits:
         """Returns every column's logit. It reads no config, and accepts NumPy or JAX arrays."""
 
-    def detector(self, kept: Kept, columns: Sequence[int]) -> Fitted:
+    def detector(self, stats: HeadStats, columns: Sequence[int]) -> HeadParams:
         """Returns the arrays that `novelty.score` needs to detect unknown classes, if any."""
         return {}
 
@@ -126,11 +126,11 @@ class Head(abc.ABC):
 class LinearHead(Head):
     """A head that applies a "kernel" and a "bias" to the leading features of the embedding."""
 
-    def served(self, fitted: Fitted, columns: Sequence[int], temperature: float) -> Fitted:
+    def served(self, fitted: HeadParams, columns: Sequence[int], temperature: float) -> HeadParams:
         return {
             name: fitted[name][..., columns].astype(float) / temperature
             for name in ("kernel", "bias")
         }
 
-    def logits(self, fitted: Fitted, embeddings: Features) -> Logits:
+    def logits(self, fitted: HeadParams, embeddings: Features) -> Logits:
         return embeddings[:, : len(fitted["kernel"])] @ fitted["kernel"] + fitted["bias"][None]

@@ -32,8 +32,10 @@ def fit_map(before: Features, after: Features, ridge: float = 0.3) -> AffineMap:
     return AffineMap(identity + slope, moves.mean(axis=0) - centre @ slope)
 
 
-def carried(kept: Statistics, move: AffineMap) -> Statistics:
+def carried(stats: Statistics, move: AffineMap) -> Statistics:
     """Returns the statistics that the images' features would have after `move`."""
-    means = (kept["means"] @ move.matrix + move.shift) * (kept["counts"] > 0)[:, None]
-    pooled = {"scatter": move.matrix.T @ kept["scatter"] @ move.matrix} if "scatter" in kept else {}
-    return kept | {"means": means} | pooled
+    means = (stats["means"] @ move.matrix + move.shift) * (stats["counts"] > 0)[:, None]
+    pooled = (
+        {"scatter": move.matrix.T @ stats["scatter"] @ move.matrix} if "scatter" in stats else {}
+    )
+    return stats | {"means": means} | pooled

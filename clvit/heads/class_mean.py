@@ -3,15 +3,15 @@
 import numpy as np
 
 from clvit.heads import statistics
-from clvit.heads.base import Fitted, Kept
+from clvit.heads.base import HeadParams, HeadStats
 from clvit.heads.moments import MomentsHead
 from clvit.heads.statistics import Linear
 
 
-def nearest_mean(kept: statistics.Statistics) -> Linear:
+def nearest_mean(stats: statistics.Statistics) -> Linear:
     """Chooses the class whose mean has the greatest cosine with the features."""
-    lengths = np.linalg.norm(kept["means"], axis=1)
-    return {"kernel": kept["means"].T / np.where(lengths, lengths, 1), "bias": 0 * lengths}
+    lengths = np.linalg.norm(stats["means"], axis=1)
+    return {"kernel": stats["means"].T / np.where(lengths, lengths, 1), "bias": 0 * lengths}
 
 
 class ClassMean(MomentsHead):
@@ -19,5 +19,5 @@ class ClassMean(MomentsHead):
 
     name = "class_mean"
 
-    def fit(self, kept: Kept, trained: Linear, task: int) -> Fitted:
-        return statistics.in_float32(nearest_mean(kept))
+    def fit(self, stats: HeadStats, trained: Linear, task: int) -> HeadParams:
+        return statistics.in_float32(nearest_mean(stats))

@@ -5,7 +5,7 @@ from typing import ClassVar, get_args
 
 import numpy as np
 
-from clvit.heads.base import Fitted, LinearHead, Operation, State
+from clvit.heads.base import HeadParams, LinearHead, Operation, State
 from clvit.heads.statistics import Features
 
 
@@ -21,7 +21,7 @@ class Concatenated(LinearHead):
     def inputs(self, embeddings: Features) -> Features:
         return embeddings
 
-    def fitted(self, state: State) -> Fitted:
+    def fitted(self, state: State) -> HeadParams:
         linear, sizes = state["params"]["head"]["linear"], self.network["task_tokens"]
         if not sizes:
             return linear

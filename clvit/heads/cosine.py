@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Float
 
 from clvit.heads import statistics, whitening
-from clvit.heads.base import Fitted, Kept
+from clvit.heads.base import HeadParams, HeadStats
 from clvit.heads.moments import MomentsHead
 from clvit.heads.statistics import Counts, Linear, Means
 
@@ -31,9 +31,9 @@ class Cosine(MomentsHead):
     keys = (*MomentsHead.keys, "heads.shrinkage")
     has_scatter = True
 
-    def fit(self, kept: Kept, trained: Linear, task: int) -> Fitted:
-        precision, spread = whitening.metric(kept, self.config.heads.shrinkage)
-        return layer(kept["means"], kept["counts"], lambda columns: precision @ columns, spread)
+    def fit(self, stats: HeadStats, trained: Linear, task: int) -> HeadParams:
+        precision, spread = whitening.metric(stats, self.config.heads.shrinkage)
+        return layer(stats["means"], stats["counts"], lambda columns: precision @ columns, spread)
 
 
 def layer(means: Means, counts: Counts, whiten: Whiten, spread: float) -> Linear:
@@ -42,6 +42,6 @@ def layer(means: Means, counts: Counts, whiten: Whiten, spread: float) -> Linear
     centre, height = means[is_live].mean(axis=0), _HEIGHT / is_live.sum()
     directions = whiten((means - centre).T)
     squares = ((means - centre).T * directions).sum(axis=0)
-    lengths = np.sqrt(whitening.less_noise(squares, counts, spread) + height)
+    lengths = np.sqrt(whitening.subtract_noise(squares, counts, spread) + height)
     kernel = directions / lengths
     return statistics.in_float32({"kernel": kernel, "bias": height / lengths - centre @ kernel})

@@ -6,11 +6,11 @@ from typing import ClassVar
 import numpy as np
 
 from clvit.heads import statistics
-from clvit.heads.base import Fitted, Head, Kept, Logits, Operation
+from clvit.heads.base import Head, HeadParams, HeadStats, Logits, Operation
 from clvit.heads.statistics import Features, Labels, Linear, Square, Statistics, unit_length
 
 _CLASSES_AT_ONCE = 32  # Bounds memory, since each class needs a copy of the embeddings.
-_ALONE = np.zeros(1, int)  # In its own statistics, a class has the label 0.
+_ONLY_LABEL = np.zeros(1, int)  # In its own statistics, a class has the label 0.
 
 
 class FeCAM(Head):
@@ -25,42 +25,42 @@ class FeCAM(Head):
     def inputs(self, embeddings: Features) -> Features:
         return unit_length(super().inputs(embeddings))
 
-    def add(self, kept: Kept | None, inputs: Features, labels: Labels) -> Kept:
-        before = kept or statistics.empty(inputs.shape[1], has_scatter=False)
+    def add(self, stats: HeadStats | None, inputs: Features, labels: Labels) -> HeadStats:
+        before = stats or statistics.empty(inputs.shape[1], has_scatter=False)
         return _added(before, inputs, labels, 1)
 
-    def remove(self, kept: Kept, inputs: Features, labels: Labels) -> Kept:
-        return _added(kept, inputs, labels, -1)
+    def remove(self, stats: HeadStats, inputs: Features, labels: Labels) -> HeadStats:
+        return _added(stats, inputs, labels, -1)
 
-    def drop(self, kept: Kept, label: int) -> Kept:
-        return _with_classes(statistics.dropped(kept, label), {})
+    def drop(self, stats: HeadStats, label: int) -> HeadStats:
+        return _with_classes(statistics.dropped(stats, label), {})
 
-    def merge(self, kept: Kept, other: Kept, labels: Labels) -> Kept:
+    def merge(self, stats: HeadStats, other: HeadStats, labels: Labels) -> HeadStats:
         joined = {
-            label: statistics.joined(_own(kept, label), _own(other, theirs), _ALONE)
+            label: statistics.joined(_of_class(stats, label), _of_class(other, theirs), _ONLY_LABEL)
             for theirs, label in enumerate(labels)
             if other["counts"][theirs]
         }
-        return _with_classes(statistics.joined(kept, other, labels), joined)
+        return _with_classes(statistics.joined(stats, other, labels), joined)
 
-    def merge_classes(self, kept: Kept, source: int, target: int) -> Kept:
-        joined = statistics.joined(_own(kept, target), _own(kept, source), _ALONE)
-        return _with_classes(statistics.merged(kept, source, target), {target: joined})
+    def merge_classes(self, stats: HeadStats, source: int, target: int) -> HeadStats:
+        joined = statistics.joined(_of_class(stats, target), _of_class(stats, source), _ONLY_LABEL)
+        return _with_classes(statistics.merged(stats, source, target), {target: joined})
 
-    def fit(self, kept: Kept, trained: Linear, task: int) -> Fitted:
-        settings, (classes, width) = self.config.fecam, kept["means"].shape
+    def fit(self, stats: HeadStats, trained: Linear, task: int) -> HeadParams:
+        settings, (classes, width) = self.config.fecam, stats["means"].shape
         precisions = np.empty((classes, width, width), np.float32)
         for label in range(classes):
-            scatter = _own(kept, label)["scatter"]
+            scatter = _of_class(stats, label)["scatter"]
             shrunk = correlation(scatter, settings.shrinkage, settings.off_diagonal)
             precisions[label] = np.linalg.inv(shrunk)
-        return {"means": kept["means"].astype(np.float32), "precisions": precisions}
+        return {"means": stats["means"].astype(np.float32), "precisions": precisions}
 
-    def served(self, fitted: Fitted, columns: Sequence[int], temperature: float) -> Fitted:
+    def served(self, fitted: HeadParams, columns: Sequence[int], temperature: float) -> HeadParams:
         precisions = fitted["precisions"][columns] / np.float32(temperature)
         return {"means": fitted["means"][columns], "precisions": precisions}
 
-    def logits(self, fitted: Fitted, embeddings: Features) -> Logits:
+    def logits(self, fitted: HeadParams, embeddings: Features) -> Logits:
         means, distances = fitted["means"], []
         inputs = unit_length(embeddings[:, : means.shape[1]]).astype(means.dtype)
         for start in range(0, len(means), _CLASSES_AT_ONCE):
@@ -81,20 +81,22 @@ def correlation(scatter: Square, shrinkage: float, off_diagonal: float) -> Squar
     return shrunk / np.outer(deviations, deviations)
 
 
-def _own(kept: Kept, label: int) -> Statistics:
-    own = kept.get("classes", {}).get(str(label))
-    return own or statistics.empty(kept["means"].shape[1], has_scatter=True)
+def _of_class(stats: HeadStats, label: int) -> Statistics:
+    own = stats.get("classes", {}).get(str(label))
+    return own or statistics.empty(stats["means"].shape[1], has_scatter=True)
 
 
-def _added(kept: Kept, inputs: Features, labels: Labels, sign: int) -> Kept:
+def _added(stats: HeadStats, inputs: Features, labels: Labels, sign: int) -> HeadStats:
     changed = {}
     for label in np.unique(labels):
         rows = inputs[labels == label]
-        changed[label] = statistics.added(_own(kept, label), rows, _ALONE.repeat(len(rows)), sign)
-    return _with_classes(statistics.added(kept, inputs, labels, sign), changed)
+        changed[label] = statistics.added(
+            _of_class(stats, label), rows, _ONLY_LABEL.repeat(len(rows)), sign
+        )
+    return _with_classes(statistics.added(stats, inputs, labels, sign), changed)
 
 
-def _with_classes(kept: Kept, changed: Mapping[int, Statistics]) -> Kept:
+def _with_classes(stats: HeadStats, changed: Mapping[int, Statistics]) -> HeadStats:
     """Replaces the statistics of the `changed` classes, and drops classes that have no image."""
-    present = np.flatnonzero(kept["counts"]).tolist()
-    return kept | {"classes": {str(k): changed.get(k) or _own(kept, k) for k in present}}
+    present = np.flatnonzero(stats["counts"]).tolist()
+    return stats | {"classes": {str(k): changed.get(k) or _of_class(stats, k) for k in present}}

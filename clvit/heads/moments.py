@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from clvit.heads import carrying, novelty, statistics
-from clvit.heads.base import Fitted, Kept, LinearHead
+from clvit.heads.base import HeadParams, HeadStats, LinearHead
 from clvit.heads.statistics import Features, Labels
 
 
@@ -14,26 +14,26 @@ class MomentsHead(LinearHead):
     keys: ClassVar[tuple[str, ...]] = ("heads.carry",)
     has_scatter: ClassVar[bool] = False
 
-    def add(self, kept: Kept | None, inputs: Features, labels: Labels) -> Kept:
-        before = kept or statistics.empty(inputs.shape[1], self.has_scatter)
+    def add(self, stats: HeadStats | None, inputs: Features, labels: Labels) -> HeadStats:
+        before = stats or statistics.empty(inputs.shape[1], self.has_scatter)
         return statistics.added(before, inputs, labels)
 
-    def remove(self, kept: Kept, inputs: Features, labels: Labels) -> Kept:
-        return statistics.added(kept, inputs, labels, sign=-1)
+    def remove(self, stats: HeadStats, inputs: Features, labels: Labels) -> HeadStats:
+        return statistics.added(stats, inputs, labels, sign=-1)
 
-    def drop(self, kept: Kept, label: int) -> Kept:
-        return statistics.dropped(kept, label)
+    def drop(self, stats: HeadStats, label: int) -> HeadStats:
+        return statistics.dropped(stats, label)
 
-    def merge(self, kept: Kept, other: Kept, labels: Labels) -> Kept:
-        return statistics.joined(kept, other, labels)
+    def merge(self, stats: HeadStats, other: HeadStats, labels: Labels) -> HeadStats:
+        return statistics.joined(stats, other, labels)
 
-    def merge_classes(self, kept: Kept, source: int, target: int) -> Kept:
-        return statistics.merged(kept, source, target)
+    def merge_classes(self, stats: HeadStats, source: int, target: int) -> HeadStats:
+        return statistics.merged(stats, source, target)
 
-    def carry(self, kept: Kept, move: carrying.AffineMap) -> Kept:
-        return carrying.carried(kept, move)
+    def carry(self, stats: HeadStats, move: carrying.AffineMap) -> HeadStats:
+        return carrying.carried(stats, move)
 
-    def detector(self, kept: Kept, columns: Sequence[int]) -> Fitted:
+    def detector(self, stats: HeadStats, columns: Sequence[int]) -> HeadParams:
         if not self.has_scatter:
             return {}
-        return novelty.detector(kept, columns, self.config.heads.shrinkage)
+        return novelty.detector(stats, columns, self.config.heads.shrinkage)

@@ -11,15 +11,15 @@ from clvit.heads.statistics import Features, Statistics
 Novelty = Float[np.ndarray, " examples"]
 
 
-def detector(kept: Statistics, columns: Sequence[int], shrinkage: float) -> dict[str, np.ndarray]:
+def detector(stats: Statistics, columns: Sequence[int], shrinkage: float) -> dict[str, np.ndarray]:
     """Returns the arrays for novelty = 1 - max over classes of cos(whitened image, whitened mean).
 
     The features are not centred, because the centre of a few classes says little about other
     images.
     """
-    metric = whitening.metric(kept, shrinkage)
-    factor, means = np.linalg.cholesky(metric.precision), kept["means"][columns]
-    lengths = np.sqrt(metric.squared_lengths(means, kept["counts"][columns]))
+    metric = whitening.metric(stats, shrinkage)
+    factor, means = np.linalg.cholesky(metric.precision), stats["means"][columns]
+    lengths = np.sqrt(metric.squared_lengths(means, stats["counts"][columns]))
     directions = (means @ factor).T / np.where(lengths, lengths, 1)
     return statistics.in_float32({"whitening": factor, "directions": directions})
 

@@ -8,7 +8,7 @@ from jaxtyping import Float
 
 from clvit.errors import UserError
 from clvit.heads import ridge, statistics
-from clvit.heads.base import Head, Kept, Operation
+from clvit.heads.base import Head, HeadStats, Operation
 from clvit.heads.ridge import Hidden
 from clvit.heads.statistics import Features, Labels
 
@@ -22,8 +22,12 @@ def random_projection(seed: int, layer: int, width: int, units: int) -> Projecti
 
 
 def with_images(
-    layer: Kept, hidden: Callable[[Features], Hidden], inputs: Features, labels: Labels, sign: int
-) -> Kept:
+    layer: HeadStats,
+    hidden: Callable[[Features], Hidden],
+    inputs: Features,
+    labels: Labels,
+    sign: int,
+) -> HeadStats:
     """Adds to a layer's "gram" matrix, and to its "sums", which are the classes' summed outputs."""
     gram, sums = layer["gram"], _with_room(layer["sums"], labels)
     for start in range(0, len(labels), _ROWS_AT_ONCE):
@@ -35,7 +39,7 @@ def with_images(
     return layer | {"gram": gram, "sums": sums}
 
 
-def empty_layer(units: int, classes: int = 0) -> Kept:
+def empty_layer(units: int, classes: int = 0) -> HeadStats:
     """Returns the sums over no images."""
     return {"gram": ridge.no_rows(units), "sums": np.zeros((classes, units))}
 
@@ -56,22 +60,22 @@ class RandomFeaturesHead(Head):
         """Returns a random layer's activations. The default activation is ReLU."""
         return (inputs.astype(projection.dtype) @ projection).clip(0)
 
-    def add(self, kept: Kept | None, inputs: Features, labels: Labels) -> Kept:
-        return self._added(kept or self._empty(inputs.shape[1]), inputs, labels, 1)
+    def add(self, stats: HeadStats | None, inputs: Features, labels: Labels) -> HeadStats:
+        return self._added(stats or self._empty(inputs.shape[1]), inputs, labels, 1)
 
-    def remove(self, kept: Kept, inputs: Features, labels: Labels) -> Kept:
-        return self._added(kept, inputs, labels, -1)
+    def remove(self, stats: HeadStats, inputs: Features, labels: Labels) -> HeadStats:
+        return self._added(stats, inputs, labels, -1)
 
-    def drop(self, kept: Kept, label: int) -> Kept:
+    def drop(self, stats: HeadStats, label: int) -> HeadStats:
         """The class's contribution to the Gram matrix cannot be separated, so it remains."""
-        is_kept = np.arange(len(kept["counts"]))[:, None] != label
+        is_kept = np.arange(len(stats["counts"]))[:, None] != label
         return _each_layer_of(
-            statistics.dropped(kept, label),
+            statistics.dropped(stats, label),
             lambda _, layer: layer | {"sums": layer["sums"] * is_kept},
         )
 
-    def merge(self, kept: Kept, other: Kept, labels: Labels) -> Kept:
-        def joined(key: str, layer: Kept) -> Kept:
+    def merge(self, stats: HeadStats, other: HeadStats, labels: Labels) -> HeadStats:
+        def joined(key: str, layer: HeadStats) -> HeadStats:
             theirs, sums = other["layers"][key], _with_room(layer["sums"], labels)
             if not np.array_equal(layer["projection"], theirs["projection"]):
                 raise UserError(
@@ -81,17 +85,17 @@ class RandomFeaturesHead(Head):
             sums[labels] += theirs["sums"]
             return layer | {"gram": layer["gram"] + theirs["gram"], "sums": sums}
 
-        return _each_layer_of(statistics.joined(kept, other, labels), joined)
+        return _each_layer_of(statistics.joined(stats, other, labels), joined)
 
-    def merge_classes(self, kept: Kept, source: int, target: int) -> Kept:
-        def pooled(_: str, layer: Kept) -> Kept:
+    def merge_classes(self, stats: HeadStats, source: int, target: int) -> HeadStats:
+        def pooled(_: str, layer: HeadStats) -> HeadStats:
             sums = layer["sums"].copy()
             sums[target], sums[source] = sums[target] + sums[source], 0
             return layer | {"sums": sums}
 
-        return _each_layer_of(statistics.merged(kept, source, target), pooled)
+        return _each_layer_of(statistics.merged(stats, source, target), pooled)
 
-    def _empty(self, width: int) -> Kept:
+    def _empty(self, width: int) -> HeadStats:
         seed, units = self.config.seed, self.config[self.name].units
         layers = {
             str(k): empty_layer(units) | {"projection": random_projection(seed, k, width, units)}
@@ -99,19 +103,19 @@ class RandomFeaturesHead(Head):
         }
         return statistics.empty(width, self.has_scatter) | {"layers": layers}
 
-    def _added(self, kept: Kept, inputs: Features, labels: Labels, sign: int) -> Kept:
-        def added(_: str, layer: Kept) -> Kept:
+    def _added(self, stats: HeadStats, inputs: Features, labels: Labels, sign: int) -> HeadStats:
+        def added(_: str, layer: HeadStats) -> HeadStats:
             # Use float64, so that `remove` undoes `add` however the images were batched.
             projection = layer["projection"].astype(float)
             return with_images(
                 layer, lambda rows: self.hidden(rows, projection), inputs, labels, sign
             )
 
-        return _each_layer_of(statistics.added(kept, inputs, labels, sign), added)
+        return _each_layer_of(statistics.added(stats, inputs, labels, sign), added)
 
 
-def _each_layer_of(kept: Kept, change: Callable[[str, Kept], Kept]) -> Kept:
-    return kept | {"layers": {key: change(key, layer) for key, layer in kept["layers"].items()}}
+def _each_layer_of(stats: HeadStats, change: Callable[[str, HeadStats], HeadStats]) -> HeadStats:
+    return stats | {"layers": {key: change(key, layer) for key, layer in stats["layers"].items()}}
 
 
 def _with_room(sums: Float[np.ndarray, "classes units"], labels: Labels) -> np.ndarray:

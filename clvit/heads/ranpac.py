@@ -6,7 +6,7 @@ import numpy as np
 import scipy  # SciPy imports its slow submodules only when they are first used.
 
 from clvit.heads import ridge
-from clvit.heads.base import Fitted, Kept, Logits
+from clvit.heads.base import HeadParams, HeadStats, Logits
 from clvit.heads.random_features import RandomFeaturesHead
 from clvit.heads.ridge import Hidden
 from clvit.heads.statistics import Features, Labels, Linear
@@ -21,23 +21,23 @@ class RanPAC(RandomFeaturesHead):
     name = "ranpac"
     keys = ("ranpac.",)
 
-    def add(self, kept: Kept | None, inputs: Features, labels: Labels) -> Kept:
-        kept = super().add(kept, inputs, labels)
+    def add(self, stats: HeadStats | None, inputs: Features, labels: Labels) -> HeadStats:
+        stats = super().add(stats, inputs, labels)
         if self.config.ranpac.ridge:
-            return kept
+            return stats
         order = np.random.default_rng(self.config.seed).permutation(len(labels))[:_MOST_IMAGES]
-        hidden = self.hidden(inputs[order], kept["layers"]["0"]["projection"])
-        return kept | {"ridge": np.array(best_ridge(hidden, labels[order]))}
+        hidden = self.hidden(inputs[order], stats["layers"]["0"]["projection"])
+        return stats | {"ridge": np.array(best_ridge(hidden, labels[order]))}
 
-    def fit(self, kept: Kept, trained: Linear, task: int) -> Fitted:
-        layer, penalty = kept["layers"]["0"], self.config.ranpac.ridge or float(kept["ridge"])
+    def fit(self, stats: HeadStats, trained: Linear, task: int) -> HeadParams:
+        layer, penalty = stats["layers"]["0"], self.config.ranpac.ridge or float(stats["ridge"])
         readout = ridge.solve(layer["gram"], layer["sums"].T, penalty)
         return {"projection": layer["projection"], "readout": readout.astype(np.float32)}
 
-    def served(self, fitted: Fitted, columns: Sequence[int], temperature: float) -> Fitted:
+    def served(self, fitted: HeadParams, columns: Sequence[int], temperature: float) -> HeadParams:
         return fitted | {"readout": fitted["readout"][:, columns] / np.float32(temperature)}
 
-    def logits(self, fitted: Fitted, embeddings: Features) -> Logits:
+    def logits(self, fitted: HeadParams, embeddings: Features) -> Logits:
         projection = fitted["projection"]
         return self.hidden(embeddings[:, : len(projection)], projection) @ fitted["readout"]
 

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from clvit.errors import UserError
 from clvit.heads import carrying, statistics
-from clvit.heads.base import Fitted, Kept, LinearHead, Network, Operation, State
+from clvit.heads.base import HeadParams, HeadStats, LinearHead, Network, Operation, State
 from clvit.heads.carrying import AffineMap
 from clvit.heads.statistics import Features, Labels, Linear, Square
 
@@ -52,16 +52,16 @@ class Refined(LinearHead):
         super().__init__(config, network)
         if network["task_tokens"]:
             raise UserError(
-                "The refined head cannot start from DyTox's, which read a different token for each "
-                "task. Choose concatenated, class_mean or discriminant."
+                "The refined head cannot start from DyTox's heads, which each read a different "
+                "token. Choose concatenated, class_mean or discriminant."
             )
 
     def inputs(self, embeddings: Features) -> Features:
         """Returns the features that the trained last layer reads, since fitting starts from it."""
         return embeddings[:, : self.network["spec"]["width"]]
 
-    def add(self, kept: Kept | None, inputs: Features, labels: Labels) -> Kept:
-        before: Kept = kept or statistics.empty(inputs.shape[1], has_scatter=False)
+    def add(self, stats: HeadStats | None, inputs: Features, labels: Labels) -> HeadStats:
+        before: HeadStats = stats or statistics.empty(inputs.shape[1], has_scatter=False)
         factors = dict(before.get("covariances", {}))
         for label in np.unique(labels):
             known = None
@@ -74,24 +74,24 @@ class Refined(LinearHead):
             factors[key] = _triangle(covariance_factor(inputs[labels == label], known))
         return statistics.added(before, inputs, labels) | {"covariances": factors}
 
-    def drop(self, kept: Kept, label: int) -> Kept:
-        factors = {key: own for key, own in kept["covariances"].items() if key != str(label)}
-        return statistics.dropped(kept, label) | {"covariances": factors}
+    def drop(self, stats: HeadStats, label: int) -> HeadStats:
+        factors = {key: own for key, own in stats["covariances"].items() if key != str(label)}
+        return statistics.dropped(stats, label) | {"covariances": factors}
 
-    def carry(self, kept: Kept, move: AffineMap) -> Kept:
+    def carry(self, stats: HeadStats, move: AffineMap) -> HeadStats:
         factors = {
-            str(label): _triangle(carried_factor(factor, move))
-            for label, factor in Factors(kept["covariances"]).items()
+            str(label): _triangle(mapped_factor(factor, move))
+            for label, factor in Factors(stats["covariances"]).items()
         }
-        return carrying.carried(kept, move) | {"covariances": factors}
+        return carrying.carried(stats, move) | {"covariances": factors}
 
     def start_column(self, state: State, column: int) -> State:
         """Points the column from the other classes' centre to this class's mean, at their scale."""
-        kept, head = state["statistics"][self.name], state["params"]["head"]
-        others = np.flatnonzero(kept["counts"][:column])
+        stats, head = state["statistics"][self.name], state["params"]["head"]
+        others = np.flatnonzero(stats["counts"][:column])
         if not len(others):
             return state
-        linear, means = {name: leaf.copy() for name, leaf in head["linear"].items()}, kept["means"]
+        linear, means = {name: leaf.copy() for name, leaf in head["linear"].items()}, stats["means"]
         logits = means[others] @ linear["kernel"][:, others] + linear["bias"][others]
         centre, own = means[others].mean(axis=0), np.diag(logits).mean()
         rivals = (logits.sum() - np.trace(logits)) / max(logits.size - len(others), 1)
@@ -100,16 +100,16 @@ class Refined(LinearHead):
         linear["bias"][column] = rivals - centre @ linear["kernel"][:, column]
         return state | {"params": state["params"] | {"head": head | {"linear": linear}}}
 
-    def fit(self, kept: Kept, trained: Linear, task: int) -> Fitted:
+    def fit(self, stats: HeadStats, trained: Linear, task: int) -> HeadParams:
         # Predicting needs no JAX, so only fitting imports it.
         from clvit.data.streams import seed_for
         from clvit.heads.gaussian_training import refine
 
-        config, factors = self.config, Factors(kept["covariances"])
+        config, factors = self.config, Factors(stats["covariances"])
         epochs, temperature = config.heads.refine_epochs, config.train.temperature
         seed = seed_for(config.seed, task, "refinement")
         return refine(
-            trained, kept["means"], factors, epochs, temperature, seed, config.heads.refine_group
+            trained, stats["means"], factors, epochs, temperature, seed, config.heads.refine_group
         )
 
 
@@ -120,20 +120,20 @@ def covariance_factor(
 
     `before` is the count, the mean and the factor of the class's earlier images.
     """
-    jitter, kept = (
+    jitter, stats = (
         _JITTER * np.eye(features.shape[1]),
         statistics.empty(features.shape[1], has_scatter=True),
     )
     if before:
         count, mean, factor = before
         scatter = (count - 1) * (factor.astype(float) @ factor.T - jitter)
-        kept = {"means": mean[None], "counts": np.array([count])}
-        kept |= {"scatter": scatter, "degrees": np.array(count - 1)}
-    kept = statistics.added(kept, features, np.zeros(len(features), int))
-    return np.linalg.cholesky(kept["scatter"] / max(kept["degrees"], 1) + jitter)
+        stats = {"means": mean[None], "counts": np.array([count])}
+        stats |= {"scatter": scatter, "degrees": np.array(count - 1)}
+    stats = statistics.added(stats, features, np.zeros(len(features), int))
+    return np.linalg.cholesky(stats["scatter"] / max(stats["degrees"], 1) + jitter)
 
 
-def carried_factor(factor: Square, move: AffineMap) -> Square:
+def mapped_factor(factor: Square, move: AffineMap) -> Square:
     """Returns the `covariance_factor` that a class's features would have after `move`."""
     jitter = _JITTER * np.eye(len(factor))
     covariance = factor.astype(float) @ factor.T - jitter

@@ -30,18 +30,20 @@ def head_start(head: Head, evaluator: Evaluator, task: Task) -> Stage:
     def start(state: State, embeddings: Features) -> State:
         by_head = state.get("statistics", {})
         known = by_head.get(head.name, by_head.get(Cosine.name))  # It has the same statistics.
-        kept = head.add(known, head.inputs(embeddings), task.train.labels)
+        stats = head.add(known, head.inputs(embeddings), task.train.labels)
         params, columns = state["params"], slice(task.classes.start, task.classes.stop)
         linear = {name: leaf.copy() for name, leaf in params["head"]["linear"].items()}
-        kept = statistics.narrowed(kept, len(linear["kernel"]))  # The columns read no patch token.
-        for name, leaf in head.fit(kept, linear, task.index).items():
+        stats = statistics.narrowed(
+            stats, len(linear["kernel"])
+        )  # The columns read no patch token.
+        for name, leaf in head.fit(stats, linear, task.index).items():
             linear[name][..., columns] = leaf[..., columns]
         return state | {"params": params | {"head": params["head"] | {"linear": linear}}}
 
     return Survey("head start", evaluator, task.train, evaluator.embed, start)
 
 
-def with_carrying(
+def with_drift_compensation(
     training: Sequence[Stage],
     heads: Sequence[Head],
     evaluator: Evaluator,
@@ -61,9 +63,9 @@ def with_carrying(
         state = dict(state)
         before = state.pop("features_before")["rows"]
         move = carrying.fit_map(before, heads[0].inputs(embeddings), ridge)
-        kept = state["statistics"]
-        state["statistics"] = kept | {
-            head.name: head.carry(kept[head.name], move) for head in heads
+        stats = state["statistics"]
+        state["statistics"] = stats | {
+            head.name: head.carry(stats[head.name], move) for head in heads
         }
         return carry_along(state, move) if carry_along else state
 
@@ -79,9 +81,9 @@ def adding(heads: Sequence[Head], evaluator: Evaluator, examples: Examples) -> l
     heads = [head for head in heads if head.can("add")]
 
     def add(state: State, embeddings: Features) -> State:
-        kept = state.get("statistics", {})
+        stats = state.get("statistics", {})
         after = {
-            head.name: head.add(kept.get(head.name), head.inputs(embeddings), examples.labels)
+            head.name: head.add(stats.get(head.name), head.inputs(embeddings), examples.labels)
             for head in heads
         }
         return state | {"statistics": after}
@@ -96,7 +98,7 @@ def fitting(heads: Sequence[Head], task: Task) -> list[Stage]:
 
 
 def _fit(heads: Sequence[Head], task: int, state: State) -> State:
-    kept, trained = state["statistics"], state["params"]["head"]["linear"]
+    stats, trained = state["statistics"], state["params"]["head"]["linear"]
     return state | {
-        "heads": {head.name: head.fit(kept[head.name], trained, task) for head in heads}
+        "heads": {head.name: head.fit(stats[head.name], trained, task) for head in heads}
     }

@@ -9,9 +9,11 @@ from clvit.heads.statistics import Counts, Means, Square, Statistics
 
 Squares = Float[np.ndarray, " classes"]
 
-_PRIOR_IMAGES = 1.5  # The identity prior counts as this many images for each feature dimension.
+_PRIOR_IMAGES_PER_DIMENSION = (
+    1.5  # The identity prior counts as this many images for each feature dimension.
+)
 # Subtracting all of a mean's noise is unbiased, but lets a class of one image win too often.
-_NOISE_TAKEN_OFF, _MOST_TAKEN_OFF = 0.6, 0.7
+_NOISE_SUBTRACTED, _MOST_SUBTRACTED = 0.6, 0.7
 
 
 class Metric(NamedTuple):
@@ -22,38 +24,38 @@ class Metric(NamedTuple):
 
     def squared_lengths(self, means: Means, counts: Counts) -> Squares:
         """Returns the squared Mahalanobis norms of the class means, corrected for noise."""
-        return less_noise(((means @ self.precision) * means).sum(axis=1), counts, self.spread)
+        return subtract_noise(((means @ self.precision) * means).sum(axis=1), counts, self.spread)
 
 
-def metric(kept: Statistics, least_shrinkage: float) -> Metric:
+def metric(stats: Statistics, least_shrinkage: float) -> Metric:
     """Inverts the pooled covariance, shrunk towards a multiple of I."""
-    width, degrees = len(kept["scatter"]), int(kept["degrees"])
-    if not degrees or not np.trace(kept["scatter"]):  # As with one image per class.
-        return Metric(np.eye(width) / scale_of(kept["means"], kept["counts"]), 0.0)
-    covariance = kept["scatter"] / degrees
+    width, degrees = len(stats["scatter"]), int(stats["degrees"])
+    if not degrees or not np.trace(stats["scatter"]):  # As with one image per class.
+        return Metric(np.eye(width) / variance_of_means(stats["means"], stats["counts"]), 0.0)
+    covariance = stats["scatter"] / degrees
     shrinkage = shrinkage_for(width, degrees, least_shrinkage)
     sphere = np.trace(covariance) / width * np.eye(width)
     precision = np.linalg.inv((1 - shrinkage) * covariance + shrinkage * sphere)
     learned = float((covariance * precision).sum())
-    return Metric(precision, spread_of_new(learned, shrinkage, degrees))
+    return Metric(precision, held_out_spread(learned, shrinkage, degrees))
 
 
 def shrinkage_for(width: int, degrees: int, least: float) -> float:
     """Returns max(least, 1 / (1 + n / 1.5d)), for n degrees of freedom and d features."""
-    return max(least, 1 / (1 + degrees / (_PRIOR_IMAGES * width)))
+    return max(least, 1 / (1 + degrees / (_PRIOR_IMAGES_PER_DIMENSION * width)))
 
 
-def spread_of_new(learned: float, shrinkage: float, degrees: int) -> float:
+def held_out_spread(learned: float, shrinkage: float, degrees: int) -> float:
     """Corrects the training images' mean squared distance for their leverage on the covariance."""
     return learned / (1 - (1 - shrinkage) * learned / degrees)
 
 
-def scale_of(means: Means, counts: Counts) -> float:
+def variance_of_means(means: Means, counts: Counts) -> float:
     """Returns the variance of the class means, for use when there is no within-class variance."""
     return means[counts > 0].var(axis=0).mean() or 1
 
 
-def less_noise(squares: Squares, counts: Counts, spread: float) -> Squares:
+def subtract_noise(squares: Squares, counts: Counts, spread: float) -> Squares:
     """Subtracts the sampling noise, about spread / count, from each mean's squared norm."""
-    noise = _NOISE_TAKEN_OFF * spread / counts.clip(1)
-    return squares - np.minimum(noise, _MOST_TAKEN_OFF * squares)
+    noise = _NOISE_SUBTRACTED * spread / counts.clip(1)
+    return squares - np.minimum(noise, _MOST_SUBTRACTED * squares)

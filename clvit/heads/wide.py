@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from clvit.heads import cosine, novelty, ridge, whitening
-from clvit.heads.base import Fitted, Kept, Logits
+from clvit.heads.base import HeadParams, HeadStats, Logits
 from clvit.heads.random_features import RandomFeaturesHead
 from clvit.heads.ridge import Gram
 from clvit.heads.statistics import Counts, Features, Linear, Means, unit_length
@@ -28,34 +28,34 @@ class Wide(RandomFeaturesHead):
     def inputs(self, embeddings: Features) -> Features:
         return unit_length(super().inputs(embeddings))
 
-    def drop(self, kept: Kept, label: int) -> Kept:
+    def drop(self, stats: HeadStats, label: int) -> HeadStats:
         """Subtracts the class's mean from the Gram matrix. Its scatter cannot be separated."""
-        layer, own = kept["layers"]["0"], [label]
-        gram = _about_means(layer["gram"], layer["sums"][own], kept["counts"][own])
-        return super().drop(kept | {"layers": {"0": layer | {"gram": gram}}}, label)
+        layer, own = stats["layers"]["0"], [label]
+        gram = _about_means(layer["gram"], layer["sums"][own], stats["counts"][own])
+        return super().drop(stats | {"layers": {"0": layer | {"gram": gram}}}, label)
 
-    def fit(self, kept: Kept, trained: Linear, task: int) -> Fitted:
-        layer, counts, degrees = kept["layers"]["0"], kept["counts"], int(kept["degrees"])
+    def fit(self, stats: HeadStats, trained: Linear, task: int) -> HeadParams:
+        layer, counts, degrees = stats["layers"]["0"], stats["counts"], int(stats["degrees"])
         means = layer["sums"] / counts.clip(1)[:, None]
         scatter = _about_means(layer["gram"], layer["sums"], counts)
         if degrees and ridge.trace(scatter) > _ROUNDING * ridge.trace(layer["gram"]):
             fitted = cosine.layer(means, counts, *self._metric(scatter, means.shape[1], degrees))
         else:
-            scale = whitening.scale_of(means, counts)
+            scale = whitening.variance_of_means(means, counts)
             fitted = cosine.layer(means, counts, lambda columns: columns / scale, 0)
         return fitted | {"projection": layer["projection"]}
 
-    def served(self, fitted: Fitted, columns: Sequence[int], temperature: float) -> Fitted:
+    def served(self, fitted: HeadParams, columns: Sequence[int], temperature: float) -> HeadParams:
         scale = np.float32(temperature)
         return fitted | {name: fitted[name][..., columns] / scale for name in ("kernel", "bias")}
 
-    def logits(self, fitted: Fitted, embeddings: Features) -> Logits:
+    def logits(self, fitted: HeadParams, embeddings: Features) -> Logits:
         projection = fitted["projection"]
         hidden = self.hidden(unit_length(embeddings[:, : len(projection)]), projection)
         return hidden @ fitted["kernel"] + fitted["bias"][None]
 
-    def detector(self, kept: Kept, columns: Sequence[int]) -> Fitted:
-        return novelty.detector(kept, columns, self.config.heads.shrinkage)
+    def detector(self, stats: HeadStats, columns: Sequence[int]) -> HeadParams:
+        return novelty.detector(stats, columns, self.config.heads.shrinkage)
 
     def _metric(self, scatter: Gram, units: int, degrees: int) -> tuple[cosine.Whiten, float]:
         """Returns what `whitening.metric` does, with the precision as a function."""
@@ -66,7 +66,7 @@ class Wide(RandomFeaturesHead):
         # With C = (1 - shrinkage) Σ + sphere I, units = tr(C C⁻¹). This is the term sphere tr(C⁻¹).
         of_sphere = sphere * (probes * whiten(probes)).sum() / _PROBES
         learned = (units - of_sphere) / (1 - shrinkage)
-        return whiten, whitening.spread_of_new(learned, shrinkage, degrees)
+        return whiten, whitening.held_out_spread(learned, shrinkage, degrees)
 
 
 def shrinkage_for(units: int, degrees: int) -> float:

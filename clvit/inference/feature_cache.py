@@ -28,13 +28,15 @@ from clvit.storage import files, provenance
 log = logging.getLogger(__name__)
 
 _Rows = Float[np.ndarray, "examples width"]
-_Found = dict[bytes, Float[np.ndarray, " width"]]
+_ByDigest = dict[bytes, Float[np.ndarray, " width"]]
 
-_ROWS_A_SHARD = 1024  # An interrupted pass loses at most this many embeddings.
+_ROWS_PER_SHARD = 1024  # An interrupted pass loses at most this many embeddings.
 # The code and libraries that can affect an embedding, besides the libraries in `provenance`.
 _CODE = ("clvit/data", "clvit/models", "clvit/inference")
 _LIBRARIES = ("imagecodecs", "onnxruntime", "pi-heif", "tifffile")
-_OURS = re.compile(r"\.?[0-9a-f]{32}-[0-9a-f]{32}\.npz.*")  # Also matches half-written shards.
+_SHARD_NAME = re.compile(
+    r"\.?[0-9a-f]{32}-[0-9a-f]{32}\.npz.*"
+)  # Also matches half-written shards.
 
 
 @dataclasses.dataclass(eq=False)
@@ -66,7 +68,7 @@ class FeatureCache:
         versions = provenance.code_sha256(_CODE), provenance.versions(_LIBRARIES)
         described = repr((setting, self.decoding, versions, self._digested(params)))
         key, digests = hashlib.sha256(described.encode()).hexdigest()[:32], examples.digests()
-        found = _found(key, {*digests})
+        found = _look_up(key, {*digests})
         missing = {digest: place for place, digest in enumerate(digests) if digest not in found}
         if missing:
             waiting = iter(missing)
@@ -84,7 +86,7 @@ class FeatureCache:
             self._digests[id(tree)] = tree, hashlib.sha256(content).hexdigest()
         return self._digests[id(tree)][1]
 
-    def _write(self, key: str, rows: _Found) -> None:
+    def _write(self, key: str, rows: _ByDigest) -> None:
         if not self._can_write:
             return
         digests = np.frombuffer(b"".join(rows), np.uint8).reshape(len(rows), -1)
@@ -102,9 +104,9 @@ def purge(digests: Collection[bytes]) -> None:
     """Deletes every shard that holds one of these images, and every unreadable shard."""
     with files.deleting(_folder()):
         for path in files.listing(_folder()):
-            if _OURS.fullmatch(path.name):
-                held = _array(path, "images")
-                if held is None or not {*map(bytes, held)}.isdisjoint(digests):
+            if _SHARD_NAME.fullmatch(path.name):
+                stored = _array(path, "images")
+                if stored is None or not {*map(bytes, stored)}.isdisjoint(digests):
                     path.unlink(missing_ok=True)
 
 
@@ -112,14 +114,14 @@ def _folder() -> Path:
     return files.cache_dir() / "features"
 
 
-def _found(key: str, wanted: set[bytes]) -> _Found:
-    found: _Found = {}
+def _look_up(key: str, wanted: set[bytes]) -> _ByDigest:
+    found: _ByDigest = {}
     for path in sorted(_folder().glob(f"{key}-*.npz")):
         images = _array(path, "images")
-        held = [] if images is None else [*map(bytes, images)]
-        places = [place for place, digest in enumerate(held) if digest in wanted]
+        stored = [] if images is None else [*map(bytes, images)]
+        places = [place for place, digest in enumerate(stored) if digest in wanted]
         if places and (rows := _array(path, "rows")) is not None:
-            found |= zip((held[place] for place in places), rows[places], strict=True)
+            found |= zip((stored[place] for place in places), rows[places], strict=True)
             with contextlib.suppress(OSError):
                 os.utime(path)
     return found
@@ -139,7 +141,7 @@ def _in_shards(batches: Iterable[_Rows]) -> Iterator[_Rows]:
     waiting: list[_Rows] = []
     for batch in batches:
         waiting.append(batch)
-        if sum(map(len, waiting)) >= _ROWS_A_SHARD:
+        if sum(map(len, waiting)) >= _ROWS_PER_SHARD:
             yield np.concatenate(waiting)
             waiting = []
     if waiting:
@@ -150,7 +152,7 @@ def _trim(room: float) -> None:
     stats = {}
     for path in _folder().iterdir():
         with contextlib.suppress(FileNotFoundError):  # Another run is trimming too.
-            if _OURS.fullmatch(path.name):
+            if _SHARD_NAME.fullmatch(path.name):
                 stats[path] = path.stat()
     for path in sorted(stats, key=lambda path: stats[path].st_mtime_ns, reverse=True):
         if (room := room - stats[path].st_size) < 0:

@@ -43,7 +43,7 @@ class Survey:
         return self.keep(state, rows)
 
 
-def sharing_passes(stages: Sequence[Stage]) -> list[Stage]:
+def merge_surveys(stages: Sequence[Stage]) -> list[Stage]:
     """Merges consecutive surveys of the same images into one, named after the first."""
     joined: list[Stage] = []
     for stage in stages:
@@ -54,14 +54,14 @@ def sharing_passes(stages: Sequence[Stage]) -> list[Stage]:
             and last.examples is stage.examples
             and stage.seed is None
         ):
-            joined[-1] = _together(last, stage)
+            joined[-1] = _merged(last, stage)
         else:
             joined.append(stage)
     return joined
 
 
 @dataclasses.dataclass(frozen=True)
-class _Both:
+class _MeasurePair:
     """Computes two measures in one program. Equal instances share the compiled program."""
 
     first: Measure
@@ -71,14 +71,14 @@ class _Both:
         return self.first(params, batch), self.second(params, batch)
 
 
-def _together(first: Survey, second: Survey) -> Survey:
+def _merged(first: Survey, second: Survey) -> Survey:
     if first.measure == second.measure:
         return dataclasses.replace(
             first, keep=lambda state, rows: second.keep(first.keep(state, rows), rows)
         )
     return dataclasses.replace(
         first,
-        measure=_Both(first.measure, second.measure),
+        measure=_MeasurePair(first.measure, second.measure),
         keep=lambda state, rows: second.keep(first.keep(state, rows[0]), rows[1]),
     )
 

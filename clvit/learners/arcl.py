@@ -108,10 +108,10 @@ class ARCL(SeqFT):
         masked = dict.fromkeys(plain) | masked
         return Gradients(value, terms, plain, {"plain_grads": plain, "masked_grads": masked})
 
-    def _masked_optimizer(self, rate: Scalar) -> optax.GradientTransformation:
+    def _masked_optimizer(self, learning_rate: Scalar) -> optax.GradientTransformation:
         # A NaN must stop the run, and not pass as a step that did nothing.
         ratio = arcl_jax.scale_by_gradient_ratio(self.options.clip, skip_nonfinite=False)
-        return optax.chain(self.optimizer(rate), ratio)
+        return optax.chain(self.optimizer(learning_rate), ratio)
 
     def _image_masks(
         self, params: PyTree, batch: Batch

@@ -21,7 +21,7 @@ def soft_cross_entropy(
     return -(jax.nn.softmax(teacher / temperature) * jnp.where(is_old, ours, 0)).sum(-1)
 
 
-class Taught(Finetune):
+class WithTeacher(Finetune):
     """Adds "teacher_logits" to each batch whenever the state has a "teacher"."""
 
     def teachers(self, state: State) -> dict[str, PyTree]:
@@ -33,7 +33,7 @@ class Taught(Finetune):
         return {"teacher_logits": self.logits(context["teacher"], batch["image"], context["first"])}
 
 
-class Distilling(Taught):
+class Distilling(WithTeacher):
     """Distils the old classes' logits from the model before the task, the state's "teacher".
 
     From the second task on, each batch has "teacher_logits". To add a replay memory, subclass both
@@ -59,8 +59,9 @@ class Distilling(Taught):
             return loss, terms
         distances = soft_cross_entropy(outputs, batch["teacher_logits"], self.temperature)
         distillation = batch_mean(distances, batch["weight"])
-        own, taught = self.weights(context)
-        return own * loss + taught * distillation, terms | {"distillation": distillation}
+        loss_weight, distillation_weight = self.weights(context)
+        total = loss_weight * loss + distillation_weight * distillation
+        return total, terms | {"distillation": distillation}
 
 
 def _keep_teacher(state: State) -> State:

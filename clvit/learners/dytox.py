@@ -14,7 +14,7 @@ from clvit.data.tasks import Task
 from clvit.errors import UserError
 from clvit.learners import losses, slots
 from clvit.learners.base import Setup
-from clvit.learners.distilling import Taught
+from clvit.learners.distilling import WithTeacher
 from clvit.learners.replay import Replay
 from clvit.learners.slots import Place
 from clvit.models import classifier, task_tokens
@@ -41,7 +41,7 @@ class ByHead(NamedTuple):
     divergence: Float[Array, "batch columns"] | None
 
 
-class DyTox(Taught, Replay):
+class DyTox(WithTeacher, Replay):
     """Learns each task with the model before it as a teacher, kept as the state's "teacher"."""
 
     def __init__(self, setup: Setup):
@@ -87,8 +87,8 @@ class DyTox(Taught, Replay):
     def objective(self, outputs: ByHead, context: PyTree, batch: Batch) -> tuple[Scalar, Terms]:
         terms = _bce_terms(outputs, self.targets(context, batch))
         old_share = 0.0
-        if (taught := batch.get("teacher_logits")) is not None:
-            terms["distillation"] = losses.logit_distillation(outputs.classes, taught)
+        if (teacher_logits := batch.get("teacher_logits")) is not None:
+            terms["distillation"] = losses.logit_distillation(outputs.classes, teacher_logits)
             old_share = context["first"] / context["seen"]
         means = {name: losses.batch_mean(term, batch["weight"]) for name, term in terms.items()}
         weights = {

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 
 import hc2d_jax
 from clvit.data.examples import Examples, Indices, rank_in_class
-from clvit.data.shared_images import HeldImages
+from clvit.data.shared_images import SharedImages
 from clvit.data.streams import Pool
 
 Stored = dict[str, np.ndarray]
@@ -76,7 +76,7 @@ def examples_of(stored: Stored) -> Examples:
         flat.reshape(shape)
         for flat, shape in zip(np.split(stored["pixels"], ends[:-1]), stored["shapes"], strict=True)
     ]
-    return Examples(HeldImages(images), stored["labels"])
+    return Examples(SharedImages(images), stored["labels"])
 
 
 def without(stored: Stored, labels: Int[np.ndarray, " classes"]) -> tuple[Stored | None, Examples]:

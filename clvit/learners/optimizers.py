@@ -26,11 +26,13 @@ class Adam:
     decoupled: bool = True
     head_factor: float = 1.0
 
-    def __call__(self, rate: Scalar) -> optax.GradientTransformation:
+    def __call__(self, learning_rate: Scalar) -> optax.GradientTransformation:
         if self.decoupled:
-            adam = optax.adamw(rate, weight_decay=self.weight_decay, mask=_is_matrix)
+            adam = optax.adamw(learning_rate, weight_decay=self.weight_decay, mask=_is_matrix)
         else:
-            adam = optax.chain(optax.add_decayed_weights(self.weight_decay), optax.adam(rate))
+            adam = optax.chain(
+                optax.add_decayed_weights(self.weight_decay), optax.adam(learning_rate)
+            )
         return optax.chain(adam, optax.masked(optax.scale(self.head_factor), _is_head))
 
 
@@ -41,10 +43,10 @@ class SGD:
     weight_decay: float
     head_factor: float = 1.0
 
-    def __call__(self, rate: Scalar) -> optax.GradientTransformation:
+    def __call__(self, learning_rate: Scalar) -> optax.GradientTransformation:
         return optax.chain(
             optax.add_decayed_weights(self.weight_decay),
-            optax.sgd(rate, momentum=0.9),
+            optax.sgd(learning_rate, momentum=0.9),
             optax.masked(optax.scale(self.head_factor), _is_head),
         )
 
@@ -65,8 +67,8 @@ class Clipped:
     optimizer: Optimizer
     norm: float
 
-    def __call__(self, rate: Scalar) -> optax.GradientTransformation:
-        return optax.chain(optax.clip_by_global_norm(self.norm), self.optimizer(rate))
+    def __call__(self, learning_rate: Scalar) -> optax.GradientTransformation:
+        return optax.chain(optax.clip_by_global_norm(self.norm), self.optimizer(learning_rate))
 
 
 def _is_matrix(params: FlatParams) -> dict[str, bool]:

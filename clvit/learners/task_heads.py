@@ -150,7 +150,7 @@ def _close_slot(task: Task, state: State) -> State:
     return slots.closed(state, slots.head_columns("", task.classes.start, len(task.classes)))
 
 
-def moved_average(average: PyTree, newest: PyTree, count: float, floor: float) -> PyTree:
+def running_average(average: PyTree, newest: PyTree, count: float, floor: float) -> PyTree:
     """Returns average + (newest - average) * max(floor, 1 / count)."""
     share = np.float32(max(floor, 1 / count))
     return jax.tree.map(lambda old, new: old + share * (new - old), average, newest)
@@ -169,7 +169,7 @@ def update_average(trains: tuple[str, ...], count: float, floor: float, state: S
     """After a task: updates the average, puts it in "params", and keeps "unaveraged" too."""
     state = dict(state)
     newest, rest = split_params(state["params"], trains)
-    average = moved_average(split_params(state.pop("averaged"), trains)[0], newest, count, floor)
+    average = running_average(split_params(state.pop("averaged"), trains)[0], newest, count, floor)
     return state | {"params": join_params(average, rest), "unaveraged": join_params(newest, {})}
 
 

@@ -9,7 +9,7 @@ from clvit.data.examples import Examples
 from clvit.data.tasks import Task
 from clvit.heads import HEADS
 from clvit.heads import stages as head_stages
-from clvit.inference.surveys import sharing_passes
+from clvit.inference.surveys import merge_surveys
 from clvit.learners import slots
 from clvit.learners.base import Learner, Setup
 from clvit.learners.methods import make_learner
@@ -77,7 +77,9 @@ def learn_task(
     if trains(learner, task):
         if config.heads.carry and task.index and not setup.is_frozen:
             ridge = config.heads.carry_ridge
-            stages = head_stages.with_carrying(stages, heads, evaluator, task, ridge, carry_along)
+            stages = head_stages.with_drift_compensation(
+                stages, heads, evaluator, task, ridge, carry_along
+            )
         if config.train.head_start == "zero":
             columns = learner.as_trained(task).classes
             stages.insert(0, Update("head start", functools.partial(slots.zeroed, columns)))
@@ -86,4 +88,4 @@ def learn_task(
             stages.insert(0, head_stages.head_start(start, evaluator, learner.as_trained(task)))
     stages += head_stages.adding(heads, evaluator, task.train if counted is None else counted)
     fitting = head_stages.fitting(heads, task) if fits else []
-    return sharing_passes([*stages, *before_fitting, *fitting])
+    return merge_surveys([*stages, *before_fitting, *fitting])

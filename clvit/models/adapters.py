@@ -47,22 +47,22 @@ class LoRA(Adapter):
         keys = dict(zip(_PROJECTIONS, jax.random.split(key, 3), strict=True))
         return {target: _down_and_up(keys[target], width, self.rank) for target in self.targets}
 
-    def projected(self, own: PyTree, normed: Tokens, qkv: QKV) -> QKV:
+    def projected(self, params: PyTree, normed: Tokens, qkv: QKV) -> QKV:
         # The thin factors are applied in turn, so no gradient of a whole kernel is computed.
         def adapted(target: str, part: Array) -> Array:
-            if target not in own:
+            if target not in params:
                 return part
             rows = normed[:, : part.shape[1]].reshape(-1, normed.shape[-1])
-            down, up = (own[target][name].astype(rows.dtype) for name in ("down", "up"))
+            down, up = (params[target][name].astype(rows.dtype) for name in ("down", "up"))
             return part + ((rows @ down) * self.scale @ up).reshape(part.shape)
 
         return QKV(*map(adapted, _PROJECTIONS, qkv))
 
     def folded(
-        self, own: PyTree, qkv_kernel: Float[Array, "width three_width"]
+        self, params: PyTree, qkv_kernel: Float[Array, "width three_width"]
     ) -> Float[Array, "width three_width"]:
         kernels = dict(zip(_PROJECTIONS, jnp.split(qkv_kernel, 3, axis=1), strict=True))
-        for target, factors in own.items():
+        for target, factors in params.items():
             change = jnp.matmul(factors["down"], factors["up"], precision="highest")
             kernels[target] += self.scale * change
         return jnp.hstack([*kernels.values()])
@@ -88,9 +88,9 @@ class Bottleneck(Adapter):
         biases = {"down_bias": jnp.zeros(self.hidden), "up_bias": jnp.zeros(width)}
         return _down_and_up(key, width, self.hidden) | biases
 
-    def beside_mlp(self, own: PyTree, x: Rows, output: Rows) -> Rows:
-        hidden = jax.nn.relu(x @ own["down"] + own["down_bias"][None])
-        return output + self.scale * (hidden @ own["up"] + own["up_bias"][None])
+    def beside_mlp(self, params: PyTree, x: Rows, output: Rows) -> Rows:
+        hidden = jax.nn.relu(x @ params["down"] + params["down_bias"][None])
+        return output + self.scale * (hidden @ params["up"] + params["up_bias"][None])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,8 +115,8 @@ class Prefix(Adapter):
         keys, values = self.spread * jax.random.uniform(key, shape, minval=-self.signed)
         return {"key": keys, "value": values}
 
-    def extended(self, own: PyTree, qkv: QKV) -> QKV:
-        rows = (einops.repeat(own[name], "n w -> b n w", b=len(qkv.key)) for name in _EXTENDED)
+    def extended(self, params: PyTree, qkv: QKV) -> QKV:
+        rows = (einops.repeat(params[name], "n w -> b n w", b=len(qkv.key)) for name in _EXTENDED)
         return self_attention.extended(qkv, *rows)
 
 

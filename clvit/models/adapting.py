@@ -51,20 +51,20 @@ class Adapter(abc.ABC):
     def draw(self, key: Array, width: int) -> PyTree:
         """Returns one block's initial parameters."""
 
-    def projected(self, own: PyTree, normed: Tokens, qkv: QKV) -> QKV:
+    def projected(self, params: PyTree, normed: Tokens, qkv: QKV) -> QKV:
         """Changes the queries, keys and values that were projected from `normed`."""
         return qkv
 
-    def extended(self, own: PyTree, qkv: QKV) -> QKV:
+    def extended(self, params: PyTree, qkv: QKV) -> QKV:
         """Appends keys and values that belong to no token."""
         return qkv
 
-    def beside_mlp(self, own: PyTree, x: Rows, output: Rows) -> Rows:
+    def beside_mlp(self, params: PyTree, x: Rows, output: Rows) -> Rows:
         """Changes the MLP's `output` for the residual stream `x`."""
         return output
 
     def folded(
-        self, own: PyTree, qkv_kernel: Float[Array, "width three_width"]
+        self, params: PyTree, qkv_kernel: Float[Array, "width three_width"]
     ) -> Float[Array, "width three_width"]:
         """Returns the kernel with the adapter merged into it."""
         raise NotImplementedError
@@ -95,11 +95,11 @@ class Prompts(Adapter):
         """Whether the features are the prompt tokens' mean output, and not the class token's."""
         return False
 
-    def tokens(self, own: PyTree, query: Features) -> Float[Array, "batch prompts width"]:
+    def tokens(self, params: PyTree, query: Features) -> Float[Array, "batch prompts width"]:
         """Returns each image's prompt tokens."""
         raise NotImplementedError
 
-    def prefixes(self, own: PyTree, query: Features) -> dict[int, Prefixes]:
+    def prefixes(self, params: PyTree, query: Features) -> dict[int, Prefixes]:
         """Returns the prefixes of each of its `layers`."""
         return {}
 

@@ -18,14 +18,14 @@ def product(rows: _Rows, kernel: _Kernel, *_: Any, **__: Any) -> _Result:
     """Returns `rows @ kernel`. It can be the `dot_general` of a `Dense` that is given a matrix."""
     # XLA uses a CPU's bfloat16 instructions only for a product whose result is float32.
     if rows.dtype == jnp.bfloat16 and hardware.platform() == "cpu":
-        return _narrow_product(rows, kernel)
+        return _bfloat16_product(rows, kernel)
     return rows @ kernel
 
 
 def in_float32(subscripts: str, left: Array, right: Array) -> Array:
     """Returns an einsum in float32. On an accelerator its gradients keep the inputs' precision."""
     if left.dtype == jnp.bfloat16 and hardware.platform() != "cpu":
-        return _wide_einsum(subscripts, left, right)
+        return _float32_einsum(subscripts, left, right)
     return jnp.einsum(subscripts, left, right, preferred_element_type=jnp.float32)
 
 
@@ -39,20 +39,20 @@ def unfused(array: Array) -> Array:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _wide_einsum(subscripts: str, left: Array, right: Array) -> Array:
+def _float32_einsum(subscripts: str, left: Array, right: Array) -> Array:
     return jnp.einsum(subscripts, left, right, preferred_element_type=jnp.float32)
 
 
-@_wide_einsum.defjvp
-def _narrow_tangent(
+@_float32_einsum.defjvp
+def _bfloat16_jvp(
     subscripts: str, inputs: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
     """JAX's default rule would upcast both inputs, to multiply them by a float32 cotangent."""
     tangent = jax.jvp(functools.partial(jnp.einsum, subscripts), inputs, tangents)[1]
-    return _wide_einsum(subscripts, *inputs), tangent.astype(jnp.float32)
+    return _float32_einsum(subscripts, *inputs), tangent.astype(jnp.float32)
 
 
-def _summed_wide(left: Array, right: Array) -> Array:
+def _dot_in_float32(left: Array, right: Array) -> Array:
     return jnp.dot(left, right, preferred_element_type=jnp.float32).astype(left.dtype)
 
 
@@ -64,8 +64,8 @@ def _transposed(matrix: Array) -> Array:
 def _backward(inputs: tuple[_Rows, _Kernel], cotangent: _Result) -> tuple[_Rows, _Kernel]:
     # JAX's own rule would multiply by a float32 cotangent.
     rows, kernel = map(_transposed, inputs)
-    return _summed_wide(cotangent, kernel), _summed_wide(rows, cotangent)
+    return _dot_in_float32(cotangent, kernel), _dot_in_float32(rows, cotangent)
 
 
-_narrow_product = jax.custom_vjp(_summed_wide)
-_narrow_product.defvjp(lambda *inputs: (_summed_wide(*inputs), inputs), _backward)
+_bfloat16_product = jax.custom_vjp(_dot_in_float32)
+_bfloat16_product.defvjp(lambda *inputs: (_dot_in_float32(*inputs), inputs), _backward)

@@ -59,13 +59,13 @@ class Pool(Prompts):
         rows = self.spread * jax.random.uniform(key, shape, minval=-self.signed)
         return {"keys": rows[:, 0], "prompts": rows[:, 1:]}
 
-    def picked(self, own: PyTree, query: Features) -> Float[Array, "batch picks size"]:
+    def picked(self, params: PyTree, query: Features) -> Float[Array, "batch picks size"]:
         """Returns each image's picks as one-hot rows, with the nearest key first."""
-        _, nearest = jax.lax.top_k(cosines(query, own["keys"]), self.picks)
+        _, nearest = jax.lax.top_k(cosines(query, params["keys"]), self.picks)
         return jax.nn.one_hot(nearest, self.size)
 
-    def tokens(self, own: PyTree, query: Features) -> Float[Array, "batch prompts width"]:
-        prompts = _weighted(self.picked(own, query), own["prompts"])
+    def tokens(self, params: PyTree, query: Features) -> Float[Array, "batch prompts width"]:
+        prompts = _weighted(self.picked(params, query), params["prompts"])
         return prompts.reshape(len(query), self.num_tokens, -1)
 
 
@@ -89,10 +89,10 @@ class TaskPrefixes(Prompts):
         prefixes = jnp.zeros((1, len(self.layers), 2, self.length, width))
         return {"keys": jnp.zeros((1, width)), "prefixes": prefixes}
 
-    def prefixes(self, own: PyTree, query: Features) -> dict[int, Prefixes]:
-        is_learned = jnp.abs(own["keys"]).max(axis=1) > 0
-        nearest = jnp.where(is_learned[None], cosines(query, own["keys"]), -2).argmax(axis=1)
-        chosen = _weighted(jax.nn.one_hot(nearest, len(is_learned)), own["prefixes"])
+    def prefixes(self, params: PyTree, query: Features) -> dict[int, Prefixes]:
+        is_learned = jnp.abs(params["keys"]).max(axis=1) > 0
+        nearest = jnp.where(is_learned[None], cosines(query, params["keys"]), -2).argmax(axis=1)
+        chosen = _weighted(jax.nn.one_hot(nearest, len(is_learned)), params["prefixes"])
         return {layer: chosen[:, place] for place, layer in enumerate(self.layers)}
 
 
@@ -119,10 +119,10 @@ class Components(Prompts):
         prefixes = jnp.zeros((*shape, 2, self.length, width))
         return {"keys": vectors, "masks": vectors, "prefixes": prefixes}
 
-    def prefixes(self, own: PyTree, query: Features) -> dict[int, Prefixes]:
+    def prefixes(self, params: PyTree, query: Features) -> dict[int, Prefixes]:
         def of_layer(place: int) -> Array:
             keys, masks, prefixes = (
-                own[name][:, place].reshape(-1, *own[name].shape[3:])
+                params[name][:, place].reshape(-1, *params[name].shape[3:])
                 for name in ("keys", "masks", "prefixes")
             )
             weights = (_unit(query[:, None] * masks[None]) * _unit(keys)[None]).sum(axis=-1)

@@ -58,8 +58,8 @@ class Scorer:
         head, evaluator = self.setup.heads[0], self.setup.evaluator
         train = Examples.joined([task.train for task in tasks])
         embeddings = evaluator.collect(evaluator.embed, (state["params"],), train)
-        kept = head.add(None, head.inputs(embeddings), train.labels)
-        heads = state["heads"] | {head.name: head.fit(kept, {}, len(tasks) - 1)}
+        stats = head.add(None, head.inputs(embeddings), train.labels)
+        heads = state["heads"] | {head.name: head.fit(stats, {}, len(tasks) - 1)}
         return self.score(state | {"heads": heads}, tasks)[head.name]
 
     def _embedded(self, params: PyTree, tasks: Sequence[Task]) -> Iterator[Rows]:

@@ -72,10 +72,10 @@ class Checkpoints:
                 earlier = None
             if not earlier:
                 raise UserError(
-                    f"{damage}\nNo earlier save is whole. "
+                    f"{damage}\nThere is no earlier undamaged save. "
                     "Restore a backup, or choose a new --workdir."
                 ) from damage
-            log.warning("%s The run goes on from the save before.", damage)
+            log.warning("%s The run resumes from the previous save.", damage)
             return earlier
 
     def save(self, record: Record, state: State, **notes: Any) -> None:

@@ -137,8 +137,8 @@ class Training:
 
     def arguments(self, batch: Batch) -> tuple[PyTree, ...]:
         """Returns what `take_step` takes next, on the devices."""
-        rate = devices.replicate(np.float32(self.rate(self.step)))
-        return self.carry, *self._constants, rate, self.feed.on_devices(batch)
+        learning_rate = devices.replicate(np.float32(self.learning_rate(self.step)))
+        return self.carry, *self._constants, learning_rate, self.feed.on_devices(batch)
 
     def next_call(self) -> _Call:
         """Returns the program that `steps` would call next, and its arguments."""
@@ -146,7 +146,7 @@ class Training:
             return self._in_block(self._block(self.resident), 1)
         return self.take_step, self.arguments(self.feed(self.step))
 
-    def rate(self, step: int) -> float:
+    def learning_rate(self, step: int) -> float:
         """Returns the learning rate of a step, counted from 0."""
         return self.phase.schedule(step / self.phase.sampling.steps_per_epoch)
 
@@ -186,12 +186,14 @@ class Training:
     def _in_blocks(
         self, resident: Resident, interval: int, call_seconds: float
     ) -> Generator[int, None, None]:
-        pace, length = _Pace(call_seconds), self.phase.sampling.steps
+        call_length, length = _CallLength(call_seconds), self.phase.sampling.steps
         while self.step < length:
             block = self._block(resident)
             end = min((self.step // resident.length + 1) * resident.length, length)
             while self.step < end:
-                count = min(pace.steps(self.step), end - self.step, interval - self.step % interval)
+                count = min(
+                    call_length.steps(self.step), end - self.step, interval - self.step % interval
+                )
                 self._call(*self._in_block(block, count), count)
                 yield self.step
 
@@ -199,8 +201,10 @@ class Training:
         """Returns the learning rates and the batches of the block that holds the next step."""
         first = self.step - self.step % resident.length
         last = self.phase.sampling.steps - 1  # A schedule need not be defined beyond its end.
-        rates = [self.rate(min(first + row, last)) for row in range(resident.length)]
-        return devices.replicate(np.array(rates, np.float32)), resident.block(first)
+        learning_rates = [
+            self.learning_rate(min(first + row, last)) for row in range(resident.length)
+        ]
+        return devices.replicate(np.array(learning_rates, np.float32)), resident.block(first)
 
     def _in_block(self, block: tuple[Array, Batch], count: int) -> _Call:
         row = self.step % block[0].shape[1]
@@ -227,14 +231,14 @@ class Training:
 
     def _diverged(self) -> UserError:
         return UserError(
-            f"Training stopped being finite by step {self.step} of phase {self.phase.name!r}. "
+            f"Training gave NaN or infinity by step {self.step} of phase {self.phase.name!r}. "
             "No checkpoint was replaced.\nLower that phase's learning rate; a run then "
             "needs a new workdir."
         )
 
 
 @dataclasses.dataclass
-class _Pace:
+class _CallLength:
     """Chooses the number of steps in each call, from how long the earlier ones took."""
 
     call_seconds: float

@@ -104,8 +104,8 @@ class Loop:
         record.first_step = record.first_step or {key: terms[key] for key in ("loss", "grad_norm")}
         place = {"task": record.task, "phase": phase.name, "step": record.step}
         record.losses.append(place | terms)
-        rate = training.rate(record.step - 1)
-        for name, value in (terms | {"learning_rate": rate}).items():
+        learning_rate = training.learning_rate(record.step - 1)
+        for name, value in (terms | {"learning_rate": learning_rate}).items():
             self.log_scalar(f"{phase.name}/{name}", value, run_step)
         return terms
 

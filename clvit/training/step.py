@@ -68,7 +68,7 @@ def compile_step(
     """Returns the step. It takes replicated arguments and a sharded batch, and donates `carry`."""
 
     def step(
-        carry: Carry, frozen: FlatParams, context: PyTree, rate: Scalar, batch: Batch
+        carry: Carry, frozen: FlatParams, context: PyTree, learning_rate: Scalar, batch: Batch
     ) -> tuple[Carry, Metrics]:
         count = devices.total(batch["weight"].sum())
 
@@ -84,7 +84,7 @@ def compile_step(
 
         summed = _summed(part_of_mean, batch, micro_batches)
         value, terms, grads, extra_args = _as_one(devices.total, summed)
-        updates, state = optimizer(rate).update(
+        updates, state = optimizer(learning_rate).update(
             grads, carry.optimizer_state, carry.trained, **extra_args
         )
         terms |= {"loss": value, "grad_norm": _norm(grads)}
@@ -108,20 +108,22 @@ def compile_steps(program: devices.Program) -> devices.Program:
         carry: Carry,
         frozen: FlatParams,
         context: PyTree,
-        rates: Float[Array, " length"],
+        learning_rates: Float[Array, " length"],
         batches: Batch,
         span: Int[Array, " 2"],
     ) -> tuple[Carry, Metrics]:
         def take(row: ArrayLike, carry: Carry) -> tuple[Carry, Metrics]:
-            rate, batch = jax.tree.map(lambda leaf: leaf[row], (rates, batches))
-            return step(carry, frozen, context, rate, batch)
+            learning_rate, batch = jax.tree.map(lambda leaf: leaf[row], (learning_rates, batches))
+            return step(carry, frozen, context, learning_rate, batch)
 
         def body(row: Array, loop: tuple[Carry, Array]) -> tuple[Carry, Array]:
             carry, averages = take(row, loop[0])
             return carry, loop[1].at[row].set(ravel_pytree(averages)[0])
 
         blank, unravel = ravel_pytree(optax.tree.zeros_like(jax.eval_shape(take, 0, carry)[1]))
-        table = jnp.zeros((len(rates), len(blank)))  # One array, so one write records a step.
+        table = jnp.zeros(
+            (len(learning_rates), len(blank))
+        )  # One array, so one write records a step.
         carry, table = jax.lax.fori_loop(span[0], span[1], body, (carry, table))
         return carry, jax.vmap(unravel)(table)
 

@@ -12,7 +12,7 @@ import pytest
 
 from clvit.data import streams, workers
 from clvit.data.examples import Examples
-from clvit.data.shared_images import HeldImages
+from clvit.data.shared_images import SharedImages
 from clvit.errors import UserError
 from clvit.training.feeds import Feed
 from tests.data.test_transforms import PLAIN
@@ -45,7 +45,7 @@ def test_every_phases_workers_get_a_handle_to_one_copy_of_the_cache():
 def test_a_full_temporary_folder_is_named(monkeypatch):
     monkeypatch.setattr(tempfile, "TemporaryFile", lambda: open("/dev/full", "wb"))  # noqa: PTH123, SIM115
     with pytest.raises(UserError, match="Set TMPDIR"):
-        pickle.dumps(HeldImages(IMAGES))
+        pickle.dumps(SharedImages(IMAGES))
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,7 @@ def test_no_step_of_a_grouped_refinement_has_more_columns_than_a_group(monkeypat
 
 
 @pytest.mark.parametrize("group", [0, 2])
-def test_refinement_mends_a_head_that_favours_the_newest_class(group):
+def test_refinement_fixes_a_head_that_favours_the_newest_class(group):
     biased = {"kernel": np.zeros((5, 4), "f4"), "bias": np.float32([0, 0, 0.3, 0])}
     factors = dict(enumerate(map(refined.covariance_factor, BY_CLASS)))
     head = gaussian_training.refine(

@@ -82,12 +82,12 @@ def test_damage_to_any_byte_of_a_shards_headers_is_a_miss(cache):
 
 def test_a_folder_that_cannot_be_written_costs_one_warning(cache, caplog, monkeypatch):
     cache.write_text("a file")
-    monkeypatch.setattr(feature_cache, "_ROWS_A_SHARD", 1)
+    monkeypatch.setattr(feature_cache, "_ROWS_PER_SHARD", 1)
     assert computed_for([0, 1]) == [0, 1] and caplog.text.count("not cached") == 1
 
 
 def test_runs_at_once_that_evict_each_other_get_their_own_rows(cache, monkeypatch):
-    monkeypatch.setattr(feature_cache, "_ROWS_A_SHARD", 3)
+    monkeypatch.setattr(feature_cache, "_ROWS_PER_SHARD", 3)
     orders = [np.random.default_rng(seed).permutation(40)[:20].tolist() for seed in range(12)]
     with ThreadPoolExecutor(4) as threads:
         assert all(threads.map(lambda order: computed_for(order, megabytes=0.05), orders))

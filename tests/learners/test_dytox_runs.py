@@ -60,7 +60,7 @@ def test_the_terms_of_each_phase(run):
 
 
 @pytest.mark.parametrize(("tokens", "agrees"), [("shared", True), ("newest", False)])
-def test_which_tokens_are_held_against_the_snapshot(run, tokens, agrees):
+def test_which_tokens_are_compared_with_the_snapshot(run, tokens, agrees):
     # Phase II starts at the snapshot, so a token that both have attends alike.
     options = "hc2d.placement=only", "model.drop_path=0", "balance.epochs=0", "data.task_sizes=4,2"
     first = logged(run(f"hc2d.tokens={tokens}", *options)[1], 1, "consolidate")[0]

@@ -9,7 +9,7 @@ from sklearn.decomposition import PCA
 
 from clvit.config import default_config
 from clvit.heads import gaussian_training
-from clvit.heads.aligned import Aligned, faded
+from clvit.heads.aligned import Aligned, scaled_by_age
 from clvit.learners.optimizers import SGD, Clipped, Schedule
 from clvit.learners.rivals import inflora, ranks
 from clvit.learners.rivals.coda_prompt import orthonormal_to
@@ -57,7 +57,7 @@ def test_the_alignment_loss_divides_by_the_mean_norm_of_the_tasks_and_ignores_sc
         )
 
 
-def test_alignment_mends_heads_that_were_trained_apart(rng):
+def test_alignment_fixes_heads_that_were_trained_apart(rng):
     labels = np.repeat(range(4), 30)
     features = 4 * np.eye(4)[labels] + rng.normal(0, 0.3, (120, 4))
     # Each task tells its own two classes apart, and the second is far surer of itself.
@@ -72,7 +72,7 @@ def test_alignment_mends_heads_that_were_trained_apart(rng):
 
 
 def test_older_means_fade_more():
-    found = faded(np.ones((5, 1)), np.array([0, 0, 1, 2, 3]))[:, 0]
+    found = scaled_by_age(np.ones((5, 1)), np.array([0, 0, 1, 2, 3]))[:, 0]
     np.testing.assert_allclose(found, [0.925, 0.925, 0.95, 0.975, 1])
 
 
@@ -101,7 +101,7 @@ def test_inflora_protects_the_fewest_directions_that_hold_the_energy(energy, axe
 def test_sorting_ranks_is_a_pca_of_their_output_that_keeps_their_product(rng):
     down, up = rng.normal(size=(3, 7)).astype("f4"), rng.normal(size=(7, 7)).astype("f4")
     inputs = 5 + rng.normal(size=(50, 3)) @ rng.normal(size=(3, 3))
-    layer = ranks.by_energy(ranks.first(down, up), np.cov(inputs.T), 1)
+    layer = ranks.by_energy(ranks.from_first_task(down, up), np.cov(inputs.T), 1)
     expected = PCA(3).fit(inputs @ down @ up)
     np.testing.assert_allclose(layer["energy"], [*expected.explained_variance_, *[0] * 4], 1e-4)
     np.testing.assert_allclose(abs(layer["up"] @ expected.components_.T), np.eye(7, 3), atol=1e-4)
@@ -123,14 +123,14 @@ def test_cuts_follow_the_energy_and_the_ranks_always_fill_the_layer(rng):
         return rng.normal(size=(12, 12)).astype("f4")
 
     covariance = np.diag(0.5 ** np.arange(12))
-    layer = ranks.by_energy(ranks.first(trained(), trained()), covariance, 1)
+    layer = ranks.by_energy(ranks.from_first_task(trained(), trained()), covariance, 1)
     for place in (2, 3, 4):
         energies = [layer["energy"][layer["owner"] == task] for task in range(1, place)]
-        after, change = ranks.cut(layer, place)
+        after, change = ranks.release_ranks(layer, place)
         free, *kept = np.bincount(after["owner"])
         assert kept == kept_by_lowering_rho(energies, 12 * (place - 1) // place)
         assert free >= 12 / place and free + sum(kept) == 12
         before = layer["down"] @ layer["up"]
         np.testing.assert_allclose(after["down"] @ after["up"], before + change, atol=1e-4)
-        layer = ranks.by_energy(ranks.filled(after, trained()), covariance, place)
+        layer = ranks.by_energy(ranks.with_trained_down(after, trained()), covariance, place)
         np.testing.assert_allclose(layer["up"] @ layer["up"].T, np.eye(12), atol=1e-5)

@@ -1,4 +1,4 @@
-"""Averaged weights, carried statistics, the fitted shrinkage and the head start."""
+"""Averaged weights, drift compensation, the fitted shrinkage and the head start."""
 
 import functools
 
@@ -13,7 +13,7 @@ from clvit.config import checks
 from clvit.errors import UserError
 from clvit.heads import carrying, refined, statistics
 from clvit.heads.discriminant import discriminant, likeliest_shrinkage, precision
-from clvit.learners.task_heads import moved_average
+from clvit.learners.task_heads import running_average
 from clvit.runs import experiment
 from clvit.runs.plan import make_plan
 from clvit.training.checkpoints import Checkpoints
@@ -41,7 +41,7 @@ def statistics_of(features, labels):
 def test_the_average_by_hand(floor, expected):
     average = {"w": 99.0}
     for count, (newest, right) in enumerate(zip([12, 0, 6, 2], expected, strict=True), start=1):
-        average = moved_average(average, {"w": newest}, count, floor)
+        average = running_average(average, {"w": newest}, count, floor)
         assert average["w"] == pytest.approx(right)
 
 
@@ -59,7 +59,7 @@ def test_one_image_gives_a_shift():
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_carried_statistics_are_those_of_the_moved_images(seed):
+def test_drift_compensated_statistics_are_those_of_the_moved_images(seed):
     rng = np.random.default_rng(seed)
     (old, new), labels = rng.normal(size=(2, 40, 4)), np.repeat([0, 2], 20)  # Class 1 is gone.
     matrix, shift = rng.normal(size=(4, 4)), rng.normal(size=4)
@@ -68,7 +68,7 @@ def test_carried_statistics_are_those_of_the_moved_images(seed):
     for name, right in statistics_of(moved, labels).items():
         np.testing.assert_allclose(kept[name], right)
     np.testing.assert_allclose(
-        refined.carried_factor(refined.covariance_factor(old), move),
+        refined.mapped_factor(refined.covariance_factor(old), move),
         refined.covariance_factor(moved),
         atol=1e-8,
     )
@@ -122,7 +122,7 @@ def test_the_average_weighs_uneven_tasks_by_their_images(runner):
     assert not np.allclose(right, np.mean(weights, axis=0), atol=1e-5)
 
 
-def test_carrying_brings_old_means_nearer_to_the_truth(runner):
+def test_drift_compensation_brings_old_means_nearer_to_the_truth(runner):
     def error(*more):
         overrides = "method=seq_ft", *ALL, *more
         final = Checkpoints(runner(TINY_VIT, *overrides)[1]).restore()[1]

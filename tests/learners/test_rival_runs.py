@@ -207,8 +207,10 @@ def test_sd_loras_weight_ignores_the_scale_of_an_earlier_pair(run_of):
         "weights": kept["weights"] / 8,
     }
     for earlier in (kept, scaled):
-        woven = jax.jit(learner.woven)(state["params"] | {"own": own}, {"kept": earlier, "task": 2})
-        np.testing.assert_allclose(leaf({"params": woven}, QKV), expected, atol=1e-5)
+        merged = jax.jit(learner.merged_params)(
+            state["params"] | {"own": own}, {"kept": earlier, "task": 2}
+        )
+        np.testing.assert_allclose(leaf({"params": merged}, QKV), expected, atol=1e-5)
     assert same(*(one["sd_lora"]["pairs"]["up"][:2] for one in (state, run.final)))
 
 
@@ -231,8 +233,8 @@ def test_e2_lora_distils_the_aligned_old_logits_from_the_network_without_the_new
     own = jax.tree.map(lambda x: rng.normal(size=x.shape).astype("f4"), state["params"]["own"])
     params, context = state["params"] | {"own": own}, phase.context(state)
     embed = jax.jit(lambda params: run.plan.setup.model.using(params).features(batch["image"]))
-    woven = jax.jit(run.plan.learner.woven)(params, context)
-    student, teacher = (np.asarray(embed(one)) for one in (woven, params))
+    merged = jax.jit(run.plan.learner.merged_params)(params, context)
+    student, teacher = (np.asarray(embed(one)) for one in (merged, params))
     head, slot = state["heads"]["aligned"], params["slot"]
     ours, theirs = (
         log_softmax((x @ head["kernel"] + head["bias"])[:, :4] / 2, axis=1)

@@ -83,14 +83,17 @@ def test_another_file_is_not_overwritten(tmp_path, capsys):
     assert "Choose another --out" in capsys.readouterr().err
 
 
-PACE = timing.Pace(1.0, 1.0, 0.1, start_seconds=0.0, device_bytes=None)
+PACE = timing.PhaseCost(1.0, 1.0, 0.1, start_seconds=0.0, device_bytes=None)
 
 
 def test_the_projection_counts_every_phase_of_every_task(monkeypatch):
     first = timing._Costs({"train": PACE}, other_stages=5, each_test_image=0.5)
-    paces = {"train": timing.Pace(2, 2, 0, 0, None), "balance": timing.Pace(3, 3, 0, 10, None)}
+    paces = {
+        "train": timing.PhaseCost(2, 2, 0, 0, None),
+        "balance": timing.PhaseCost(3, 3, 0, 10, None),
+    }
     later = timing._Costs(paces, other_stages=7, each_test_image=0.5)
-    monkeypatch.setattr(timing, "_rehearse", lambda *_: ([first, later], {}, True))
+    monkeypatch.setattr(timing, "_time_first_tasks", lambda *_: ([first, later], {}, True))
     monkeypatch.setattr(runs, "save", lambda state: None)
     seconds = timing.project(tiny_config("method=replay"), 60).seconds
     # Epochs of 36, 24 + 12 and 12 + 10 images at batch 10, and a memory of 10 and then of 12.

@@ -6,7 +6,7 @@ from scipy import stats
 
 from clvit.config import loading
 from clvit.runs.reports import costs, league, page, runs
-from clvit.runs.sweeps.league import ENTRANTS, ON_FEATURES, SWEEPS
+from clvit.runs.sweeps.league import LEAGUE_METHODS, ON_FEATURES, SWEEPS
 from tests.runs.test_report import write_run
 
 
@@ -71,7 +71,7 @@ def test_names_in_the_figure_keep_their_order_and_their_distance():
 
 def test_every_rival_is_in_the_league():
     rivals = {name for name in loading._shipped() if loading.is_rival(name)}
-    assert rivals and rivals <= {entrant.config for entrant in ENTRANTS.values()}
+    assert rivals and rivals <= {method.config for method in LEAGUE_METHODS.values()}
 
 
 @pytest.mark.parametrize("name", ["league", "league:cpu", "league:quick", "league_frozen"])
@@ -81,7 +81,7 @@ def test_a_search_sees_no_test_image_or_seed_and_the_league_takes_one_of_its_val
     assert not {*league.seeds} & {*search.seeds}
     assert {row.overrides["data.split"] for row in search.rows} == {"validation"}
     for row in league.rows:
-        if own := (ENTRANTS | ON_FEATURES)[row.name].search:
+        if own := (LEAGUE_METHODS | ON_FEATURES)[row.name].search:
             trials = [one for one in search.rows if one.name.startswith(f"{row.name}-")]
             tried = {float(one.overrides[own.key]) for one in trials}
             taken = loading.load(row.config, row.overrides).config[own.key]

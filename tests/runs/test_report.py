@@ -1,4 +1,4 @@
-"""Reports on results that are written by hand."""
+"""Reports on synthetic results."""
 
 import base64
 import csv

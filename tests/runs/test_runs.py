@@ -151,7 +151,7 @@ def test_a_finished_run_trains_nothing_and_refuses_another_config(run, monkeypat
 
 
 def test_a_nan_never_replaces_a_good_checkpoint(tmp_path):
-    with pytest.raises(UserError, match=r"stopped being finite .* 'balance'"):
+    with pytest.raises(UserError, match=r"NaN or infinity .* 'balance'"):
         experiment.run(
             tiny_config(
                 "method=replay",

@@ -120,7 +120,7 @@ def test_a_damaged_save_gives_way_to_the_one_before(tmp_path, caplog, damage):
 def test_no_whole_save_is_an_error_and_not_a_fresh_start(tmp_path):
     save(Checkpoints(tmp_path), 1, params=params(1))
     shutil.rmtree(tmp_path / "checkpoints")
-    with pytest.raises(UserError, match="No earlier save is whole"):
+    with pytest.raises(UserError, match="no earlier undamaged save"):
         Checkpoints(tmp_path).restore()
 
 

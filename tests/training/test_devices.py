@@ -41,7 +41,7 @@ def test_losses_and_gradients_do_not_depend_on_devices_or_micro_batches(argument
 
 @pytest.mark.slow
 def test_the_memory_does_not_depend_on_the_devices(tmp_path):
-    # At this rate the weights stay put, so that both herd with the same ones.
+    # At this learning rate the weights stay put, so that both herd with the same ones.
     flags = "method=replay", "balance.epochs=0", "train.learning_rate=1e-12"
     command = [f"--config={TINY}", *(f"--config.{flag}" for flag in flags)]
     for count in (1, 4):

@@ -68,7 +68,7 @@ def test_a_pattern_that_matches_nothing_is_a_bug():
 
 
 def test_a_diverging_phase_is_stopped():
-    with pytest.raises(UserError, match="stopped being finite"):
+    with pytest.raises(UserError, match="NaN or infinity"):
         finish(phase_of(10, epochs=4, schedule=lambda epoch: 1e30)).read_metrics()
 
 

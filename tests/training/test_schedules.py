@@ -20,7 +20,7 @@ def test_cosine_moves_within_an_epoch():
     assert [schedule(epoch) for epoch in (0.25, 5, 10)] == pytest.approx([0.5, 1, 0])
 
 
-def test_arcls_rate_drops_for_the_last_fifth():
+def test_arcls_learning_rate_drops_for_the_last_fifth():
     schedule = Schedule("step", 1.0, epochs=50)
     assert [schedule(epoch) for epoch in (0, 39.9, 40, 49.9)] == [1, 1, 0.1, 0.1]
 

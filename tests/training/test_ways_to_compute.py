@@ -9,7 +9,7 @@ import pytest
 
 from clvit import hardware
 from clvit.data import tasks
-from clvit.inference.surveys import Survey, sharing_passes
+from clvit.inference.surveys import Survey, merge_surveys
 from clvit.models import classifier, self_attention
 from clvit.runs.plan import make_plan
 from clvit.runs.scoring import Scorer
@@ -115,9 +115,9 @@ def test_masks_and_statistics_come_from_one_forward_pass(runner):
 def test_only_neighbours_on_the_same_images_share_a_pass():
     ours, others = (Survey("", None, numbered_examples([0]), None, None) for _ in range(2))
     seeded = dataclasses.replace(ours, seed=1)
-    assert len(sharing_passes([seeded, ours, ours])) == 1
+    assert len(merge_surveys([seeded, ours, ours])) == 1
     for stages in ([ours, others], [ours, print, ours], [ours, seeded]):
-        assert sharing_passes(stages) == stages
+        assert merge_surveys(stages) == stages
 
 
 def test_a_frozen_backbone_reads_each_test_image_once(runner):

@@ -27,7 +27,7 @@ def resized(image: Node, transform: Transform, short_side: int) -> Node:
     """
     height, width = _length(image, 1), _length(image, 2)
     shortest = _op("Min", height, width)
-    reduced_shortest = _whole("Min", shortest, short_side)
+    reduced_shortest = _integer_op("Min", shortest, short_side)
     side = round(transform.size / transform.eval_crop)
     kept = (side - transform.size) // 2 + np.arange(transform.size)
 
@@ -54,11 +54,11 @@ def _times_reduction(matrix: Node, length: Node, reduced: Node) -> Node:
     only four entries.
     """
     # Pixel i has its centre at (i + 1/2) reduced / length - 1/2, here in units of 1 / (2 length).
-    unit = _whole("Mul", length, 2)
+    unit = _integer_op("Mul", length, 2)
     centres = _op("Sub", _op("Mul", _odd_numbers(length), reduced), length)
     taps = _op("Div", _op("Add", centres, unit), unit)  # `Div` rounds a negative number up.
     taps = _op("Add", taps, constant([[-2], [-1], [0], [1]], np.int64))
-    inside = _op("Min", _whole("Max", taps, 0), _whole("Sub", reduced, 1))
+    inside = _op("Min", _integer_op("Max", taps, 0), _integer_op("Sub", reduced, 1))
     weights = _cubic(_distance(_op("Mul", taps, unit), centres, unit))
     weights = _op("Where", _op("Equal", taps, inside), weights, 0)
     rows = _op("Mul", _op("Gather", matrix, inside), _op("Unsqueeze", weights, integers([2])))
@@ -71,10 +71,13 @@ def _length(image: Node, axis: int) -> Node:
 
 def _rounded_quotient(dividend: Node, divisor: Node) -> Node:
     """Rounds a half to the even number, as Python does."""
-    raised, doubled = _op("Add", _whole("Mul", dividend, 2), divisor), _whole("Mul", divisor, 2)
+    raised, doubled = (
+        _op("Add", _integer_op("Mul", dividend, 2), divisor),
+        _integer_op("Mul", divisor, 2),
+    )
     quotient = _op("Div", raised, doubled)
     is_half = _op("Equal", _op("Mul", quotient, doubled), raised)
-    return _op("Where", is_half, _whole("Mul", _whole("Div", quotient, 2), 2), quotient)
+    return _op("Where", is_half, _integer_op("Mul", _integer_op("Div", quotient, 2), 2), quotient)
 
 
 def _resampling(
@@ -85,15 +88,17 @@ def _resampling(
     The columns are not normalised yet.
     """
     # Both are measured from the start of the span, in units of 1 / (2 side) of a source pixel.
-    sources = _whole("Mul", _op("Add", _odd_numbers(length), _op("Sub", span, length)), side)
+    sources = _integer_op("Mul", _op("Add", _odd_numbers(length), _op("Sub", span, length)), side)
     sources = _op("Unsqueeze", sources, integers([1]))
     targets = _op("Mul", span, integers(2 * kept + 1))
-    return kernel(_distance(sources, targets, _whole("Mul", _whole("Max", span, side), 2)))
+    return kernel(
+        _distance(sources, targets, _integer_op("Mul", _integer_op("Max", span, side), 2))
+    )
 
 
 def _odd_numbers(count: Node) -> Node:
     """Returns 1, 3, 5, ..., which are the centres of `count` pixels in units of half a pixel."""
-    return _whole("Range", 1, _whole("Mul", count, 2), 2)
+    return _integer_op("Range", 1, _integer_op("Mul", count, 2), 2)
 
 
 def _distance(first: Node, second: Node, unit: Node) -> Node:
@@ -118,7 +123,7 @@ def _as_levels(x: Node) -> Node:
     return _op("Clip", _op("Floor", _op("Add", x, 0.5)), 0, 255)
 
 
-def _whole(op: str, *operands: Node | int) -> Node:
+def _integer_op(op: str, *operands: Node | int) -> Node:
     return _op(op, *(one if isinstance(one, Node) else constant(one, np.int64) for one in operands))
 
 

@@ -9,14 +9,14 @@ from jaxtyping import Float, PyTree
 from clvit.data.tasks import Task
 from clvit.errors import UserError
 from clvit.learners.base import Setup
-from clvit.learners.rivals.woven import Woven, with_prompts, with_row, with_rows
+from clvit.learners.rivals.task_params import TaskParamsLearner, with_prompts, with_row, with_rows
 from clvit.models import prompts, with_adapters
 from clvit.training.phase import State
 
 _NAME = prompts.Components.name
 
 
-class CodaPrompt(Woven):
+class CodaPrompt(TaskParamsLearner):
     """Each task trains its own components, which start orthonormal to the earlier tasks'."""
 
     def __init__(self, setup: Setup):
@@ -29,7 +29,9 @@ class CodaPrompt(Woven):
                 f"of {options.components} components. Lower coda_prompt.components."
             )
 
-    def opened(self, task: Task, state: State, rng: np.random.Generator) -> tuple[State, PyTree]:
+    def init_task_params(
+        self, task: Task, state: State, rng: np.random.Generator
+    ) -> tuple[State, PyTree]:
         def fresh(leaf: np.ndarray) -> np.ndarray:
             by_layer = einops.rearrange(leaf, "task layer n ... -> layer (task n) (...)")
             drawn = [
@@ -39,10 +41,10 @@ class CodaPrompt(Woven):
 
         params = state["params"]
         bank = with_rows(params["encoder"]["adapters"][_NAME], len(self.setup.task_sizes))
-        own = {name: fresh(bank[name]) for name in sorted(bank)}
-        return state | {"params": with_prompts(params, _NAME, bank)}, own
+        task_params = {name: fresh(bank[name]) for name in sorted(bank)}
+        return state | {"params": with_prompts(params, _NAME, bank)}, task_params
 
-    def woven(self, params: PyTree, context: PyTree) -> PyTree:
+    def merged_params(self, params: PyTree, context: PyTree) -> PyTree:
         bank = with_row(params["encoder"]["adapters"][_NAME], params["own"], context["task"])
         return with_prompts(params, _NAME, bank)
 

@@ -12,14 +12,14 @@ from clvit.learners.base import Setup
 from clvit.learners.losses import batch_mean
 from clvit.learners.optimizers import Clipped
 from clvit.learners.rivals.l2p import GRADIENT_NORM
-from clvit.learners.rivals.woven import Woven, with_prompts, with_row, with_rows
+from clvit.learners.rivals.task_params import TaskParamsLearner, with_prompts, with_row, with_rows
 from clvit.models import Prefix, prompts, with_adapters
 from clvit.training.phase import Scalar, State, Terms
 
 _NAME = prompts.TaskPrefixes.name
 
 
-class DualPrompt(Woven):
+class DualPrompt(TaskParamsLearner):
     """Each task trains a key and prefixes. The prefixes start from the previous task's."""
 
     def __init__(self, setup: Setup):
@@ -38,16 +38,18 @@ class DualPrompt(Woven):
         self.trains = (f"*/adapters/{Prefix.name}/*", *self.trains)
         self.optimizer = Clipped(self.optimizer, GRADIENT_NORM)
 
-    def opened(self, task: Task, state: State, rng: np.random.Generator) -> tuple[State, PyTree]:
+    def init_task_params(
+        self, task: Task, state: State, rng: np.random.Generator
+    ) -> tuple[State, PyTree]:
         params, spread = state["params"], self.options.spread
         bank = with_rows(params["encoder"]["adapters"][_NAME], len(self.setup.task_sizes))
         low = -spread if self.options.signed else 0
-        own = jax.tree.map(lambda leaf: rng.uniform(low, spread, leaf.shape[1:]), bank)
+        task_params = jax.tree.map(lambda leaf: rng.uniform(low, spread, leaf.shape[1:]), bank)
         if len(learned := bank["prefixes"][bank["keys"].any(axis=1)]):
-            own["prefixes"] = learned[-1]
-        return state | {"params": with_prompts(params, _NAME, bank)}, own
+            task_params["prefixes"] = learned[-1]
+        return state | {"params": with_prompts(params, _NAME, bank)}, task_params
 
-    def woven(self, params: PyTree, context: PyTree) -> PyTree:
+    def merged_params(self, params: PyTree, context: PyTree) -> PyTree:
         bank = with_row(params["encoder"]["adapters"][_NAME], params["own"], context["task"])
         return with_prompts(params, _NAME, bank)
 

@@ -14,7 +14,7 @@ from clvit.heads.aligned import Aligned
 from clvit.learners.base import Setup
 from clvit.learners.losses import batch_mean, logit_distillation
 from clvit.learners.rivals import layer_inputs, ranks, slca
-from clvit.learners.rivals.woven import Woven, added
+from clvit.learners.rivals.task_params import TaskParamsLearner, add_to_params
 from clvit.learners.slots import with_linear
 from clvit.models.layers import keep_first
 from clvit.training.phase import Phase, Scalar, Stage, State, Terms, Update
@@ -23,7 +23,7 @@ _KERNELS = layer_inputs.QKV, layer_inputs.MLP
 _TEMPERATURE = 2.0
 
 
-class E2LoRA(Woven):
+class E2LoRA(TaskParamsLearner):
     """Adds down @ up to each block's fused projection and first MLP layer.
 
     The first task trains both factors. A later task trains only `down`, for the rows of `up` that
@@ -40,42 +40,53 @@ class E2LoRA(Woven):
 
     def train_phase(self, task: Task) -> Phase:
         phase = super().train_phase(task)
-        return dataclasses.replace(phase, loss=self._distilling) if self._place(task) > 1 else phase
+        return (
+            dataclasses.replace(phase, loss=self._distilling) if self._position(task) > 1 else phase
+        )
 
     def retain(self, task: Task) -> list[Stage]:
         sort = Update("sort ranks", functools.partial(self._sort, task))
         return [*super().retain(task), sort] if self.trains_on(task) else []
 
-    def opened(self, task: Task, state: State, rng: np.random.Generator) -> tuple[State, PyTree]:
+    def init_task_params(
+        self, task: Task, state: State, rng: np.random.Generator
+    ) -> tuple[State, PyTree]:
         if "e2_lora" not in state:
             flat = traverse_util.flatten_dict(state["params"], sep="/")
-            own = {name: _first_pair(rng, *flat[path].shape) for name, path in self._paths.items()}
-            return state, own
-        layers, changes, place = {}, {}, self._place(task)
+            task_params = {
+                name: _first_pair(rng, *flat[path].shape) for name, path in self._paths.items()
+            }
+            return state, task_params
+        layers, changes, position = {}, {}, self._position(task)
         for name, path in self._paths.items():
-            layers[name], changes[path] = ranks.cut(state["e2_lora"][name], place)
-        own = {name: {"down": np.zeros_like(layer["down"])} for name, layer in layers.items()}
+            layers[name], changes[path] = ranks.release_ranks(state["e2_lora"][name], position)
+        task_params = {
+            name: {"down": np.zeros_like(layer["down"])} for name, layer in layers.items()
+        }
         state = self._with_aligned_head(task, state)
-        return state | {"params": added(state["params"], changes), "e2_lora": layers}, own
+        return state | {
+            "params": add_to_params(state["params"], changes),
+            "e2_lora": layers,
+        }, task_params
 
     def teachers(self, state: State) -> dict[str, PyTree]:
         # With zeros in the earlier tasks' rows, every task's factors have the same shapes.
         layers = state.get("e2_lora", {}).items()
         return {"up": {name: one["up"] * ranks.is_free(one)[:, None] for name, one in layers}}
 
-    def woven(self, params: PyTree, context: PyTree) -> PyTree:
+    def merged_params(self, params: PyTree, context: PyTree) -> PyTree:
         changes = {
             self._paths[name]: pair["down"] @ pair.get("up", context["up"].get(name))
             for name, pair in params["own"].items()
         }
-        return added(params, changes)
+        return add_to_params(params, changes)
 
-    def closed(self, task: Task, state: State, own: PyTree) -> State:
+    def keep_task_params(self, task: Task, state: State, task_params: PyTree) -> State:
         layers = {
-            name: ranks.first(**pair)
+            name: ranks.from_first_task(**pair)
             if "up" in pair
-            else ranks.filled(state["e2_lora"][name], pair["down"])
-            for name, pair in own.items()
+            else ranks.with_trained_down(state["e2_lora"][name], pair["down"])
+            for name, pair in task_params.items()
         }
         return state | {"e2_lora": layers}
 
@@ -84,7 +95,9 @@ class E2LoRA(Woven):
             return keep_first(teacher.head(features), context["first"]) / _TEMPERATURE
 
         teacher = self.setup.model.using(params)  # The model without the new factors.
-        features = self.setup.model.using(self.woven(params, context)).features(batch["image"])
+        features = self.setup.model.using(self.merged_params(params, context)).features(
+            batch["image"]
+        )
         targets = old_logits(teacher.features(batch["image"]))
         divergence = logit_distillation(old_logits(features), targets) * context["first"]
         divergence = batch_mean(divergence, batch["weight"])
@@ -95,12 +108,12 @@ class E2LoRA(Woven):
     def _sort(self, task: Task, state: State) -> State:
         inputs = layer_inputs.moments(self.setup.evaluator, state["params"], task.train, _KERNELS)
         layers = {
-            name: ranks.by_energy(layer, inputs[self._paths[name]].covariance, self._place(task))
+            name: ranks.by_energy(layer, inputs[self._paths[name]].covariance, self._position(task))
             for name, layer in state["e2_lora"].items()
         }
         return state | {"e2_lora": layers}
 
-    def _place(self, task: Task) -> int:
+    def _position(self, task: Task) -> int:
         """Returns the task's position, from 1, among the tasks that train."""
         return 1 + sum(size > 1 for size in self.setup.task_sizes[: task.index])
 

@@ -96,5 +96,5 @@ def _zeros(params: PyTree) -> PyTree:
     return jax.tree.map(np.zeros_like, params)
 
 
-def _add_squares(rate: Scalar) -> optax.GradientTransformation:
-    return optax.stateless_with_tree_map(lambda gradient, _: rate * gradient**2)
+def _add_squares(learning_rate: Scalar) -> optax.GradientTransformation:
+    return optax.stateless_with_tree_map(lambda gradient, _: learning_rate * gradient**2)

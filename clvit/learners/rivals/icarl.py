@@ -35,7 +35,7 @@ class ICaRL(Distilling, Replay):
         super().__init__(setup)
         self.temperature = setup.config.icarl.temperature
         if not self.memory:
-            raise UserError("iCaRL answers with its stored images. Set memory.size above 0.")
+            raise UserError("iCaRL predicts from its stored images. Set memory.size above 0.")
 
     def weights(self, context: PyTree) -> tuple[float, float]:
         return 1.0, self.setup.config.icarl.weight

@@ -9,7 +9,7 @@ from jaxtyping import Float, PyTree
 from clvit.data.streams import example_seeds, seed_for
 from clvit.data.tasks import Task
 from clvit.learners.rivals import layer_inputs
-from clvit.learners.rivals.woven import Woven, added
+from clvit.learners.rivals.task_params import TaskParamsLearner, add_to_params
 from clvit.training.phase import Stage, State, Update
 
 Square = Float[np.ndarray, "width width"]
@@ -17,14 +17,16 @@ Basis = Float[np.ndarray, "width directions"]
 _ROUNDING = 1e-12  # A smaller fraction of the energy is float32 rounding error.
 
 
-class InfLoRA(Woven):
+class InfLoRA(TaskParamsLearner):
     """Adds down @ up to each block's key and value kernels. Each task trains only its `up`.
 
     The state's "inflora" holds, for each block, a basis of the inputs that earlier tasks used.
     During a task, the state's "down" holds the frozen factors, [blocks, width, rank].
     """
 
-    def opened(self, task: Task, state: State, rng: np.random.Generator) -> tuple[State, PyTree]:
+    def init_task_params(
+        self, task: Task, state: State, rng: np.random.Generator
+    ) -> tuple[State, PyTree]:
         rank, width = self.setup.config.inflora.rank, self.spec.width
         down = [leading(*pair, rank) / np.sqrt(3) for pair in self._inputs(task, state)]
         up = np.zeros((len(down), rank, 2 * width))
@@ -33,12 +35,14 @@ class InfLoRA(Woven):
     def teachers(self, state: State) -> dict[str, PyTree]:
         return {"down": state["down"]["blocks"]}
 
-    def woven(self, params: PyTree, context: PyTree) -> PyTree:
+    def merged_params(self, params: PyTree, context: PyTree) -> PyTree:
         up = jnp.pad(params["own"]["up"], ((0, 0), (0, 0), (self.spec.width, 0)))  # No queries.
         kernels = enumerate(self.setup.model.qkv_kernels)
-        return added(params, {path: context["down"][block] @ up[block] for block, path in kernels})
+        return add_to_params(
+            params, {path: context["down"][block] @ up[block] for block, path in kernels}
+        )
 
-    def closed(self, task: Task, state: State, own: PyTree) -> State:
+    def keep_task_params(self, task: Task, state: State, task_params: PyTree) -> State:
         return {name: entry for name, entry in state.items() if name != "down"}
 
     def retain(self, task: Task) -> list[Stage]:

@@ -13,14 +13,14 @@ Kernel = Float[np.ndarray, "inputs outputs"]
 _STEP = 1e-5  # The fraction of energy that every task releases is a multiple of this.
 
 
-def first(down: Kernel, up: Float[np.ndarray, "outputs outputs"]) -> Ranks:
+def from_first_task(down: Kernel, up: Float[np.ndarray, "outputs outputs"]) -> Ranks:
     """Returns a layer's `Ranks` from the first task's trained factors, with all ranks free."""
     count = len(up)
     notes = {"owner": np.zeros(count, np.int32), "energy": np.zeros(count)}
     return {"down": down @ up, "up": np.eye(count, dtype=np.float32), **notes}
 
 
-def filled(layer: Ranks, down: Kernel) -> Ranks:
+def with_trained_down(layer: Ranks, down: Kernel) -> Ranks:
     """Gives the free ranks a later task's trained factor."""
     return layer | {"down": np.where(is_free(layer)[None], down, layer["down"])}
 
@@ -30,7 +30,7 @@ def is_free(layer: Ranks) -> Bool[np.ndarray, " ranks"]:
     return layer["owner"] == 0
 
 
-def by_energy(layer: Ranks, covariance: Float[np.ndarray, "inputs inputs"], place: int) -> Ranks:
+def by_energy(layer: Ranks, covariance: Float[np.ndarray, "inputs inputs"], position: int) -> Ranks:
     """Rotates the free ranks onto their output's principal axes, and assigns them to the task.
 
     The rotation stays within their span, so down @ up is unchanged and `up` stays orthogonal.
@@ -43,12 +43,12 @@ def by_energy(layer: Ranks, covariance: Float[np.ndarray, "inputs inputs"], plac
     layer["down"][:, free] = layer["down"][:, free] @ turn.T
     layer["up"][free] = turn @ layer["up"][free]
     layer["energy"][free] = np.pad(deviations.astype(float) ** 2, (0, len(turn) - len(deviations)))
-    layer["owner"][free] = place
+    layer["owner"][free] = position
     return layer
 
 
-def cut(layer: Ranks, place: int) -> tuple[Ranks, Kernel]:
-    """Frees at least 1 / `place` of the ranks. Returns the layer and the change to its kernel.
+def release_ranks(layer: Ranks, position: int) -> tuple[Ranks, Kernel]:
+    """Frees at least 1 / `position` of the ranks. Returns the layer and the change to its kernel.
 
     Every earlier task keeps the fewest leading ranks that hold the same share of its energy.
     """
@@ -57,7 +57,7 @@ def cut(layer: Ranks, place: int) -> tuple[Ranks, Kernel]:
         tail = np.cumsum(layer["energy"][owner == task][::-1])[::-1]
         tails[owner == task] = tail / (tail[0] or 1)  # Energy from this rank on.
     # A rank is kept if its tail holds more than the fraction of energy that is released.
-    steps, most = np.floor(tails / _STEP), len(owner) * (place - 1) // place
+    steps, most = np.floor(tails / _STEP), len(owner) * (position - 1) // position
     is_kept = steps > np.sort(steps)[::-1][most]
     change = -layer["down"][:, ~is_kept] @ layer["up"][~is_kept]
     kept = {name: layer[name] * is_kept for name in ("down", "owner", "energy")}

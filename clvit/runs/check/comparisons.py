@@ -30,9 +30,9 @@ from clvit.training.step import join_params, split_params
 TOLERANCES = {"float32": 1e-4, "bfloat16": 0.1}
 _UPDATE_TOLERANCE = 1e-3  # An update is read as a small difference of float32 parameters.
 _PIXEL_TOLERANCE = 0.05  # An image's mean error, in grey levels.
-_RATE = 1e-2
+_LEARNING_RATE = 1e-2
 # The reference runs once, so optimising it would only cost time.
-_plainly_compiled = functools.partial(
+_jit_unoptimised = functools.partial(
     jax.jit, compiler_options={"xla_backend_optimization_level": 0}
 )
 
@@ -53,7 +53,7 @@ def compare(like: ConfigDict, precision: str) -> Iterator[Comparison]:
         yield from compare_method("hc2d", functools.partial(samples.hc2d, like), precision)
         arcl = functools.partial(samples.arcl, like, folder=Path(folder))
         yield from compare_method("arcl", arcl, precision)
-    yield from _unless_it_breaks("augmentation", _compare_augmentation())
+    yield from _catching_errors("augmentation", _compare_augmentation())
 
 
 def compare_method(
@@ -70,9 +70,9 @@ def compare_method(
                 phases = (one for one in run.stages(run.tasks)[1] if isinstance(one, Phase))
                 own = next(one for one in phases if one.name == phase.name)
                 step = _compare_step(place, name, run.engine, own, state, expected)
-                yield from _unless_it_breaks(place, step)
+                yield from _catching_errors(place, step)
 
-    return _unless_it_breaks(method, comparisons())
+    return _catching_errors(method, comparisons())
 
 
 def _second_task(run: runs.Run) -> list[tuple[Phase, State]]:
@@ -82,7 +82,7 @@ def _second_task(run: runs.Run) -> list[tuple[Phase, State]]:
     """
     rng, found = np.random.default_rng(0), []
 
-    def shaken(leaf: Any) -> np.ndarray:
+    def perturbed(leaf: Any) -> np.ndarray:
         return leaf + 0.05 * rng.standard_normal(leaf.shape, np.float32)
 
     with jax.default_matmul_precision("highest"):
@@ -94,9 +94,9 @@ def _second_task(run: runs.Run) -> list[tuple[Phase, State]]:
                     state = stage(state)
                     continue
                 trained, frozen = split_params(state["params"], stage.trains)
-                state = state | {"params": join_params(jax.tree.map(shaken, trained), frozen)}
+                state = state | {"params": join_params(jax.tree.map(perturbed, trained), frozen)}
                 found += [(stage, state)] if task else []
-                trained = jax.tree.map(shaken, trained)
+                trained = jax.tree.map(perturbed, trained)
                 state = state | {stage.result: join_params(trained, frozen)}
     return found
 
@@ -113,9 +113,9 @@ def _on_the_cpu(engine: Engine, phase: Phase, state: State) -> Gradients:
     batch = dataclasses.replace(feed, share=streams.Share(size, range(size)))(0)
     if isinstance(feed, DeviceFeed):
         with _host():
-            batch = _plainly_compiled(feed.finish)(batch)
+            batch = _jit_unoptimised(feed.finish)(batch)
 
-    @_plainly_compiled
+    @_jit_unoptimised
     def gradients(trained: FlatParams, frozen: FlatParams, context: PyTree, batch: Any) -> Any:
         def loss(trained: FlatParams, context: PyTree) -> tuple[Scalar, Terms]:
             return phase.loss(join_params(trained, frozen), context, batch)
@@ -130,8 +130,8 @@ def _on_the_cpu(engine: Engine, phase: Phase, state: State) -> Gradients:
 def _compare_step(
     place: str, precision: str, engine: Engine, phase: Phase, state: State, expected: Gradients
 ) -> Iterator[Comparison]:
-    noting = _noting_gradients(phase.optimizer, expected)
-    watched = dataclasses.replace(phase, optimizer=noting, schedule=lambda epoch: _RATE)
+    recorder = _recording_gradients(phase.optimizer, expected)
+    watched = dataclasses.replace(phase, optimizer=recorder, schedule=lambda epoch: _LEARNING_RATE)
     with devices.computing(precision, engine.micro_batches):
         training = engine.start(watched, 1, state)
         next(training.steps())
@@ -139,19 +139,19 @@ def _compare_step(
     # Report a non-finite loss as a failed comparison. `read_metrics` would raise instead.
     loss = training.unchecked_metrics()["loss"]
     tolerance = TOLERANCES[precision]
-    yield _judged(f"{place}/loss", _error(loss, expected.loss), tolerance)
-    yield _judged(f"{place}/gradient", _error(grads, expected.grads), tolerance)
+    yield _comparison(f"{place}/loss", _error(loss, expected.loss), tolerance)
+    yield _comparison(f"{place}/gradient", _error(grads, expected.grads), tolerance)
     if masked := expected.extra_args.get("masked_grads"):
         error = _error(extra_args["masked_grads"], masked)
-        yield _judged(f"{place}/masked_gradient", error, tolerance)
+        yield _comparison(f"{place}/masked_gradient", error, tolerance)
 
     # Adam's first update is the gradient's sign, which rounding decides wherever that is near 0.
     # So the CPU's optimiser is given the devices' gradients.
     before = split_params(state["params"], phase.trains)[0]
 
-    @_plainly_compiled
+    @_jit_unoptimised
     def update(params: FlatParams, grads: FlatParams, extra_args: PyTree) -> optax.Updates:
-        optimizer = phase.optimizer(jnp.asarray(_RATE))
+        optimizer = phase.optimizer(jnp.asarray(_LEARNING_RATE))
         return optimizer.update(grads, optimizer.init(params), params, **extra_args)[0]
 
     with _host():
@@ -161,9 +161,9 @@ def _compare_step(
         _error({path: replicas[path][device] - before[path] for path in before}, updates)
         for device in range(jax.local_device_count())
     ]
-    yield _judged(f"{place}/update", np.max(errors), _UPDATE_TOLERANCE)
+    yield _comparison(f"{place}/update", np.max(errors), _UPDATE_TOLERANCE)
     if np.isfinite(errors).all():  # A run never saves non-finite parameters.
-        yield _judged(f"{place}/restore", _restoring_error(engine, training, state), 0)
+        yield _comparison(f"{place}/restore", _restoring_error(engine, training, state), 0)
 
 
 def _restoring_error(engine: Engine, training: Training, state: State) -> float:
@@ -173,14 +173,14 @@ def _restoring_error(engine: Engine, training: Training, state: State) -> float:
     return _error(*(jax.device_get((one.carry, one.frozen)) for one in (resumed, training)))
 
 
-def _noting_gradients(
+def _recording_gradients(
     optimizer: Callable[[Any], optax.GradientTransformation], like: Gradients
 ) -> Callable[[Any], optax.GradientTransformation]:
     """Returns `optimizer` with a state that also keeps the gradients that it was last given."""
     blank = jax.tree.map(np.zeros_like, (like.grads, like.extra_args))
 
-    def at_rate(rate: Any) -> optax.GradientTransformation:
-        inner = optimizer(rate)
+    def recording(learning_rate: Any) -> optax.GradientTransformation:
+        inner = optimizer(learning_rate)
 
         def update(grads: Any, state: Any, params: Any = None, **extra_args: Any) -> Any:
             updates, inner_state = inner.update(grads, state[0], params, **extra_args)
@@ -190,7 +190,7 @@ def _noting_gradients(
             lambda params: (inner.init(params), *blank), update
         )
 
-    return at_rate
+    return recording
 
 
 def _compare_augmentation() -> Iterator[Comparison]:
@@ -212,7 +212,7 @@ def _compare_augmentation() -> Iterator[Comparison]:
     found = devices.unreplicate(devices.Program(augment)(devices.replicate(noise)))
     for name, ours, theirs in zip(("augmentation", "resizing"), found, expected, strict=True):
         errors = np.abs(ours.astype(int) - np.asarray(theirs))
-        yield _judged(name, errors.mean(axis=(-3, -2, -1)).max(), _PIXEL_TOLERANCE)
+        yield _comparison(name, errors.mean(axis=(-3, -2, -1)).max(), _PIXEL_TOLERANCE)
 
 
 def _error(found: PyTree, expected: PyTree) -> float:
@@ -225,13 +225,13 @@ def _error(found: PyTree, expected: PyTree) -> float:
         return float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
 
 
-def _judged(name: str, error: float, tolerance: float) -> Comparison:
+def _comparison(name: str, error: float, tolerance: float) -> Comparison:
     if not math.isfinite(error):
         return Comparison(name, None, tolerance, False, "The result is not finite.")
     return Comparison(name, float(error), tolerance, bool(error <= tolerance))
 
 
-def _unless_it_breaks(name: str, comparisons: Iterator[Comparison]) -> Iterator[Comparison]:
+def _catching_errors(name: str, comparisons: Iterator[Comparison]) -> Iterator[Comparison]:
     """Turns a driver or kernel error into a failed comparison, so that it is reported too."""
     try:
         yield from comparisons

@@ -44,13 +44,13 @@ class Refused(Exception):
 class _Entry:
     name: str
     compiled: Compiled
-    answer: devices.Program
+    stub: devices.Program
     steps_per_call: int = 1
     calls: float = 0  # Over the whole run. A multi-step program counts once for each step.
 
 
 @dataclasses.dataclass
-class _Rehearsal:
+class _DryRun:
     """Intercepts a run's programs, compiles each for the target, and adds up estimated times."""
 
     run: runs.Run
@@ -75,7 +75,7 @@ class _Rehearsal:
         entry, batch = self.entries[key], arguments[-1]
         is_pass = isinstance(batch, dict) and "weight" in batch
         self.called.append((entry, float(np.mean(batch["weight"])) if is_pass else 0))
-        results = entry.answer.mapped(*arguments)
+        results = entry.stub.mapped(*arguments)
         if isinstance(results, dict) and "weight" in results and is_pass:
             return results | {"weight": batch["weight"]}  # Keep the real padding weights.
         return results
@@ -163,22 +163,22 @@ def rehearse(
         run = runs.open_run(config)
         sample = splits.cached(runs.sample(run, _SAMPLE_PER_CLASS), config.data.cache_mb)
         tasks, state = splits.cut(sample, run.task_sizes), run.first_state()
-        with devices.intercepted(rehearsal := _Rehearsal(run, compiler, card, keep_hlo)):
+        with devices.intercepted(dry_run := _DryRun(run, compiler, card, keep_hlo)):
             for task, stages in zip(tasks, run.stages(tasks), strict=True):
-                state = rehearsal.task(task, tasks[: task.index + 1], stages, state)
+                state = dry_run.task(task, tasks[: task.index + 1], stages, state)
 
-    entries = {id(entry): entry for entry in rehearsal.entries.values()}
-    longest = max(rehearsal.host_seconds, key=lambda key: entries[key[-1]].calls, default=None)
+    entries = {id(entry): entry for entry in dry_run.entries.values()}
+    longest = max(dry_run.host_seconds, key=lambda key: entries[key[-1]].calls, default=None)
     return {
         "precision": precision,
         "programs": [
             {"name": one.name, **one.compiled._asdict(), "steps_per_call": one.steps_per_call}
             for one in entries.values()
         ],
-        "resident_bytes": round(rehearsal.resident_bytes),
-        "host_seconds_per_step": rehearsal.host_seconds[longest] if longest else 0.0,
-        "seconds": rehearsal.seconds,
-        "projected_seconds": sum(rehearsal.seconds.values()),
+        "resident_bytes": round(dry_run.resident_bytes),
+        "host_seconds_per_step": dry_run.host_seconds[longest] if longest else 0.0,
+        "seconds": dry_run.seconds,
+        "projected_seconds": sum(dry_run.seconds.values()),
         "projection_is_estimate": True,
     }
 

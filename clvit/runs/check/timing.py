@@ -56,7 +56,7 @@ _SAMPLE_IMAGES = 1000  # Its minimum size for small images, where fixed costs wo
 
 
 @dataclasses.dataclass(frozen=True)
-class Pace:
+class PhaseCost:
     """The measured costs of one kind of phase.
 
     Attributes:
@@ -93,7 +93,7 @@ class Projection:
 class _Costs:
     """A task's costs, scaled to its full size."""
 
-    paces: dict[str, Pace] = dataclasses.field(default_factory=dict)
+    paces: dict[str, PhaseCost] = dataclasses.field(default_factory=dict)
     other_stages: float = 0.0
     each_test_image: float = 0.0
 
@@ -107,7 +107,7 @@ def project(config: ConfigDict, limit_seconds: float) -> Projection:
         share = _size(sample) / _size(run.dataset)
         sample = splits.cached(sample, config.data.cache_mb * share)
         loading = (clock() - start) / share if config.data.cache_mb else 0.0
-        costs, state, is_whole = _rehearse(run, sample, clock, deadline)
+        costs, state, is_whole = _time_first_tasks(run, sample, clock, deadline)
         start = clock()
         runs.save(state)
         saving, compiling = clock() - start, clock.compiling()
@@ -145,13 +145,13 @@ def _size(dataset: Dataset) -> int:
     return len(dataset.train) + len(dataset.test)
 
 
-def _rehearse(
+def _time_first_tasks(
     run: runs.Run, sample: Dataset, clock: Clock, deadline: float
 ) -> tuple[list[_Costs], State, bool]:
     """Times two tasks, or more if later ones have new phases. The flag is False if time ran out."""
     tasks, state = splits.cut(sample, run.task_sizes), run.first_state()
     costs: list[_Costs] = []
-    paces: dict[str, Pace] = {}
+    paces: dict[str, PhaseCost] = {}
     for task, stages in zip(tasks, run.stages(tasks), strict=True):
         if task.index > 1 and all(name in paces for phases in run.phases for name in phases):
             break
@@ -180,7 +180,7 @@ def _rehearse(
 
 def _time_phase(
     engine: Engine, phase: Phase, full: Phase, task: int, state: State, clock: Clock
-) -> tuple[Pace, Any]:
+) -> tuple[PhaseCost, Any]:
     """Times the first steps of `phase`, the sample's version of `full`. Also returns its params."""
     # Match the full phase's steps and size, which decide the workers and the token cache.
     epochs = math.ceil(max(full.sampling.steps, 200) / phase.sampling.steps_per_epoch)
@@ -212,7 +212,7 @@ def _time_phase(
     starting += clock() - start + max(0, warming - warm_steps * step)
     program, arguments = training.next_call()
     needs = cards.device_bytes(program.mapped.lower(*arguments).compile())
-    return Pace(step, compute, making, starting, needs), params
+    return PhaseCost(step, compute, making, starting, needs), params
 
 
 def _capped(phase: Phase, epoch: float) -> float:

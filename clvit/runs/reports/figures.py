@@ -127,7 +127,7 @@ def _matrices(variants: Sequence[Variant], baseline: Variant) -> Iterator[Drawin
             axes.set(xlabel=axis_labels["xlabel"])
         panels[0].set(**axis_labels)
         caption = (
-            f"Accuracy on each task after each task, and {other.label} less {baseline.label}. "
+            f"Accuracy on each task after each task, and {other.label} minus {baseline.label}. "
             f"The mean of {len(pairs)} paired seed(s)."
         )
         yield Drawing(f"matrices-{len(shown) // 2}", caption, figure)

@@ -14,7 +14,7 @@ from clvit.config import loading
 from clvit.runs.reports.formats import Cell, Number, Table
 from clvit.runs.reports.runs import Protocol, Variant
 from clvit.runs.reports.tables import interval
-from clvit.runs.sweeps.league import ENTRANTS, ON_FEATURES, Entrant
+from clvit.runs.sweeps.league import LEAGUE_METHODS, ON_FEATURES, LeagueMethod
 
 # These config keys and the recipe identify a run's method.
 _IDENTITY = ("method", "learner", "head", "train.freeze_after", "model.embedding")
@@ -33,7 +33,7 @@ class Entry:
 
     title: str
     variant: Variant
-    entrant: Entrant | None
+    method: LeagueMethod | None
 
     def mean(self, key: str) -> float | None:
         """Returns the mean of a result over the seeds, unless a run lacks it."""
@@ -75,14 +75,14 @@ def plainly_named(protocol: Protocol) -> Protocol:
 
 def divisions(protocols: Sequence[Protocol]) -> list[Division]:
     """Groups and ranks the runs on test images. Joint training is added to each matching group."""
-    grounds = collections.defaultdict(list)
+    by_data_and_model = collections.defaultdict(list)
     for protocol in protocols:
         if (run := protocol.variants[0].runs[0]).config["data.split"] == "test":
             model = [run.config[f"model.{key}"] for key in ("image_size", "width", "depth", "stem")]
             digests = [run.results[key] for key in ("data_sha256", "weights_sha256")]
-            grounds[json.dumps([model, digests])].append(protocol)
+            by_data_and_model[json.dumps([model, digests])].append(protocol)
     made = []
-    for same in grounds.values():
+    for same in by_data_and_model.values():
         by_tasks = collections.defaultdict(list)
         for protocol in same:
             by_tasks[_task_sizes(protocol)].append(protocol)
@@ -127,10 +127,10 @@ def search_table(protocols: Sequence[Protocol]) -> Table:
     for protocol in protocols:
         trials = collections.defaultdict(list)
         for variant in protocol.variants:
-            config, entrant = variant.runs[0].config, _entrant_of(variant)
-            if config["data.split"] == "validation" and entrant and (search := entrant.search):
+            config, method = variant.runs[0].config, _method_of(variant)
+            if config["data.split"] == "validation" and method and (search := method.search):
                 score = statistics.fmean(variant.values("last_accuracy"))
-                trials[entrant.title, search.key].append((config[search.key], score))
+                trials[method.title, search.key].append((config[search.key], score))
         for (title, key), scores in trials.items():
             values, accuracies = zip(*sorted(scores), strict=True)
             rows.append(
@@ -152,31 +152,31 @@ def _task_sizes(protocol: Protocol) -> tuple[int, ...]:
 
 
 def _entries(variants: Sequence[Variant]) -> list[Entry]:
-    entrants = [*map(_entrant_of, variants)]
+    methods = [*map(_method_of, variants)]
     entries = []
-    for variant, entrant in zip(variants, entrants, strict=True):
-        twins = [one for one, own in zip(variants, entrants, strict=True) if own == entrant]
-        title = _title(entrant, variant, twins) if entrant else variant.label
-        entries.append(Entry(title, variant, entrant))
+    for variant, method in zip(variants, methods, strict=True):
+        twins = [one for one, own in zip(variants, methods, strict=True) if own == method]
+        title = _title(method, variant, twins) if method else variant.label
+        entries.append(Entry(title, variant, method))
     return entries
 
 
-def _title(entrant: Entrant, variant: Variant, twins: Sequence[Variant]) -> str:
+def _title(method: LeagueMethod, variant: Variant, twins: Sequence[Variant]) -> str:
     """Returns a title that tells a method's variants apart, by the searched key if possible."""
     if len(twins) == 1:
-        return entrant.title
-    key = entrant.search.key if entrant.search else None
+        return method.title
+    key = method.search.key if method.search else None
     if key and len({one.runs[0].config[key] for one in twins}) == len(twins):
         return f"{entrant.title} ({key}={variant.runs[0].config[key]:g})"
     return f"{entrant.title} ({variant.label})"
 
 
-def _entrant_of(variant: Variant) -> Entrant | None:
+def _method_of(variant: Variant) -> LeagueMethod | None:
     config = variant.runs[0].config
     recipe, _, size = config["recipe"].partition(":")
-    for name, entrant in (ENTRANTS | ON_FEATURES).items():
-        if entrant.config == recipe and _identity(config) == _identity_of(name, size):
-            return entrant
+    for name, method in (LEAGUE_METHODS | ON_FEATURES).items():
+        if method.config == recipe and _identity(config) == _identity_of(name, size):
+            return method
     return None
 
 
@@ -186,8 +186,8 @@ def _identity(values: Mapping[str, Any]) -> list[Any]:
 
 @functools.cache
 def _identity_of(name: str, size: str) -> list[Any]:
-    entrant = (ENTRANTS | ON_FEATURES)[name]
-    config = loading.load(f"{entrant.config}:{size}", entrant.overrides).config
+    method = (LEAGUE_METHODS | ON_FEATURES)[name]
+    config = loading.load(f"{entrant.config}:{size}", method.overrides).config
     return _identity(loading.values_of(config))
 
 
@@ -198,7 +198,7 @@ def _row(entry: Entry) -> dict[str, Cell]:
     first = entry.variant.runs[0]
     images = sum(first.results["test_counts"])
     is_cifar = Path(first.config["data.source"]).name.lower().startswith(("cifar100", "cifar-100"))
-    published = entry.entrant.published if entry.entrant and is_cifar else None
+    published = entry.method.published if entry.method and is_cifar else None
     is_sequential = len(first.results["tasks"]) > 1
     return {
         "Method": entry.title,

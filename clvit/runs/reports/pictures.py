@@ -42,8 +42,8 @@ def pictures(variant: Variant) -> Iterator[Drawing]:
             "Consolidated student": student,
         }
         changes = {
-            "Teacher less snapshot": teacher - snapshot,
-            "Student less snapshot": student - snapshot,
+            "Teacher minus snapshot": teacher - snapshot,
+            "Student minus snapshot": student - snapshot,
         }
         caption = f"The class token's attention in HC2D's phases of the last task: {source}."
         yield Drawing("phases", caption, drawn("phases", rows, changes))
@@ -52,7 +52,7 @@ def pictures(variant: Variant) -> Iterator[Drawing]:
         by_task = by_task / by_task.sum(axis=-1, keepdims=True)
         tasks = np.linspace(0, len(by_task) - 1, min(len(by_task), _MOST_TASKS)).round().astype(int)
         rows = {f"After task {task + 1}": by_task[task] for task in tasks}
-        changes = {"Last less first": by_task[-1] - by_task[0]} if len(by_task) > 1 else {}
+        changes = {"Last minus first": by_task[-1] - by_task[0]} if len(by_task) > 1 else {}
         caption = f"Attention rollout on images of the first task: {source}."
         yield Drawing("attention", caption, drawn("drift", rows, changes))
     if "masks" in kept:

@@ -19,8 +19,8 @@ def summary(results: Mapping[str, Any]) -> str:
         cells = "".join(f"{matrix[k][j]:6.1f}" if j <= k else " " * 6 for j in shown)
         lines.append(f"{k + 1:>10}{cells}{results['accuracy'][k]:7.1f}")
     lines += ["", f"{_headline(results).capitalize()}."]
-    if len(matrix) > 1 and (told := results.get("task_incremental")):
-        lines.append(f"Told each image's task: {_headline(told)}.")
+    if len(matrix) > 1 and (task_known := results.get("task_incremental")):
+        lines.append(f"Told each image's task: {_headline(task_known)}.")
     if domains := results.get("domains"):
         lines.append(f"The tasks are the domains {', '.join(domains)}.")
     for name, figures in results["other_heads"].items():

@@ -57,15 +57,15 @@ def _scores(variants: Sequence[Variant]) -> Table:
     for variant in variants:
         first = variant.runs[0]
         drifts = variant.values("attention_drift")
-        told: list[Any] = [run.results.get("task_incremental") for run in variant.runs]
+        task_known: list[Any] = [run.results.get("task_incremental") for run in variant.runs]
         stored = statistics.fmean(variant.values("stored_images"))
         rows.append(
             {
                 "Method": variant.label,
                 "Seeds": Number(len(variant.runs), style="d"),
                 **{heading: mean(variant.values(key)) for key, heading in scores.items()},
-                "Last, task known": mean([own["last_accuracy"] for own in told])
-                if all(told)
+                "Last, task known": mean([own["last_accuracy"] for own in task_known])
+                if all(task_known)
                 else None,
                 "Attention drift": mean([own[-1] for own in drifts]) if all(drifts) else None,
                 "Parameters": Number(first.results["parameters"], style=",d"),

@@ -61,7 +61,7 @@ def crossed(rows: Sequence[Row], grid: Sequence[str]) -> list[Row]:
         if key == "seed":
             raise UserError(f"Seeds are not part of the grid. Use --seeds={listed}.")
         if not listed or key in axes:
-            raise UserError(f"--grid={axis} will not do. Give each key once, as --grid=KEY=A,B.")
+            raise UserError(f"--grid={axis} is not valid. Give each key once, as --grid=KEY=A,B.")
         # A comma inside brackets belongs to a value that is a list.
         axes[key] = [*dict.fromkeys(re.split(r",(?![^(\[]*[)\]])", listed))]
     points = [dict(zip(axes, point, strict=True)) for point in itertools.product(*axes.values())]

@@ -26,7 +26,7 @@ class Search(NamedTuple):
     factor: int = 3  # The ratio between consecutive values.
 
 
-class Entrant(NamedTuple):
+class LeagueMethod(NamedTuple):
     """One row of the league.
 
     Attributes:
@@ -64,57 +64,69 @@ _FROZEN = {"method": "frozen"}
 _VOTE = "Leak: a test batch votes for its prompts"
 
 CLOSED_FORM = {
-    "simplecil": Entrant("SimpleCIL", "simplecil", published=_in21k(81.26, 87.13)),
-    "fecam": Entrant("FeCAM", "fecam", search=Search(3, 3, "fecam.shrinkage")),
+    "simplecil": LeagueMethod("SimpleCIL", "simplecil", published=_in21k(81.26, 87.13)),
+    "fecam": LeagueMethod("FeCAM", "fecam", search=Search(3, 3, "fecam.shrinkage")),
     # RanPAC searches 17 ridge penalties by itself.
-    "ranpac_frozen": Entrant("RanPAC, not adapted", "ranpac", _FROZEN, published=_in21k(89.0)),
-    "anacp": Entrant("AnaCP", "anacp", search=Search(100, 100, "anacp.ridge")),
-    "frozen": Entrant("clvit, frozen", "recommended", _FROZEN),
-    "wide": Entrant("clvit, frozen, wide head", "recommended", _FROZEN | {"head": "wide"}),
+    "ranpac_frozen": LeagueMethod("RanPAC, not adapted", "ranpac", _FROZEN, published=_in21k(89.0)),
+    "anacp": LeagueMethod("AnaCP", "anacp", search=Search(100, 100, "anacp.ridge")),
+    "frozen": LeagueMethod("clvit, frozen", "recommended", _FROZEN),
+    "wide": LeagueMethod("clvit, frozen, wide head", "recommended", _FROZEN | {"head": "wide"}),
 }
 PRETRAINED = {
-    "heads_only": Entrant(
+    "heads_only": LeagueMethod(
         "Task heads alone", "arcl_cifar", _FROZEN | {"head": "concatenated"}, Search(1e-4, 1e-4)
     ),
-    "seq_ft": Entrant(
+    "seq_ft": LeagueMethod(
         "Seq-FT", "arcl_cifar", {"method": "seq_ft"}, Search(1e-4, 1e-4), _in21k(52.85)
     ),
-    "ranpac": Entrant("RanPAC", "ranpac", {}, Search(0.01, 0.01), _in21k(92.2)),
-    "l2p": Entrant("L2P", "l2p", {}, Search(0.015, 0.0056), _in21k(82.76, 88.48, _VOTE)),
-    "dualprompt": Entrant(
+    "ranpac": LeagueMethod("RanPAC", "ranpac", {}, Search(0.01, 0.01), _in21k(92.2)),
+    "l2p": LeagueMethod("L2P", "l2p", {}, Search(0.015, 0.0056), _in21k(82.76, 88.48, _VOTE)),
+    "dualprompt": LeagueMethod(
         "DualPrompt", "dualprompt", {}, Search(0.0028125, 0.001875), _in21k(85.56, 90.33, _VOTE)
     ),
-    "coda_prompt": Entrant("CODA-Prompt", "coda_prompt", {}, Search(1e-3, 1e-3), _in1k(87, 90.68)),
-    "inflora": Entrant("InfLoRA", "inflora", {}, Search(5e-4, 5e-4), _in21k(86.51, 91.70)),
-    "sd_lora": Entrant("SD-LoRA", "sd_lora", {}, Search(8e-3, 8e-3), _in1k(88.01, 92.54)),
-    "slca": Entrant("SLCA", "slca", {}, Search(1e-4, 1e-6), _in21k(91.53, 94.09)),
-    "e2_lora": Entrant("E²-LoRA", "e2_lora", {}, Search(5e-4, 5e-4), _in21k(92.13, 95.01)),
-    "arcl": Entrant("ARCL", "arcl_cifar", {}, Search(1e-4, 1e-4), _in21k(90.87)),
-    "recommended": Entrant("clvit, recommended", "recommended", {}, Search(1e-5, 5e-5)),
+    "coda_prompt": LeagueMethod(
+        "CODA-Prompt", "coda_prompt", {}, Search(1e-3, 1e-3), _in1k(87, 90.68)
+    ),
+    "inflora": LeagueMethod("InfLoRA", "inflora", {}, Search(5e-4, 5e-4), _in21k(86.51, 91.70)),
+    "sd_lora": LeagueMethod("SD-LoRA", "sd_lora", {}, Search(8e-3, 8e-3), _in1k(88.01, 92.54)),
+    "slca": LeagueMethod("SLCA", "slca", {}, Search(1e-4, 1e-6), _in21k(91.53, 94.09)),
+    "e2_lora": LeagueMethod("E²-LoRA", "e2_lora", {}, Search(5e-4, 5e-4), _in21k(92.13, 95.01)),
+    "arcl": LeagueMethod("ARCL", "arcl_cifar", {}, Search(1e-4, 1e-4), _in21k(90.87)),
+    "recommended": LeagueMethod("clvit, recommended", "recommended", {}, Search(1e-5, 5e-5)),
     # The controls use the recommended recipe's learning rate.
-    "first_task": Entrant("First task, then frozen", "recommended", {"train.freeze_after": "1"}),
-    "joint": Entrant("Joint training", "recommended", {"method": "joint"}, published=_in21k(93.13)),
+    "first_task": LeagueMethod(
+        "First task, then frozen", "recommended", {"train.freeze_after": "1"}
+    ),
+    "joint": LeagueMethod(
+        "Joint training", "recommended", {"method": "joint"}, published=_in21k(93.13)
+    ),
 }
 # They all train by DyTox's recipe. A rival adds one term to the loss, whose weight is searched.
-_RATE = Search(2.5e-4, 2e-3)
+_LEARNING_RATE = Search(2.5e-4, 2e-3)
 FROM_SCRATCH = {
-    "finetune": Entrant("Fine-tuning", "hc2d_cifar", {"method": "finetune"}, _RATE),
-    "ewc": Entrant("EWC", "ewc", {}, Search(1e3, 1e3, "ewc.weight", 10), _plotted(12, 30)),
-    "lwf": Entrant("LwF", "lwf", {}, Search(3, 3, "lwf.weight"), _plotted(23, 44)),
-    "replay": Entrant("Replay", "hc2d_cifar", {"method": "replay"}, _RATE),
-    "icarl": Entrant("iCaRL", "icarl", {}, Search(1, 1, "icarl.weight"), _resnet18(50.74, 65.27)),
-    "wa": Entrant("WA", "wa", {}, Search(1, 1, "wa.weight"), _resnet18(53.78, 69.46)),
-    "bic": Entrant("BiC", "bic", {}, Search(1, 1, "bic.weight"), _resnet18(53.54, 68.80)),
-    "der": Entrant("DER", "der", {}, Search(1, 1, "der.weight"), _resnet18(65.22, 75.36)),
-    "dytox": Entrant(
-        "DyTox", "hc2d_cifar", {"method": "dytox"}, _RATE, Published(57.76, 71.50, "ConViT")
+    "finetune": LeagueMethod("Fine-tuning", "hc2d_cifar", {"method": "finetune"}, _LEARNING_RATE),
+    "ewc": LeagueMethod("EWC", "ewc", {}, Search(1e3, 1e3, "ewc.weight", 10), _plotted(12, 30)),
+    "lwf": LeagueMethod("LwF", "lwf", {}, Search(3, 3, "lwf.weight"), _plotted(23, 44)),
+    "replay": LeagueMethod("Replay", "hc2d_cifar", {"method": "replay"}, _LEARNING_RATE),
+    "icarl": LeagueMethod(
+        "iCaRL", "icarl", {}, Search(1, 1, "icarl.weight"), _resnet18(50.74, 65.27)
     ),
-    "dytox_hc2d": Entrant(
-        "DyTox with HC2D", "hc2d_cifar", {}, _RATE, Published(60.38, 71.92, "ConViT")
+    "wa": LeagueMethod("WA", "wa", {}, Search(1, 1, "wa.weight"), _resnet18(53.78, 69.46)),
+    "bic": LeagueMethod("BiC", "bic", {}, Search(1, 1, "bic.weight"), _resnet18(53.54, 68.80)),
+    "der": LeagueMethod("DER", "der", {}, Search(1, 1, "der.weight"), _resnet18(65.22, 75.36)),
+    "dytox": LeagueMethod(
+        "DyTox",
+        "hc2d_cifar",
+        {"method": "dytox"},
+        _LEARNING_RATE,
+        Published(57.76, 71.50, "ConViT"),
+    ),
+    "dytox_hc2d": LeagueMethod(
+        "DyTox with HC2D", "hc2d_cifar", {}, _LEARNING_RATE, Published(60.38, 71.92, "ConViT")
     ),
 }
 # A linear layer that is trained on all classes at once, on the unaugmented images' features.
-PROBE = Entrant(
+PROBE = LeagueMethod(
     "Joint linear probe",
     "simplecil",
     {
@@ -176,14 +188,14 @@ _CHOSEN: Mapping[str, Mapping[str, float]] = {
 }
 
 
-def _row(name: str, entrant: Entrant, variant: str, shared: Mapping[str, str]) -> Row:
-    own = _VIT_B if entrant.config == "recommended" and not variant else {}
-    return Row(name, entrant.config + variant, {**entrant.overrides, **own, **shared, **_MEASURES})
+def _row(name: str, method: LeagueMethod, variant: str, shared: Mapping[str, str]) -> Row:
+    own = _VIT_B if method.config == "recommended" and not variant else {}
+    return Row(name, method.config + variant, {**method.overrides, **own, **shared, **_MEASURES})
 
 
-def _on(entrant: Entrant, embedding: str, note: str) -> Entrant:
-    overrides = {**entrant.overrides, "model.embedding": embedding}
-    return entrant._replace(title=f"{entrant.title}, {note}", overrides=overrides, published=None)
+def _on(method: LeagueMethod, embedding: str, note: str) -> LeagueMethod:
+    overrides = {**method.overrides, "model.embedding": embedding}
+    return method._replace(title=f"{entrant.title}, {note}", overrides=overrides, published=None)
 
 
 def _at(row: Row, search: Search, value: float) -> Row:
@@ -204,14 +216,14 @@ def _trials(row: Row, search: Search, variant: str) -> list[Row]:
 def _with_search(
     name: str,
     title: str,
-    entrants: Mapping[str, Entrant],
+    methods: Mapping[str, LeagueMethod],
     variant: str,
     shared: Mapping[str, str],
     seeds: tuple[int, ...] = _TEST_SEEDS,
 ) -> dict[str, Sweep]:
     rows, trials, chosen = [], [], _CHOSEN.get(f"{name}{variant}", {})
-    for row_name, entrant in entrants.items():
-        row, search = _row(row_name, entrant, variant, shared), entrant.search
+    for row_name, method in methods.items():
+        row, search = _row(row_name, method, variant, shared), method.search
         rows.append(_at(row, search, chosen[row_name]) if search and row_name in chosen else row)
         trials += _trials(row, search, variant) if search else []
     return {
@@ -220,7 +232,7 @@ def _with_search(
     }
 
 
-ENTRANTS = CLOSED_FORM | PRETRAINED | FROM_SCRATCH
+LEAGUE_METHODS = CLOSED_FORM | PRETRAINED | FROM_SCRATCH
 # clvit's recipe appends the mean patch token to the class token, so rivals are run that way too.
 ON_FEATURES = {
     **CLOSED_FORM,
@@ -232,9 +244,9 @@ ON_FEATURES = {
     "probe": PROBE,
 }
 SWEEPS = {
-    **_with_search("league", "Every method", ENTRANTS, "", {}),
-    **_with_search("league", "Every method", ENTRANTS, ":cpu", {}),
-    **_with_search("league", "Every method", ENTRANTS, ":quick", {}),
+    **_with_search("league", "Every method", LEAGUE_METHODS, "", {}),
+    **_with_search("league", "Every method", LEAGUE_METHODS, ":cpu", {}),
+    **_with_search("league", "Every method", LEAGUE_METHODS, ":quick", {}),
     **_with_search(
         "league_frozen", "Heads on a frozen DINOv2-S", ON_FEATURES, "", _DINOV2_SMALL, seeds=(0,)
     ),

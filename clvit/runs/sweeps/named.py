@@ -28,7 +28,7 @@ def _recommended(variant: str) -> dict[str, Sweep]:
         f"recommended{variant}": Sweep(
             "The recommended recipe and the frozen backbone", both, (2025, 2026, 2027)
         ),
-        f"recommended_parts{variant}": Sweep("Each of its parts taken away", parts, (2025,)),
+        f"recommended_parts{variant}": Sweep("Ablations of the recommended recipe", parts, (2025,)),
     }
 
 

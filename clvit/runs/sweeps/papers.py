@@ -149,7 +149,7 @@ def _arcl_sweeps(variant: str) -> dict[str, Sweep]:
     methods = ["seq_ft", "arcl"]
     experiments = {
         "control": (
-            "ARCL's masks and constant ones of the same mean, in both readings",
+            "ARCL's masks and constant ones of the same mean, for the paper and its code",
             ablations,
             ["seq_ft", "arcl", "constant", "paper", "paper-constant"],
         ),

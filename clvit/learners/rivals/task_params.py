@@ -20,7 +20,7 @@ from clvit.training.phase import Scalar, State, Terms
 OWN = "own/*"
 
 
-class Woven(SeqFT):
+class TaskParamsLearner(SeqFT):
     """Seq-FT that trains only a task's extra parameters, `params["own"]`, and its head.
 
     `merged_params` merges them into the model at every step, and for good when the task ends. So
@@ -35,39 +35,43 @@ class Woven(SeqFT):
             )
         self.trains = (OWN, slots.PARAMETERS)
         self.spec = setup.model.encoder.spec
-        self._compiled_woven = jax.jit(self.woven)
+        self._compiled_merge = jax.jit(self.merged_params)
 
     @abc.abstractmethod
-    def opened(self, task: Task, state: State, rng: np.random.Generator) -> tuple[State, PyTree]:
+    def init_task_params(
+        self, task: Task, state: State, rng: np.random.Generator
+    ) -> tuple[State, PyTree]:
         """Returns the state that the task starts from, and the initial `params["own"]`."""
 
     @abc.abstractmethod
-    def woven(self, params: PyTree, context: PyTree) -> PyTree:
+    def merged_params(self, params: PyTree, context: PyTree) -> PyTree:
         """Returns `params` with `params["own"]` merged into the model's parameters."""
 
-    def closed(self, task: Task, state: State, own: PyTree) -> State:
+    def keep_task_params(self, task: Task, state: State, task_params: PyTree) -> State:
         """Stores what later tasks need of the task's trained parameters."""
         return state
 
     def loss(self, params: PyTree, context: PyTree, batch: Batch) -> tuple[Scalar, Terms]:
-        return super().loss(self.woven(params, context), context, batch)
+        return super().loss(self.merged_params(params, context), context, batch)
 
     def _begin(self, task: Task, state: State) -> State:
         rng = np.random.default_rng(seed_for(self.setup.config.seed, task.index, "own"))
-        state, own = self.opened(task, state, rng)
-        own = jax.tree.map(functools.partial(np.asarray, dtype=np.float32), own)
-        return self._open_slot(task, state | {"params": state["params"] | {"own": own}})
+        state, task_params = self.init_task_params(task, state, rng)
+        task_params = jax.tree.map(functools.partial(np.asarray, dtype=np.float32), task_params)
+        return self._open_slot(task, state | {"params": state["params"] | {"own": task_params}})
 
     def _end(self, task: Task, state: State) -> State:
         context = self.context(task) | self.teachers(state)
         with jax.default_matmul_precision("highest"):
-            params = jax.device_get(self._compiled_woven(state["params"], context))
-        own = params.pop("own")
+            params = jax.device_get(self._compiled_merge(state["params"], context))
+        task_params = params.pop("own")
         columns = slots.head_columns("", task.classes.start, len(task.classes))
-        return self.closed(task, slots.closed(state | {"params": params}, columns), own)
+        return self.keep_task_params(
+            task, slots.closed(state | {"params": params}, columns), task_params
+        )
 
 
-def added(params: PyTree, changes: Mapping[str, ArrayLike]) -> PyTree:
+def add_to_params(params: PyTree, changes: Mapping[str, ArrayLike]) -> PyTree:
     """Returns `params`, with each change added to the leaf at its path."""
     flat = traverse_util.flatten_dict(params, sep="/")
     changed = {path: flat[path] + change for path, change in changes.items()}
@@ -90,5 +94,7 @@ def with_rows(bank: PyTree, tasks: int) -> PyTree:
 def with_row(bank: PyTree, row: PyTree, task: ArrayLike) -> PyTree:
     """Replaces one task's row in each leaf."""
     return jax.tree.map(
-        lambda leaf, own: jax.lax.dynamic_update_index_in_dim(leaf, own, task, 0), bank, row
+        lambda leaf, task_params: jax.lax.dynamic_update_index_in_dim(leaf, task_params, task, 0),
+        bank,
+        row,
     )
