@@ -23,7 +23,8 @@ import jax
 import numpy as np
 
 import clvit
-from clvit.classifier import agreement, image_files
+from clvit.api.loading import open_model
+from clvit.classifier import agreement
 from clvit.classifier.agreement import Answer
 from clvit.classifier.predictor import Predictor
 from clvit.commands import options
@@ -157,7 +158,7 @@ def of_backbone(weights: str, sets: Sequence[Path], few: int, work: Path) -> dic
     for folder in sets:
         model.learn(folder / "train")
     model.save(work / "model")
-    predictor, _ = image_files.open_model(work / "model")
+    predictor, _ = open_model(work / "model")
     megabytes, (samples,) = onnx_export.write(predictor, work / "int8", int8=True)
     results: dict[str, Any] = {
         "int8_megabytes": round(megabytes, 1),

@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float
 
-from clvit.classifier import calibration, features, rows
-from clvit.classifier.saved import Trained
+from clvit.classifier import calibration
+from clvit.classifier.image_table import Features as KeptFeatures
+from clvit.classifier.image_table import ImageTable, as_digests
+from clvit.classifier.model import SavedModel
 from clvit.config import load_config
-from clvit.config.loading import as_json
 from clvit.data.augment.transforms import Transform
 from clvit.data.examples import Examples, digest, positions_by_class
 from clvit.data.images import decoder
@@ -86,15 +87,14 @@ def embedded(examples: Examples) -> Features:
     return np.array([embedding for _, embedding in stream], np.float16)
 
 
-def learned(embeddings: Features, labels: Labels) -> Trained:
+def learned(embeddings: Features, labels: Labels) -> SavedModel:
     """Returns the frozen recipe's model of these images, but for its backbone's weights."""
     config, count = load_config("frozen"), int(labels.max()) + 1
     weights = pretrained.load(config.model.weights, config.model.image_size)
     network = networks.initial(config.model, count, weights)
-    model = Trained(as_json(config), network, [*map(str, range(count))], [count])
-    head, digests = model.head(), rows.as_digests(digest(one.tobytes()) for one in embeddings)
-    inputs = head.inputs(embeddings)
-    state = features.added({}, inputs, labels, digests, np.zeros(len(labels), bool))
-    state |= {"statistics": {head.name: head.add(None, inputs, labels)}, "params": weights.params}
-    state["learned"] = {"digests": digests, "labels": labels}
-    return calibration.calibrated(model.with_entries(**state))[0]
+    model = SavedModel(config, network, [*map(str, range(count))], [count], params=weights.params)
+    inputs, rows = model.head.inputs(embeddings), np.arange(len(labels))
+    images = ImageTable(as_digests(digest(one.tobytes()) for one in embeddings), labels)
+    images = images.with_columns(KeptFeatures.fresh(rows, inputs, np.zeros(len(rows), bool)))
+    model = model.with_head_stats(model.head.add(None, inputs, labels)).replace(images=images)
+    return calibration.calibrated(model)[0]

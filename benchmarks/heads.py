@@ -26,8 +26,8 @@ from clvit.data.sources import reader
 from clvit.data.sources.hints import Hints
 from clvit.heads import HEADS, novelty, whitening
 from clvit.heads.base import Head
-from clvit.heads.statistics import Features, Labels
-from clvit.heads.unit_length import unit_length
+from clvit.heads.statistics import Features, Labels, unit_length
+from clvit.storage.network import Network
 
 _DRAWS, _KNOWN_SHARE, _FIRST_RELEASE = 5, 0.8, "discriminant, class token"
 # Each is a head, whether the mean patch token is joined, and whether the features get length 1.
@@ -71,7 +71,7 @@ def head_of(name: str, is_joined: bool) -> Head:
     """Returns the head with the frozen recipe's settings."""
     config = load_config("frozen")
     config.ranpac.units = 5000
-    return HEADS[name](config, {"spec": {"width": 384}, "is_joined": is_joined})
+    return HEADS[name](config, Network("vit", {"width": 384}, 0, 224, (), (), is_joined=is_joined))
 
 
 def accuracy(candidate: str, taught: Images, asked: Images) -> float:

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from scipy import ndimage, special, stats
 
+from clvit.api.loading import open_model
 from clvit.classifier import image_files
 from clvit.review.evidence import Evidence
 
@@ -23,7 +24,7 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("folder", type=Path)
     arguments = parser.parse_args()
-    predictor, _ = image_files.open_model(arguments.model)
+    predictor, _ = open_model(arguments.model)
     backbone, weigh, rng = predictor.backbone, Evidence(predictor), np.random.default_rng(0)
     falls = collections.defaultdict(list)
     for path, embedding in [*image_files.embeddings(predictor, [arguments.folder])]:

@@ -20,7 +20,7 @@ from clvit.learners import Setup
 from clvit.learners.methods import METHODS
 from clvit.models import classifier, layers, networks
 from clvit.models.classifier import Classifier
-from clvit.models.networks import Network
+from clvit.storage.network import Network
 from clvit.training import devices
 from clvit.training.phase import Phase, State
 
@@ -66,7 +66,7 @@ class Ours:
         """Returns what the baseline needs to take the same first step."""
         model, training = self._setup.model, self._training
         batch = dataclasses.replace(training.feed, table=None)(0)
-        spec, seeds = networks.describe(model)["spec"], jnp.asarray(batch["seed"])
+        spec, seeds = networks.describe(model).spec, jnp.asarray(batch["seed"])
         pixels = (batch["image"] / 255 - model.mean) / model.std
         arrays = {
             "image": pixels.astype(np.float32),
@@ -129,8 +129,7 @@ class Ours:
 def _model(config: ConfigDict) -> Classifier:
     precision, own = networks.resolve_precision(config.precision), config.model
     if own.weights:
-        network = {"kind": "vit", "spec": _VIT_B16, "columns": _CLASSES, "task_tokens": []}
-        network |= {"image_size": own.image_size, "mean": [0.5] * 3, "std": [0.5] * 3}
+        network = Network("vit", _VIT_B16, _CLASSES, own.image_size, (0.5,) * 3, (0.5,) * 3)
     else:
         network = networks.initial(own, _CLASSES)
     return classifier.with_spec(networks.build(network, precision), remat=config.remat)
@@ -182,17 +181,17 @@ def _flops_per_image(config: ConfigDict, network: Network) -> float:
 
     For HC2D that is Phase II under "only". Work that is done once per batch is left out.
     """
-    spec = network["spec"]
-    patches = (network["image_size"] // spec["patch_size"]) ** 2
+    spec = network.spec
+    patches = (network.image_size // spec["patch_size"]) ** 2
     embed = 2 * patches * 3 * spec["patch_size"] ** 2 * spec["width"]
-    if network["kind"] == "vit":
+    if network.kind == "vit":
         return embed + _vit_flops(spec, patches + 1, is_masked=config.method == "arcl")
     width, hidden = spec["width"], spec["mlp_ratio"] * spec["width"]
     blocks = spec["depth"] * 4 * patches * width * (2 * width + hidden + patches)
     scores = 2 * spec["heads"] * patches * width  # Of one class token. Pooling costs the same.
     token = 2 * scores + 4 * width * (width + hidden)
     if config.method == "dytox":  # The teacher has one token fewer.
-        tasks = len(network["task_tokens"])
+        tasks = len(network.task_tokens)
         return 3 * embed + 4 * blocks + (4 * tasks - 1) * token
     share = config.hc2d.views / config.hc2d.consolidate.epochs or 1
     # The patches' gradient is needed even here, for the norm before the attention.

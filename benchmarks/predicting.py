@@ -17,7 +17,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from benchmarks.workers import Worker
-from clvit.classifier import image_files
+from clvit.api.loading import open_model
 from clvit.commands import options
 from clvit.data.threads import cores
 from clvit.export import onnx_export, safetensors_export
@@ -84,7 +84,7 @@ def main() -> None:
     paths = sorted(arguments.folder.rglob("*.jpg"))
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         work = Path(scratch)
-        predictor, _ = image_files.open_model(shutil.copytree(arguments.model, work / "model"))
+        predictor, _ = open_model(shutil.copytree(arguments.model, work / "model"))
         safetensors_export.write(predictor, work / "export")
         onnx_export.write(predictor, work / "onnx")
         onnx_export.write(predictor, work / "int8", int8=True)

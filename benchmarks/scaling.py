@@ -47,13 +47,17 @@ def fit_heads(head: str, classes: int, workdir: Path) -> str:
     from clvit.config import load_config
     from clvit.heads import HEADS
     from clvit.models.classifier import fresh_linear
+    from clvit.storage.network import Network
     from clvit.training.checkpoints import Checkpoints, Record
 
     config, rng = load_config("arcl_cifar"), np.random.default_rng(0)
     checkpoints = Checkpoints(workdir)
     config.heads.refine_epochs = 1
     state: dict[str, Any] = {"params": {"head": {"linear": fresh_linear(rng, _WIDTH, classes)}}}
-    fitter, kept = HEADS[head](config, {"spec": {"width": _WIDTH}, "task_tokens": []}), None
+    fitter, kept = (
+        HEADS[head](config, Network("vit", {"width": _WIDTH}, classes, 224, (), ())),
+        None,
+    )
     for task, labels in enumerate(np.arange(classes).reshape(-1, _CLASSES_A_TASK)):
         features = rng.standard_normal((labels.size * _IMAGES_A_CLASS, _WIDTH), np.float32)
         kept = fitter.add(kept, features, labels.repeat(_IMAGES_A_CLASS))

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from clvit.classifier import image_files
+from clvit.api.loading import open_model
 from clvit.inference.graphs import sessions
 
 Turns = Sequence[Sequence[Path]]
@@ -46,7 +46,7 @@ class Predict(Engine):
     is_fast = by_jax = False
 
     def load(self) -> None:
-        self.predictor = image_files.open_model(self.work / "model")[0].fast(self.is_fast)
+        self.predictor = open_model(self.work / "model")[0].fast(self.is_fast)
 
     def labels(self, paths: Sequence[Path]) -> list[str]:
         backbone = self.predictor.backbone

@@ -17,7 +17,7 @@ VARIANTS = ("cpu",)
 
 def get_config(variant: str = "") -> ConfigDict:
     config = load_config(f"arcl_cifar:{variant}")
-    config.data.update(source="./domainnet", domains=True, largest_classes=200)
+    config.data.update(source="./domainnet", layout="domains", largest_classes=200)
     config.augment.update(eval_crop=0.875, eval_stretch=True)
     if not variant:
         config.augment.policy = "autoaugment_imagenet"

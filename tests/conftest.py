@@ -1,6 +1,7 @@
 import functools
 import importlib.metadata
 import logging
+import multiprocessing.util
 import os
 import signal
 
@@ -29,6 +30,7 @@ jax.config.update("jax_default_matmul_precision", "highest")
 def _private_folders(tmp_path_factory):
     """Keeps the tests out of the user's caches. Compiled programs are kept between test runs."""
     base = tmp_path_factory.getbasetemp()
+    multiprocessing.util.get_temp_dir()  # Before a test sets one that is too long for a socket.
     compiled = os.environ.get("CLVIT_TEST_COMPILED") or str(ROOT / ".pytest_cache" / "compiled")
     jax.config.update("jax_compilation_cache_dir", compiled)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import io
 import json
 import os
@@ -15,8 +16,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from clvit.classifier import serialization
 from clvit.config import loading
 from clvit.data.examples import Examples
+from clvit.models import networks
+from clvit.storage.network import Network
 from clvit.training.checkpoints import Checkpoints
 
 ROOT = Path(__file__).parents[1]
@@ -141,3 +145,19 @@ def run_with_lone_copy(package, folder, *arguments):
 
 def same(one, other):
     return jax.tree.all(jax.tree.map(np.array_equal, one, other))
+
+
+def arrays_of(model):
+    """All of a saved model's arrays, by the entry that stores them."""
+    return serialization.to_entries(model, ROOT)
+
+
+def of_width(width):
+    """As much of a network as a head reads."""
+    return Network("vit", {"width": width}, 0, 0, (), ())
+
+
+def reopened_network(model):
+    """The model as it is built again from its description in JSON."""
+    stored = json.loads(json.dumps(dataclasses.asdict(networks.describe(model))))
+    return networks.build(Network.from_json(stored), "float32")

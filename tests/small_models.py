@@ -6,6 +6,11 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 from clvit import Model
+from clvit.classifier import calibration, saved
+from clvit.classifier.image_table import Features, ImageTable, as_digests
+from clvit.classifier.model import SavedModel
+from clvit.config.loading import overridden
+from clvit.data.examples import digest
 from tests.helpers import ROOT, tiny_config
 
 DIGITS = load_digits()
@@ -58,3 +63,19 @@ def probabilities(model, folder):
 
 def recall(model, folder, name):
     return np.mean([one.label == name for one in model.predict(sorted((folder / name).iterdir()))])
+
+
+def table_of(inputs, labels, was_trained_on=False):
+    """A table of images that are nothing but their embeddings."""
+    digests, rows = as_digests(digest(one.tobytes()) for one in inputs), np.arange(len(labels))
+    features = Features.fresh(rows, inputs, np.broadcast_to(was_trained_on, len(rows)))
+    return ImageTable(digests, labels, features=features)
+
+
+def of_embeddings(model_dir, inputs, labels, names=None, head="cosine"):
+    """The calibrated model of these embeddings, on that model's backbone, and its scores."""
+    like, count = saved.load(model_dir, ["params"]), labels.max() + 1
+    names, config = names or [*map(str, range(count))], overridden(like.config, {"head": head})
+    model = SavedModel(config, like.network, names, [count], params=like.params)
+    model = model.with_head_stats(model.head.add(None, inputs, labels))
+    return calibration.calibrated(model.replace(images=table_of(inputs, labels)))

@@ -25,9 +25,11 @@ from clvit.api.arguments import (
     as_target,
     each_image,
 )
+from clvit.api.loading import open_model
 from clvit.classifier import answers, evaluation, image_files, saved
 from clvit.classifier.answers import Prediction
 from clvit.classifier.evaluation import Evaluation
+from clvit.classifier.model import SavedModel
 from clvit.classifier.predictor import Predictor, predictor_of
 from clvit.config import load_config
 from clvit.edit import class_edits, combining, forgetting, naming
@@ -35,7 +37,7 @@ from clvit.edit.forgetting import Withdrawal
 from clvit.errors import UserError
 from clvit.export import exporting
 from clvit.learn import pipeline, rebuilding, recipes
-from clvit.learn.pipeline import Lesson
+from clvit.learn.lesson import Lesson
 from clvit.review import audits, discovery, explanations, mistakes, sorting
 from clvit.review.audits import Finding
 from clvit.review.discovery import Group
@@ -52,7 +54,7 @@ class _Version:
     """A model at one moment. A change replaces it whole, so that readers need no lock."""
 
     predictor: Predictor
-    trained: saved.Trained | None  # An export has none.
+    model: SavedModel | None  # An export has none.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,14 +124,13 @@ class Model:
             relearn: Whether images that were forgotten or removed are learned again.
         """
         with self._turn:
-            before = self._trained if self._version else None
+            before = self._model if self._version else None
             recipe = recipes.choose(before, self._config, {}, pixel_range)
             hints = as_hints(layout, images, path_column, label_column)
             source = as_source(folder, labels, hints, before.columns if before else ())
-            trained, lesson = pipeline.teach(
-                before, recipe, source, relabel=relabel, relearn=relearn
-            )
-            self._become(trained)
+            model, lesson = pipeline.learn(before, recipe, source, relabel=relabel, relearn=relearn)
+            self._set(model)
+        lesson.log_warnings()
         return lesson
 
     def predict(
@@ -195,12 +196,10 @@ class Model:
         takes a page that shows the mistakes.
         """
         now, hints = self._now(), as_hints(layout, images, path_column, label_column)
-        source = as_source(
-            folder, labels, hints, evaluation.known_names(now.predictor, now.trained)
-        )
+        source = as_source(folder, labels, hints, evaluation.known_names(now.predictor, now.model))
         predictor = now.predictor.with_pixel_range(pixel_range).fast(fast)
         return mistakes.evaluate(
-            predictor, source, now.trained, unknown_rate, coverage, as_folder(report)
+            predictor, source, now.model, unknown_rate, coverage, as_folder(report)
         )
 
     def audit(
@@ -220,11 +219,9 @@ class Model:
         The folder `report` takes a page that shows them.
         """
         now, hints = self._now(), as_hints(layout, images, path_column, label_column)
-        source = as_source(
-            folder, labels, hints, evaluation.known_names(now.predictor, now.trained)
-        )
+        source = as_source(folder, labels, hints, evaluation.known_names(now.predictor, now.model))
         predictor = now.predictor.with_pixel_range(pixel_range)
-        return audits.audit(predictor, source, now.trained, as_folder(report))
+        return audits.audit(predictor, source, now.model, as_folder(report))
 
     def discover(
         self,
@@ -250,7 +247,7 @@ class Model:
     ) -> list[Explanation]:
         """Says why each image that `predict` takes gets its answer."""
         predictor = (now := self._now()).predictor.with_pixel_range(pixel_range)
-        explainer, backbone = explanations.Explainer(predictor, now.trained), predictor.backbone
+        explainer, backbone = explanations.Explainer(predictor, now.model), predictor.backbone
         named = (
             (one.name if isinstance(one, os.PathLike) else "", backbone.pixels(one))
             for one in map(as_picture, each_image(images))
@@ -261,17 +258,17 @@ class Model:
     def rename(self, old: str, new: str) -> None:
         """Renames a class. A folder that has the old name goes on feeding it."""
         with self._turn:
-            self._become(naming.rename(self._trained, old, new))
+            self._set(naming.rename(self._model, old, new))
 
     def merge(self, *names: str, into: str) -> None:
         """Makes one class of several, with no need of their images."""
         with self._turn:
-            self._become(class_edits.merge(self._trained, names, into))
+            self._set(class_edits.merge(self._model, names, into))
 
     def remove(self, *names: str) -> None:
         """Drops classes. A backbone that trained on them has not unlearned them."""
         with self._turn:
-            self._become(class_edits.remove(self._trained, names))
+            self._set(class_edits.remove(self._model, names))
 
     def forget(self, images: AnyImage | Iterable[AnyImage], *, purge: bool = False) -> Withdrawal:
         """Erases learned images: any that `predict` takes, folders, or paths that are gone.
@@ -283,8 +280,8 @@ class Model:
             targets = [*map(as_target, itertools.count(), each_image(images))]
             if not targets:
                 raise UserError("There is no image to forget. Give at least one.")
-            model, withdrawal = forgetting.forget(self._trained, targets, purge)
-            self._become(model)
+            model, withdrawal = forgetting.forget(self._model, targets, purge)
+            self._set(model)
             self._saves = {key: _Save(save.commit, True) for key, save in self._saves.items()}
         return withdrawal
 
@@ -305,12 +302,13 @@ class Model:
         it raises, unless it may `drop_missing`. The other arguments are `learn`'s.
         """
         with self._turn:
-            before, hints = self._trained, as_hints(layout, images, path_column, label_column)
+            before, hints = self._model, as_hints(layout, images, path_column, label_column)
             recipe = rebuilding.recipe_for(before, config or self._config, {}, pixel_range)
             sources = [as_source(folder, None, hints, before.columns) for folder in folders]
-            trained, lesson = rebuilding.rebuild(before, recipe, sources, drop_missing=drop_missing)
+            model, lesson = rebuilding.rebuild(before, recipe, sources, drop_missing=drop_missing)
             self._config = None  # It has the new one as its own.
-            self._become(trained)
+            self._set(model)
+        lesson.log_warnings()
         return lesson
 
     def save(
@@ -332,18 +330,18 @@ class Model:
         """
         path = as_path(folder)
         with self._turn:
-            trained, last = self._trained, self._saves.get(_key(path), _Save(""))
+            model, last = self._model, self._saves.get(_key(path), _Save(""))
             with workdir.claim(path):
                 if purge:
-                    trained, _ = forgetting.forget(trained, [], purge=True)
+                    model, _ = forgetting.forget(model, [], purge=True)
                 commit = saved.save(
-                    trained,
+                    model,
                     path,
                     started_from=None if overwrite else last.commit,
                     history="erase" if purge or last.holds_forgotten else "add",
                     slim=slim,
                 )
-            self._version = dataclasses.replace(self._now(), trained=trained)
+            self._version = dataclasses.replace(self._now(), model=model)
             self._saves[_key(path)] = _Save(commit)
 
     def export(
@@ -359,8 +357,8 @@ class Model:
         account = exporting.export(self._predictor, as_path(folder), format, int8, paths)
         log.info("%s", account)
 
-    def _become(self, trained: saved.Trained) -> None:
-        self._version = _Version(predictor_of(trained), trained)
+    def _set(self, model: SavedModel) -> None:
+        self._version = _Version(predictor_of(model), model)
 
     def _now(self) -> _Version:
         if not self._version:
@@ -372,20 +370,20 @@ class Model:
         return self._now().predictor
 
     @property
-    def _trained(self) -> saved.Trained:
-        if not (trained := self._now().trained):
+    def _model(self) -> SavedModel:
+        if not (model := self._now().model):
             raise UserError("An export can only predict. Load the model that it was made from.")
-        return trained
+        return model
 
 
 def load(path: AnyPath, config: str | ConfigDict | None = None) -> Model:
     """Reads a MODEL_DIR, a finished workdir or an export. `config` replaces its recipe."""
-    model, folder = Model(config), as_path(path)
-    predictor, trained = image_files.open_model(folder, only=None, needs_thresholds=True)
-    model._version = _Version(predictor, trained)
-    if trained:
-        model._saves[_key(folder)] = _Save(trained.commit)
-    return model
+    loaded, folder = Model(config), as_path(path)
+    predictor, model = open_model(folder, only=None, needs_thresholds=True)
+    loaded._version = _Version(predictor, model)
+    if model:
+        loaded._saves[_key(folder)] = _Save(model.commit)
+    return loaded
 
 
 def combine(*models: Model | AnyPath) -> Model:
@@ -397,14 +395,14 @@ def combine(*models: Model | AnyPath) -> Model:
     for number, one in enumerate(models, start=1):
         if isinstance(one, Model):
             with one._turn:
-                named.append((f"model {number}", one._trained))
+                named.append((f"model {number}", one._model))
                 combined._saves |= one._saves
         else:
-            named.append((str(one), trained := saved.load(as_path(one))))
-            combined._saves[_key(as_path(one))] = _Save(trained.commit)
-    trained, account = combining.combine(named)
+            named.append((str(one), model := saved.load(as_path(one))))
+            combined._saves[_key(as_path(one))] = _Save(model.commit)
+    model, account = combining.combine(named)
     log.info("%s", account)
-    combined._become(trained)
+    combined._set(model)
     return combined
 
 

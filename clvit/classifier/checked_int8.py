@@ -10,7 +10,7 @@ import itertools
 import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from jaxtyping import Float
@@ -19,10 +19,8 @@ from clvit.classifier import agreement
 from clvit.data import threads
 from clvit.data.examples import Pixels
 from clvit.inference import runtime
+from clvit.inference.backbone import Backbone
 from clvit.inference.runtime import Embedding, Runtime
-
-if TYPE_CHECKING:
-    from clvit.classifier.predictor import Predictor
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +41,14 @@ class _Embedded(NamedTuple):
 class CheckedInt8:
     """An engine for a `Backbone`. Several threads may stream through it at once."""
 
-    def __init__(self, predictor: "Predictor", exact: Runtime):
-        self._predictor, self._exact = predictor, exact
+    def __init__(
+        self,
+        backbone: Backbone,
+        exact: Runtime,
+        logits: Callable[[np.ndarray], np.ndarray],
+        answer: Callable[[Embedding], agreement.Answer],
+    ):
+        self._backbone, self._exact, self._logits, self._answer = backbone, exact, logits, answer
         self._first: list[tuple[Pixels, Embedding]] = []
         self._checks = collections.deque[tuple[Embedding, Embedding]](maxlen=FIRST_IMAGES)
         self._int8: Runtime | None = None  # It is started only once the first images are in.
@@ -86,8 +90,7 @@ class CheckedInt8:
         with self._lock:
             if self._int8:
                 return
-            backbone = self._predictor.backbone
-            int8 = Runtime(backbone.network, backbone.params, int8=True)
+            int8 = Runtime(self._backbone.network, self._backbone.params, int8=True)
             found = threads.ahead(lambda one: int8.embed(one[0], cores), self._first[:], at_once)
             self._checks.extend((exact, rounded) for (_, exact), rounded in found)
             errors = [self._errors_of_lead(*pair) for pair in self._checks]
@@ -99,7 +102,7 @@ class CheckedInt8:
         if self._has_failed or not self._int8:
             return _Embedded(pixels, None, self._exact.embed(pixels, cores))
         rounded = self._int8.embed(pixels, cores)
-        logits = np.sort(self._predictor.logits(rounded[None])[0])
+        logits = np.sort(self._logits(rounded[None])[0])
         is_clear = np.ptp(logits[-2:]) >= self._least_lead  # It is false for a NaN.
         exact = None if is_clear and not is_checked else self._exact.embed(pixels, cores)
         return _Embedded(pixels, rounded, exact)
@@ -118,13 +121,12 @@ class CheckedInt8:
 
     def _errors_of_lead(self, exact: Embedding, rounded: Embedding) -> Float[np.ndarray, " rivals"]:
         """Returns how far 8 bits move the best class's logit against those of its rivals."""
-        ours, theirs = self._predictor.logits(np.stack([exact, rounded]))
+        ours, theirs = self._logits(np.stack([exact, rounded]))
         moved = (theirs - ours)[np.argsort(-ours)[: 1 + _RIVALS]]
         return moved[1:] - moved[0] if len(moved) > 1 else np.zeros(1)
 
     def _judge(self) -> None:
-        answer = self._predictor.answer
-        pairs = ((answer(exact), answer(rounded)) for exact, rounded in self._checks)
+        pairs = ((self._answer(exact), self._answer(rounded)) for exact, rounded in self._checks)
         found = agreement.compare("On the last images checked", pairs)
         if not (found.is_close or self._has_failed):
             self._has_failed = True

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from clvit.classifier import answers, duplicate_groups, ledger, locations, unknowns
+from clvit.classifier import answers, groups, unknowns
 from clvit.classifier.answers import Prediction
+from clvit.classifier.model import SavedModel
 from clvit.classifier.predictor import Predictor
-from clvit.classifier.saved import Trained
 from clvit.classifier.scores import Scores
 from clvit.classifier.unknowns import Unknowns
 from clvit.data.examples import Pixels
-from clvit.data.image_summary import Inspector, Look
+from clvit.data.image_summary import Inspector, Summary
 from clvit.data.labelled import ImageRef, Source, Split
 from clvit.data.sources import names, reader
 from clvit.errors import UserError
@@ -90,7 +90,7 @@ class Observed:
 def observe(
     predictor: Predictor,
     source: Source,
-    model: Trained | None,
+    model: SavedModel | None,
     rate: float | None = None,
     coverage: float | None = None,
 ) -> Observed:
@@ -105,12 +105,12 @@ def observe(
     return _observed(predictor, split, model, rate, coverage)
 
 
-def known_names(predictor: Predictor, model: Trained | None) -> dict[str, str]:
+def known_names(predictor: Predictor, model: SavedModel | None) -> dict[str, str]:
     """Returns the class that each name stands for. Only a `model` remembers former names."""
-    return ledger.present_names(model) if model else {name: name for name in predictor.classes}
+    return model.present_names if model else {name: name for name in predictor.classes}
 
 
-def score(predictor: Predictor, split: Split, model: Trained | None) -> Scores:
+def score(predictor: Predictor, split: Split, model: SavedModel | None) -> Scores:
     """Answers for the images of known classes."""
     return _observed(predictor, split, model, None, None).scores()
 
@@ -118,20 +118,20 @@ def score(predictor: Predictor, split: Split, model: Trained | None) -> Scores:
 def _observed(
     predictor: Predictor,
     split: Split,
-    model: Trained | None,
+    model: SavedModel | None,
     rate: float | None,
     coverage: float | None,
 ) -> Observed:
     """Without a `rate`, it leaves out the classes that the model does not know."""
     known, answer = known_names(predictor, model), answers.answerer(predictor, 1, rate, coverage)
     _report_unknown(split, known, is_left_out=rate is None)
-    backbone, learned = predictor.backbone, ledger.learned_as(model) if model else {}
+    backbone, learned = predictor.backbone, model.class_of_image if model else {}
     inspector = Inspector(backbone.decoding)
     listing = reader.list_images(
         split,
         only=known if rate is None else (),
         for_scoring=True,
-        stamps=locations.stamps(model),
+        stamps=model.images.stamps if model else {},
         examine=lambda image: image.digest in learned or inspector.inspect(image),
     )
     if listing.skipped:
@@ -139,7 +139,7 @@ def _observed(
     given = {image: known.get(name, name) for name, own in listing.classes.items() for image in own}
     unseen = [image for image in given if image.digest not in learned]
     if model and unseen:
-        are_copies = _are_copies(model, inspector.looks(unseen))
+        are_copies = _are_copies(model, inspector.summaries(unseen))
         unseen = [image for image, is_copy in zip(unseen, are_copies, strict=True) if not is_copy]
     truth, left_out = _without_doubled({i: given[i] for i in unseen}), len(given) - len(unseen)
     if not any(name in known for name in truth.values()):
@@ -160,15 +160,11 @@ def _observed(
     return Observed(predictor.classes, [*truth], [*truth.values()], predictions, left_out)
 
 
-def _are_copies(model: Trained, looks: Sequence[Look]) -> list[bool]:
-    """Whether each image has the pixels of a learned one, or is a near-copy of one."""
-    by_pixels = ledger.by_pixels(model)
-    are_near = duplicate_groups.are_copies_of(
-        model.state["learned"], [one.fingerprint for one in looks]
-    )
-    return [
-        near or one.pixel_digest in by_pixels for one, near in zip(looks, are_near, strict=True)
-    ]
+def _are_copies(model: SavedModel, summaries: Sequence[Summary]) -> list[bool]:
+    """Whether each image has the pixels of a learned one, or is a near-duplicate of one."""
+    are_near = groups.are_copies_of(model.images, [one.fingerprint for one in summaries])
+    pairs = zip(summaries, are_near, strict=True)
+    return [is_near or one.pixel_digest in model.images.row_of for one, is_near in pairs]
 
 
 def _without_doubled(truth: dict[ImageRef, str]) -> dict[ImageRef, str]:
@@ -197,7 +193,7 @@ def _report_unknown(split: Split, known: Mapping[str, str], is_left_out: bool) -
         )
 
 
-def summary(observed: Observed, model: Trained | None) -> Evaluation:
+def summary(observed: Observed, model: SavedModel | None) -> Evaluation:
     """Adds the answers up."""
     known, others = observed.where(True), observed.where(False)
     scores, tasks, first = known.scores(), model.additions if model else [], known.predictions[0]

@@ -1,52 +1,19 @@
-"""Opens whatever a user gives as a model or as images, for the commands that only read."""
+"""Embeds the images in the files, folders and archives that a user names."""
 
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 from jaxtyping import Float
 
-from clvit.classifier import saved
-from clvit.classifier.predictor import ENTRIES, Predictor, predictor_of
-from clvit.classifier.saved import Trained
+from clvit.classifier.predictor import Predictor
 from clvit.data.examples import Pixels
 from clvit.data.images import decoder
 from clvit.data.sources import archives, scans
 from clvit.errors import UserError
-from clvit.export import exporting
-from clvit.storage import workdir
 
 log = logging.getLogger(__name__)
-
-
-def open_model(
-    path: Path, only: Collection[str] | None = ENTRIES, needs_thresholds: bool = False
-) -> tuple[Predictor, Trained | None]:
-    """Reads a model's folder or a finished workdir, with `only` those entries, or an export.
-
-    Format 1 stored no thresholds. With `needs_thresholds` they are worked out from its probes.
-    """
-    if not workdir.has_save(path):
-        from clvit.export import (
-            safetensors_export,  # It imports JAX, which a model's folder may not need.
-        )
-
-        if safetensors_export.is_export(path) and path.suffix != ".onnx":
-            return safetensors_export.read(path), None
-        if path.suffix == ".onnx" or (path / exporting.GRAPH).exists():
-            raise UserError(
-                f"{path} is an ONNX export, which runs without clvit, as its README.md shows. "
-                "Give the model that it was made from."
-            )
-    model = saved.load(path, only)
-    if needs_thresholds and "held_out" not in model.state:
-        from clvit.classifier.calibration import (
-            with_thresholds,  # Most models need not wait for it.
-        )
-
-        model = with_thresholds(saved.load(path) if only else model)
-    return predictor_of(model), model
 
 
 def require_paths(paths: Sequence[Path]) -> None:

@@ -10,31 +10,35 @@ from jaxtyping import Float
 from clvit.classifier import thresholds
 from clvit.classifier.agreement import Answer
 from clvit.classifier.checked_int8 import CheckedInt8
-from clvit.classifier.saved import Trained
+from clvit.classifier.model import SavedModel
 from clvit.data.augment.transforms import Transform
 from clvit.data.images import decoder, pixel_ranges
 from clvit.heads import novelty
-from clvit.heads.base import Fitted, Head
+from clvit.heads.base import Head, HeadParams
 from clvit.heads.statistics import Features
 from clvit.inference import runtime
 from clvit.inference.backbone import Backbone
 
-ENTRIES = ("params", "heads", "detector", "held_out")  # All that it reads of a model's state.
-
 
 @dataclasses.dataclass(frozen=True)
 class Predictor:
-    """A backbone, a head with the calibrated arrays that it `served`, and each column's class.
+    """All that is needed to predict. Both a saved model and an export give one.
 
-    The `detector` is what `novelty.score` reads, and `held_out` what `thresholds` does.
+    Attributes:
+        backbone: What embeds an image.
+        head: What turns an embedding into logits.
+        served: The head's parameters for the columns that have a class, at the temperature.
+        names: The class of each of those columns.
+        detector: What `novelty.score` reads.
+        held_out: What `thresholds` reads.
     """
 
     backbone: Backbone
     head: Head
-    served: Fitted
+    served: HeadParams
     names: list[str]
-    detector: Fitted = dataclasses.field(default_factory=dict)
-    held_out: Fitted = dataclasses.field(default_factory=dict)
+    detector: HeadParams = dataclasses.field(default_factory=dict)
+    held_out: HeadParams = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def classes(self) -> list[str]:
@@ -71,7 +75,7 @@ class Predictor:
         """It is kept, so that a service that asks about one image at a time is checked once."""
         backbone = self.backbone
         exact = backbone.cpu_runtime or runtime.start(backbone.network, backbone.params, "float32")
-        return CheckedInt8(self, exact) if exact else None
+        return CheckedInt8(backbone, exact, self.logits, self.answer) if exact else None
 
     def logits(self, embeddings: Features) -> Float[np.ndarray, "examples classes"]:
         """Returns each class's logit. A class of several columns takes their greatest."""
@@ -91,7 +95,7 @@ class Predictor:
         return novelty.score(self.detector, embeddings.astype(float), self.logits(embeddings))
 
     def answer(self, embedding: Float[np.ndarray, " width"]) -> Answer:
-        """Returns both of those for one image."""
+        """Returns one image's probabilities and novelty."""
         return Answer(self.probabilities(embedding[None])[0], self.novelty(embedding[None])[0])
 
     def threshold(self, rate: float = thresholds.UNKNOWN_RATE) -> float:
@@ -105,17 +109,16 @@ class Predictor:
         return {self.classes[place]: float(probabilities[place]) for place in best}
 
 
-def backbone_of(model: Trained) -> Backbone:
+def backbone_of(model: SavedModel) -> Backbone:
     """Builds the model's backbone."""
-    network, config = model.network, model.recipe()
-    transform = Transform(network["image_size"], **config.augment)
-    decoding = decoder.Decoding.of(config)
-    return Backbone(network, model.state["params"], transform, decoding, config.precision)
+    network, config = model.network, model.config
+    transform = Transform(network.image_size, **config.augment)
+    return Backbone(network, model.params, transform, decoder.Decoding.of(config), config.precision)
 
 
-def predictor_of(model: Trained) -> Predictor:
-    """Returns what answers for the model's classes, at its temperature."""
-    head, names = model.head(), [name for name in model.names if name is not None]
-    served = head.served(head.fitted(model.state), model.live_columns, model.temperature)
-    detector, held_out = (model.state.get(entry, {}) for entry in ("detector", "held_out"))
-    return Predictor(backbone_of(model), head, served, names, detector, held_out)
+def predictor_of(model: SavedModel) -> Predictor:
+    """Returns what predicts the model's classes, at its temperature."""
+    head, names = model.head, [name for name in model.names if name is not None]
+    fitted = head.fitted(model.training_state())
+    served = head.served(fitted, model.live_columns, model.temperature)
+    return Predictor(backbone_of(model), head, served, names, model.detector, model.held_out)

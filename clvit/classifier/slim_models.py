@@ -1,6 +1,5 @@
-"""Lets a slim model name its public backbone's arrays by their digests, and not hold them."""
+"""A slim model stores the digests of its public backbone's weights and not the weights."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,14 +11,14 @@ from clvit.storage.store import Arrays
 Note = dict[str, Any]  # The record's "borrowed": "weights", "image_size" and each array's digest.
 
 # Resized positions are sums, whose last bits may differ from one processor to another.
-_ALWAYS_HELD = {"encoder/positions"}
+_ALWAYS_STORED = {"encoder/positions"}
 
 
-def lender(config: Mapping[str, Any], network: Mapping[str, Any] | None = None) -> str:
-    """Returns the model's backbone as NAME@COMMIT, or raises if no other machine could fetch it."""
+def public_name(weights: str) -> str:
+    """Returns `model.weights` as NAME@COMMIT, or raises if no other machine could fetch them."""
     from clvit.models import hub
 
-    if not (weights := (network or {}).get("weights") or config["model"]["weights"]):
+    if not weights:
         raise UserError("Only a model on a public backbone can be slim, and this one's is its own.")
     (found := hub.Files(weights)).find("config.json")
     if not found.pinned:
@@ -31,11 +30,11 @@ def lender(config: Mapping[str, Any], network: Mapping[str, Any] | None = None) 
 
 
 def split(params: Arrays, weights: str, image_size: int) -> tuple[Arrays, Note]:
-    """Returns the parameters that differ from the checkpoint's, and the note of all the others."""
+    """Returns the parameters that differ from the checkpoint's, and the digests of the others."""
     own, public = trees.flattened(params), _public(weights, image_size)
     digests = {
         path: digest
-        for path in sorted((own.keys() & public.keys()) - _ALWAYS_HELD)
+        for path in sorted((own.keys() & public.keys()) - _ALWAYS_STORED)
         if (digest := store.digest_of(own[path])) == store.digest_of(public[path])
     }
     rest = trees.nested({path: leaf for path, leaf in own.items() if path not in digests})

@@ -1,9 +1,9 @@
 """Turns a wanted rate of error into a threshold, by split conformal prediction (Vovk et al., 2005).
 
-The state's "held_out" has the "novelty" of known images that the head was not fitted to, and the
+A model's `held_out` has the "novelty" of known images that the head was not fitted to, and the
 "probability" that it gave their own class. Each is sorted, so a new image like them is as likely to
 fall into any gap between two values as into any other. Each value has a weight, so that every class
-counts the same (Tibshirani et al., 2019). Formats 1 and 2 stored no weights.
+counts the same (Tibshirani et al., 2019).
 """
 
 import logging
@@ -93,4 +93,4 @@ def weighted(held_out: Mapping[str, np.ndarray], name: str) -> tuple[Values, Val
             "its images: clvit learn MODEL_DIR SOURCE --config.heads.keep_features=True. "
             "An export needs its novelty.safetensors beside it; if it has none, make it again."
         )
-    return held_out[name], held_out.get(f"{name}_weights", np.ones(len(held_out[name])))
+    return held_out[name], held_out[f"{name}_weights"]

@@ -60,6 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         command, arguments = _parse(list(sys.argv[1:] if argv is None else argv))
         saves = command in (train, learn, rebuild, sweep)
         process.configure(trains=saves or command is check)
+        arguments.main = main  # A sweep runs each of its jobs as a command.
         status = command.run(arguments) or 0
         sys.stdout.flush()  # At exit, a failure would be past our reach.
         return status

@@ -18,13 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Prints the findings. Within each kind, the most suspect comes first."""
-    from clvit.classifier import evaluation, image_files
-    from clvit.classifier.predictor import ENTRIES
+    from clvit.api.loading import open_model
+    from clvit.classifier import evaluation, saved
     from clvit.data.sources import reader
-    from clvit.review import audits, neighbours
+    from clvit.review import audits
 
     hints = options.hints(arguments)
-    predictor, model = image_files.open_model(arguments.model, (*ENTRIES, *neighbours.ENTRIES))
+    predictor, model = open_model(arguments.model, saved.FOR_REVIEW)
     source = reader.source_at(arguments.folder, hints, evaluation.known_names(predictor, model))
     predictor = predictor.with_pixel_range(arguments.pixel_range)
     findings = audits.audit(predictor, source, model, arguments.report)

@@ -54,7 +54,7 @@ def _list(folder: Path) -> None:
 
     from clvit.classifier import saved
 
-    model, counts = saved.load_with_counts(folder)
+    model, counts = saved.load(folder, only=()), saved.image_counts(folder)
     images: collections.Counter[str | None] = collections.Counter()
     for name, count in zip(model.names, counts, strict=True):
         images[name] += count
@@ -72,8 +72,8 @@ def _list(folder: Path) -> None:
         for number, added in enumerate(model.additions, start=1)
         for name in added
     ]
-    method = model.config["learner"] or model.config["method"]
-    log.info("Its method is %s, under the %s head.", method, model.config["head"])
+    method = model.config.learner or model.config.method
+    log.info("Its method is %s, under the %s head.", method, model.config.head)
     print(as_text(Table("", "", rows)))
 
 
@@ -85,7 +85,7 @@ def _rename(folder: Path, old: str, new: str) -> None:
     saved.require(folder)
     with workdir.claim(folder):
         model = naming.rename(saved.load(folder, only=()), old, new)
-        saved.revise(model, folder)
+        saved.save_names(model, folder)
     print(f"{folder} has {len(model.classes)} class(es) after {model.change}.")
 
 

@@ -36,6 +36,6 @@ def run(arguments: argparse.Namespace) -> None:
         commits = {files.resolved(f): m.commit for f, (_, m) in zip(folders, models, strict=True)}
         model, account = combining.combine(models, str(out))
         saved.save(model, out, started_from=commits.get(files.resolved(out), ""))
-    images = len(model.state["learned"]["labels"])
+    images = len(model.images)
     print(f"{out} knows {len(model.classes)} class(es), from {images:,} images.")
     print(account)

@@ -24,11 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Writes the folders, and prints a line for each."""
+    from clvit.api.loading import open_model
     from clvit.classifier import image_files
     from clvit.review import discovery, pages
 
     image_files.require_paths(arguments.paths)
-    predictor, _ = image_files.open_model(arguments.model, needs_thresholds=True)
+    predictor, _ = open_model(arguments.model, needs_thresholds=True)
     predictor, out = predictor.with_pixel_range(arguments.pixel_range), arguments.out
     groups = discovery.discover(
         predictor, arguments.paths, out, arguments.groups, arguments.unknown_rate, arguments.link

@@ -27,14 +27,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Prints the accuracy in all, by class and by addition, and the commonest confusions."""
-    from clvit.classifier import evaluation, image_files
-    from clvit.classifier.predictor import ENTRIES
+    from clvit.api.loading import open_model
+    from clvit.classifier import evaluation, saved
     from clvit.data.sources import reader
     from clvit.review import mistakes
 
     hints = options.hints(arguments)
-    predictor, model = image_files.open_model(
-        arguments.model, (*ENTRIES, "learned"), needs_thresholds=True
+    predictor, model = open_model(
+        arguments.model, (*saved.FOR_PREDICTING, "learned"), needs_thresholds=True
     )
     source = reader.source_at(arguments.folder, hints, evaluation.known_names(predictor, model))
     predictor = predictor.with_pixel_range(arguments.pixel_range).fast(arguments.fast)

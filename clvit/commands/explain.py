@@ -17,12 +17,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Writes the pictures, and prints each one's path."""
-    from clvit.classifier import image_files
-    from clvit.classifier.predictor import ENTRIES
-    from clvit.review import explanations, neighbours
+    from clvit.api.loading import open_model
+    from clvit.classifier import image_files, saved
+    from clvit.review import explanations
 
     image_files.require_paths(arguments.paths)
-    predictor, model = image_files.open_model(arguments.model, (*ENTRIES, *neighbours.ENTRIES))
+    predictor, model = open_model(arguments.model, saved.FOR_REVIEW)
     predictor = predictor.with_pixel_range(arguments.pixel_range)
     explainer, taken = explanations.Explainer(predictor, model), set[str]()
     for path, embedding in image_files.embeddings(predictor, arguments.paths):

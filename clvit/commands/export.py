@@ -31,10 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Exports, and prints what was written."""
-    from clvit.classifier import image_files
+    from clvit.api.loading import open_model
 
     exporting.check(arguments.format, arguments.int8, arguments.check_on)
-    predictor, _ = image_files.open_model(arguments.model, needs_thresholds=True)
+    predictor, _ = open_model(arguments.model, needs_thresholds=True)
     print(
         exporting.export(
             predictor, arguments.out, arguments.format, arguments.int8, arguments.check_on

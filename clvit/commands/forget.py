@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
     if not purge:
         print("A hash of each image stays, so that `learn` leaves it out. --purge erases that too.")
     else:
-        which = "them" if "withdrawn" in model.state else "any withdrawn image"
+        which = "them" if model.withdrawn else "any withdrawn image"
         print(
             f"It keeps no marker of {which}, so `learn` will learn those that a source still has."
         )

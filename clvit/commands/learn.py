@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Learns, saves, and prints what was learned."""
-    from clvit.classifier import saved, slim_models
+    from clvit.classifier import saved, serialization, slim_models
     from clvit.data.sources import reader
     from clvit.errors import UserError
     from clvit.export import safetensors_export
@@ -55,8 +55,8 @@ def run(arguments: argparse.Namespace) -> None:
             before, arguments.config, arguments.overrides, arguments.pixel_range
         )
         if arguments.slim:  # A refusal must come before the work.
-            slim_models.lender(recipe, before.network if before else None)
-        model, lesson = pipeline.teach(
+            slim_models.public_name((before and before.network.weights) or recipe.model.weights)
+        model, lesson = pipeline.learn(
             before,
             recipe,
             source,
@@ -64,13 +64,10 @@ def run(arguments: argparse.Namespace) -> None:
             relabel=arguments.relabel,
             relearn=arguments.relearn,
         )
-        flips_slim = bool(before) and arguments.slim not in (
-            None,
-            "borrowed" in saved.record(target),
-        )
+        flips_slim = before and arguments.slim not in (None, saved.is_slim(target))
         if model is not before or flips_slim:
             # New paths alone are not worth a version, which would take the place of the undo.
-            is_only_moved = before and not lesson.method and model.about() == before.about()
+            is_only_moved = before and serialization.to_json(model) == serialization.to_json(before)
             saved.save(
                 model,
                 target,
@@ -78,5 +75,6 @@ def run(arguments: argparse.Namespace) -> None:
                 history="amend" if is_only_moved and not flips_slim else "add",
                 slim=arguments.slim,
             )
+    lesson.log_warnings()
     print(lesson)
     print(f"{target} knows {len(model.classes)} class(es).")

@@ -39,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Streams the answers to stdout."""
+    from clvit.api.loading import open_model
     from clvit.classifier import answers, image_files
     from clvit.review import sorting
 
@@ -46,7 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
     rate = answers.unknown_rate(arguments.unknown, arguments.unknown_rate)
     asked = {"novelty": rate, "candidates": arguments.coverage}
     extras = [column for column, value in asked.items() if value is not None]
-    predictor, _ = image_files.open_model(arguments.model, needs_thresholds=bool(extras))
+    predictor, _ = open_model(arguments.model, needs_thresholds=bool(extras))
     predictor = predictor.with_pixel_range(arguments.pixel_range).fast(arguments.fast)
     answer = answers.answerer(predictor, arguments.top_k, rate, arguments.coverage)
     sorter = sorting.Sorter(arguments.sort_into, arguments.paths, arguments.link)

@@ -43,6 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
             drop_missing=arguments.drop_missing,
         )
         saved.save(model, folder, started_from=before.commit)
+    lesson.log_warnings()
     print(lesson)
     print(
         f"{folder} knows {len(model.classes)} class(es). `clvit classes MODEL_DIR undo` goes back."

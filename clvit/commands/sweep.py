@@ -7,7 +7,7 @@ import logging
 import multiprocessing
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from clvit.commands import options
@@ -17,6 +17,8 @@ from clvit.runs.sweeps.jobs import Job, Row
 from clvit.runs.sweeps.named import SWEEPS
 
 log = logging.getLogger(__name__)
+
+_Main = Callable[[Sequence[str]], int]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Runs what has not finished and writes the report. Returns 1 if a run failed."""
-    from clvit.config import checks, loading, stored
+    from clvit.config import checks, loading, resuming
     from clvit.runs.reports import formats, league, page, runs, tables
     from clvit.storage import workdir
 
@@ -55,7 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
     for job in planned:  # A mistake in the last run should not wait for all the others.
         config = loading.load(job.config, job.overrides).config
         checks.check(config)
-        stored.as_begun(job.workdir, config, job.overrides, may_move=False)
+        resuming.config_for_resume(job.workdir, config, job.overrides, may_move=False)
     if arguments.print:
         for job in planned:
             print(options.program(), shlex.join(job.arguments()))
@@ -67,7 +69,7 @@ def run(arguments: argparse.Namespace) -> int:
         is_finished = workdir.is_finished(job.workdir)
         state = " is finished" if is_finished else ""
         log.info("Run %d/%d: %s%s.", number, len(planned), job.workdir, state)
-        if not is_finished and (status := _run_apart(job.arguments())):
+        if not is_finished and (status := _run_apart(arguments.main, job.arguments())):
             log.warning("%s failed with status %d.", job.workdir, status)
             failed.append(job)
     if finished := [job.workdir for job in planned if job not in failed]:
@@ -138,9 +140,9 @@ def _seeds(text: str) -> list[int]:
         raise argparse.ArgumentTypeError(f"{text} is not a list such as 0,1,2") from None
 
 
-def _run_apart(argv: Sequence[str]) -> int:
+def _run_apart(main: _Main, argv: Sequence[str]) -> int:
     """In a process of its own, a run can crash or exhaust the memory and the sweep goes on."""
-    child = multiprocessing.get_context("spawn").Process(target=_exit_with_main, args=(argv,))
+    child = multiprocessing.get_context("spawn").Process(target=_exit_with, args=(main, argv))
     child.start()
     try:
         child.join()
@@ -150,7 +152,5 @@ def _run_apart(argv: Sequence[str]) -> int:
     return child.exitcode or 0
 
 
-def _exit_with_main(argv: Sequence[str]) -> None:
-    from clvit.commands import main
-
+def _exit_with(main: _Main, argv: Sequence[str]) -> None:
     raise SystemExit(main(argv))

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from clvit.config.conflicts import check_protocol
+from clvit.config import conflicts, unused_keys
 from clvit.config.defaults import default_config
 from clvit.config.loading import departures, flatten, values_of
-from clvit.config.scope import idle_keys
 from clvit.data.augment.autoaugment import POLICIES
 from clvit.data.images import decoder, pixel_ranges
 from clvit.data.sources.hints import LAYOUTS
@@ -51,8 +50,8 @@ def _each(kinds: tuple[type, ...], rule: _Rule, expected: str, length: int | Non
 _ANY = _Rule(lambda value: True, "")
 _POSITIVE = _Rule(lambda value: 0 < value < math.inf, "above 0")
 _NOT_NEGATIVE = _Rule(lambda value: 0 <= value < math.inf, "0 or more")
-_RATE = _Rule(lambda value: 0 <= value < 1, "0 or more and below 1")
-_SHARE = _Rule(lambda value: 0 < value <= 1, "above 0 and at most 1")
+_BELOW_1 = _Rule(lambda value: 0 <= value < 1, "0 or more and below 1")
+_FRACTION = _Rule(lambda value: 0 < value <= 1, "above 0 and at most 1")
 
 # The first pattern that matches a key decides. Any other number must not be negative.
 _RULES = {
@@ -63,7 +62,7 @@ _RULES = {
     ),
     "head": _one_of(HEADS),
     "other_heads": _each((str,), _one_of(HEADS), f"a list of {', '.join(HEADS)}"),
-    "heads.shrinkage": _SHARE,
+    "heads.shrinkage": _FRACTION,
     "heads.carry_ridge": _POSITIVE,
     "*.units": _Rule(lambda value: 0 < value <= MOST_UNITS, f"from 1 to {MOST_UNITS}"),
     "fecam.shrinkage": _POSITIVE,
@@ -76,7 +75,7 @@ _RULES = {
     "l2p.picks": _POSITIVE,
     "l2p.features": _one_of(["prompts", "class"]),
     "coda_prompt.components": _POSITIVE,
-    "inflora.energy": _SHARE,
+    "inflora.energy": _FRACTION,
     "average.floor": _Rule(lambda value: 0 <= value <= 1, "from 0 to 1"),
     "precision": _one_of(["auto", "bfloat16", "float32"]),
     "batch_size": _POSITIVE,
@@ -91,7 +90,7 @@ _RULES = {
     "data.order": _one_of(["shuffled", "dytox"]),
     "data.split": _one_of(["test", "validation"]),
     "data.validation_fraction": _Rule(lambda value: 0 < value < 1, "between 0 and 1"),
-    "data.device_memory_fraction": _RATE,
+    "data.device_memory_fraction": _BELOW_1,
     "pixels.range": _Rule(
         lambda value: (
             value in (pixel_ranges.BY_TYPE, pixel_ranges.AUTO) or bool(pixel_ranges.parse(value))
@@ -103,12 +102,12 @@ _RULES = {
     "augment.crop": _one_of(["padded", "resized"]),
     "augment.policy": _one_of(["none", "randaugment", *POLICIES]),
     "augment.magnitude": _Rule(lambda value: 0 <= value <= 10, "from 0 to 10"),
-    "augment.eval_crop": _SHARE,
-    "augment.least_area": _SHARE,
-    "augment.brightness": _RATE,
+    "augment.eval_crop": _FRACTION,
+    "augment.least_area": _FRACTION,
+    "augment.brightness": _BELOW_1,
     "model.weights": _ANY,
     "model.embedding": _one_of(["class", "joined", "auto"]),
-    "model.drop_path": _RATE,
+    "model.drop_path": _BELOW_1,
     "model.stem": _one_of(["linear", "convolutional"]),
     "model.mean": _each((int, float), _ANY, "three numbers", length=3),
     "model.std": _each((int, float), _POSITIVE, "three numbers above 0", length=3),
@@ -117,7 +116,7 @@ _RULES = {
     "train.optimizer": _one_of(OPTIMIZERS),
     "train.head_rate_factor": _POSITIVE,
     "train.head_start": _one_of(["random", "zero", "discriminant"]),
-    "train.label_smoothing": _RATE,
+    "train.label_smoothing": _BELOW_1,
     "train.repeats": _POSITIVE,
     "memory.shards": _POSITIVE,
     "balance.epochs": _NOT_NEGATIVE,
@@ -127,7 +126,7 @@ _RULES = {
     "hc2d.lambda_unit": _one_of(["absolute", "gradient"]),
     "hc2d.anchor": _one_of(["per_head", "head_mean"]),
     "hc2d.tokens": _one_of(["shared", "newest"]),
-    "hc2d.*_mass": _SHARE,
+    "hc2d.*_mass": _FRACTION,
     "arcl.reading": _one_of(["released", "paper"]),
     "arcl.axis": _one_of(["", "query", "key"]),
     "arcl.order": _one_of(["", "released", "paper"]),
@@ -135,7 +134,7 @@ _RULES = {
     "arcl.maps": _one_of(["layerwise", "naive", "raw"]),
     "arcl.regions": _one_of(["attention", "non_attention", "random", "constant"]),
     "arcl.clip": _POSITIVE,
-    "bic.held_out": _RATE,
+    "bic.held_out": _BELOW_1,
     "*.temperature": _POSITIVE,
     "*.epochs": _POSITIVE,
     "*.learning_rate": _POSITIVE,
@@ -155,49 +154,16 @@ def check(config: ConfigDict) -> None:
         )
         if (values[key] is None and default is not None) or not rule.accepts(values[key]):
             raise UserError(
-                f"{key}={values[key]} will not do: it must be {rule.expected or 'set'}."
+                f"{key}={values[key]} is not valid: it must be {rule.expected or 'set'}."
             )
-    if config.data.domains and config.data.layout not in ("auto", "domains"):
-        raise UserError(f"data.domains means data.layout=domains, not {config.data.layout}.")
-    if bool(config.data.train_list) != bool(config.data.test_list):
-        raise UserError("Give both data.train_list and data.test_list, or neither.")
-    if (
-        config.train.schedule in ("cosine", "dytox")
-        and config.train.warmup_epochs >= config.train.epochs
-    ):
-        log.warning("train.warmup_epochs is not below train.epochs, so the rate never peaks.")
-    if config.method.startswith("dytox") and config.train.head_start != "random":
-        raise UserError("DyTox's heads each read their own token. Set train.head_start=random.")
-    if config.measure.refit and not HEADS[config.head].is_closed_form:
-        raise UserError("measure.refit needs a closed-form head, such as head=discriminant.")
-    has_statistics = config.head in ("discriminant", "cosine")
-    if config.train.lone_class and not (
-        config.train.head_start == "discriminant" and has_statistics
-    ):
-        raise UserError(
-            "train.lone_class needs the earlier classes' statistics. Set "
-            "train.head_start=discriminant, and head=discriminant or cosine."
-        )
-    check_protocol(config)
-    if not config.model.weights:
-        _check_convit(config)
+    conflicts.check(config)
 
 
-def warn_of_idle_keys(config: ConfigDict, typed: Collection[str], only_typed: bool = False) -> None:
+def warn_of_unused_keys(
+    config: ConfigDict, typed: Collection[str], only_typed: bool = False
+) -> None:
     """Names the keys that were set, on the command line or against the recipe, and are not read."""
     given = {*typed} if only_typed else {*typed, *departures(config)}
-    for key, setting in idle_keys(values_of(config)).items():
+    for key, setting in unused_keys.find(values_of(config)).items():
         if key in given:
             log.warning("%s has no effect under %s.", key, setting)
-
-
-def _check_convit(config: ConfigDict) -> None:
-    if config.train.parameters == "qkv":
-        raise UserError("train.parameters=qkv needs a pretrained ViT. Set model.weights.")
-    values = flatten(config)
-    for whole, part in (("model.width", "model.heads"), ("model.image_size", "model.patch_size")):
-        if values[whole] % values[part]:
-            raise UserError(f"{whole}={values[whole]} must be a multiple of {part}={values[part]}.")
-    patch_size = config.model.patch_size
-    if config.model.stem == "convolutional" and (patch_size < 2 or patch_size.bit_count() > 1):
-        raise UserError(f"model.patch_size={patch_size} must be 2, 4, 8, ... for this model.stem.")

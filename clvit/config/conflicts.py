@@ -1,9 +1,14 @@
-"""Refuses a protocol that the config's data, method or heads cannot follow."""
+"""Refuses a config whose keys are each valid, but do not go together."""
+
+import logging
 
 from ml_collections import ConfigDict
 
+from clvit.config.loading import flatten
 from clvit.errors import UserError
 from clvit.heads import HEADS, wanted
+
+log = logging.getLogger(__name__)
 
 # The others add parameters for a task's classes, or weigh its classes against the earlier ones.
 _FOR_DOMAINS = (
@@ -20,14 +25,16 @@ _FOR_DOMAINS = (
 )
 
 
-def check_protocol(config: ConfigDict) -> None:
+def check(config: ConfigDict) -> None:
     """Raises a `UserError` that names the keys in conflict."""
-    for head in wanted(config) if config.train.freeze_after else ():
-        if not HEADS[head].is_closed_form:
-            raise UserError(
-                f"The {head} head needs training for each class, which train.freeze_after ends. "
-                "Choose one that does not, such as class_mean or discriminant."
-            )
+    train = config.train
+    if bool(config.data.train_list) != bool(config.data.test_list):
+        raise UserError("Give both data.train_list and data.test_list, or neither.")
+    if train.schedule in ("cosine", "dytox") and train.warmup_epochs >= train.epochs:
+        log.warning("train.warmup_epochs is not below train.epochs, so the rate never peaks.")
+    if config.method.startswith("dytox") and train.head_start != "random":
+        raise UserError("DyTox's heads each read their own token. Set train.head_start=random.")
+    _check_heads(config)
     if 0 < config.memory.per_class < config.memory.shards:
         raise UserError(
             f"memory.per_class must be 0, or memory.shards={config.memory.shards} or more."
@@ -36,6 +43,37 @@ def check_protocol(config: ConfigDict) -> None:
         _check_domains(config)
     elif config.data.domain_order:
         raise UserError("data.domain_order is for data.increment=domains. Set that, or clear it.")
+    if not config.model.weights:
+        _check_convit(config)
+
+
+def _check_heads(config: ConfigDict) -> None:
+    head, train = HEADS[config.head], config.train
+    if config.measure.refit and not head.can("solve"):
+        raise UserError("measure.refit needs a closed-form head, such as head=discriminant.")
+    if train.lone_class and not (train.head_start == "discriminant" and head.has_scatter):
+        raise UserError(
+            "train.lone_class needs the earlier classes' statistics. Set "
+            "train.head_start=discriminant, and head=discriminant or cosine."
+        )
+    for name in wanted(config) if train.freeze_after else ():
+        if not HEADS[name].can("solve"):
+            raise UserError(
+                f"The {name} head needs training for each class, which train.freeze_after ends. "
+                "Choose one that does not, such as class_mean or discriminant."
+            )
+
+
+def _check_convit(config: ConfigDict) -> None:
+    if config.train.parameters == "qkv":
+        raise UserError("train.parameters=qkv needs a pretrained ViT. Set model.weights.")
+    values = flatten(config)
+    for whole, part in (("model.width", "model.heads"), ("model.image_size", "model.patch_size")):
+        if values[whole] % values[part]:
+            raise UserError(f"{whole}={values[whole]} must be a multiple of {part}={values[part]}.")
+    patch_size = config.model.patch_size
+    if config.model.stem == "convolutional" and (patch_size < 2 or patch_size.bit_count() > 1):
+        raise UserError(f"model.patch_size={patch_size} must be 2, 4, 8, ... for this model.stem.")
 
 
 def _check_domains(config: ConfigDict) -> None:

@@ -15,6 +15,7 @@ from ml_collections import ConfigDict
 
 from clvit.config.defaults import default_config
 from clvit.errors import UserError, did_you_mean
+from clvit.storage import trees
 
 # These keys change how a run is carried out, not what it computes.
 OPERATIONAL = (
@@ -92,13 +93,9 @@ def overridden(config: ConfigDict, overrides: Mapping[str, str]) -> ConfigDict:
     return config
 
 
-def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
     """Returns the values by dotted key."""
-    flat: dict[str, Any] = {}
-    for key, value in config.items():
-        is_tree = isinstance(value, ConfigDict | Mapping)
-        flat |= flatten(value, f"{prefix}{key}.") if is_tree else {prefix + key: value}
-    return flat
+    return trees.flattened(config, ".")
 
 
 def as_json(config: ConfigDict) -> dict[str, Any]:
@@ -109,8 +106,27 @@ def as_json(config: ConfigDict) -> dict[str, Any]:
     return json.loads(text)
 
 
+def from_json(stored: Mapping[str, Any]) -> ConfigDict:
+    """Undoes `as_json`, except that a user's learner stays a name."""
+    return with_values(default_config(), flatten(stored))
+
+
+def as_stored(config: ConfigDict) -> ConfigDict:
+    """Returns the config as it will be after a save and a load."""
+    return from_json(as_json(config))
+
+
+def with_values(config: ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
+    """Returns a copy of `config` with these JSON values, which are given by dotted key."""
+    config = copy.deepcopy(config)
+    config.update_from_flattened_dict(
+        {key: tuple(value) if isinstance(value, list) else value for key, value in values.items()}
+    )
+    return config
+
+
 def values_of(config: ConfigDict) -> dict[str, Any]:
-    """Returns those by dotted key."""
+    """Returns the JSON values by dotted key."""
     return flatten(as_json(config))
 
 

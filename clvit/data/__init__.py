@@ -1,1 +1,1 @@
-"""From a name or a path to batches. Start reading at `tasks.py`, which cuts a data set into tasks."""
+"""From a name or a path to batches. Start at `tasks.py`, which cuts a data set into tasks."""

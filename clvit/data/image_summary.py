@@ -1,4 +1,4 @@
-"""Looks at images before they are learned: for the range of deep ones, and for what they show."""
+"""Decodes images before they are learned, to summarise each and to settle the pixel range."""
 
 import contextlib
 import dataclasses
@@ -28,12 +28,12 @@ _MOST_KEPT_BYTES = 16 * 10**9  # About 20,000 photographs, for a model of 224 pi
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Look:
+class Summary:
     """What one image is like, as the model is given it.
 
     Attributes:
         pixel_digest: The same for files that differ only in metadata or in a lossless format.
-        fingerprint: What `copies` compares.
+        fingerprint: What `near_duplicates` compares.
         aspect: The long side over the short one.
         is_blank: Whether it is all of one colour, or nearly.
     """
@@ -50,7 +50,7 @@ def pixel_digest(pixels: Pixels) -> bytes:
 
 
 class Inspector:
-    """Decodes images for their looks, and keeps the pixels so that nothing decodes them again.
+    """Decodes images for their summaries, and keeps the pixels so that nothing decodes them again.
 
     The pixels go to a temporary file without a name. Once that is as large as it may be, or its
     disk is full, the remaining images are decoded again when they are needed.
@@ -58,26 +58,26 @@ class Inspector:
 
     def __init__(self, decoding: Decoding, keeps_pixels: bool = True):
         self.decoding = decoding
-        self._found: dict[bytes, Look | pixel_ranges.Unknown] = {}
+        self._found: dict[bytes, Summary | pixel_ranges.Unknown] = {}
         self._pixels = _KeptPixels() if keeps_pixels else None
 
-    def inspect(self, image: ImageRef) -> Look | pixel_ranges.Unknown:
+    def inspect(self, image: ImageRef) -> Summary | pixel_ranges.Unknown:
         """Decodes an image that has its digest, unless it has done so. Any thread may call it."""
         if image.digest not in self._found:
-            self._found[image.digest] = self._look(image)
+            self._found[image.digest] = self._summary(image)
         return self._found[image.digest]
 
-    def looks(self, images: Sequence[ImageRef]) -> list[Look]:
-        """Returns each image's look. Deep images settle the pixel range if it is `MEASURE`."""
+    def summaries(self, images: Sequence[ImageRef]) -> list[Summary]:
+        """Returns each image's summary. Deep images settle the pixel range if it is `MEASURE`."""
         unseen = (image for image in images if image.digest not in self._found)
         for _ in threads.ahead(self.inspect, unseen, 4 * threads.cores()):
             pass
         found = [self._found[image.digest] for image in images]
         if not (deep := [own for own in found if isinstance(own, pixel_ranges.Unknown)]):
-            return [own for own in found if isinstance(own, Look)]
+            return [own for own in found if isinstance(own, Summary)]
         self.decoding = _with_range(self.decoding, _settled_range(deep))
-        self._found = {key: own for key, own in self._found.items() if isinstance(own, Look)}
-        return self.looks(images)
+        self._found = {key: own for key, own in self._found.items() if isinstance(own, Summary)}
+        return self.summaries(images)
 
     def with_pixels(self, image: ImageRef) -> ImageRef:
         """Returns the image, which from now on reads the pixels that were kept of it."""
@@ -87,7 +87,7 @@ class Inspector:
         kept = functools.partial(self._pixels.read, image.digest, self.decoding.short_side)
         return dataclasses.replace(image, decoded=kept)
 
-    def _look(self, image: ImageRef) -> Look | pixel_ranges.Unknown:
+    def _summary(self, image: ImageRef) -> Summary | pixel_ranges.Unknown:
         try:
             pixels = image.read(self.decoding)
         except pixel_ranges.Unknown as unknown:
@@ -99,7 +99,7 @@ class Inspector:
         if self._pixels:
             self._pixels.write(image.digest, pixels)
         sides = pixels.shape[:2]
-        return Look(
+        return Summary(
             pixel_digest(pixels),
             near_duplicates.fingerprint(pixels),
             max(sides) / min(sides),
@@ -137,9 +137,9 @@ def measuring(decoding: Decoding) -> Decoding:
     return _with_range(decoding, pixel_ranges.MEASURE) if is_open else decoding
 
 
-def look_at(images: Sequence[ImageRef], decoding: Decoding) -> list[Look]:
-    """Returns each image's look."""
-    return Inspector(measuring(decoding), keeps_pixels=False).looks(images)
+def summarise(images: Sequence[ImageRef], decoding: Decoding) -> list[Summary]:
+    """Returns each image's summary."""
+    return Inspector(measuring(decoding), keeps_pixels=False).summaries(images)
 
 
 def _settled_range(deep: Sequence[pixel_ranges.Unknown]) -> str:
@@ -176,10 +176,9 @@ def checked_for_run(classes: Classes, decoding: Decoding) -> Decoding:
         if evident != pixel_ranges.as_text(pixel_ranges.of_type(extent)):
             raise UserError(
                 f"{_such_as(deep)} holds {extent}. Say which are black and white, such as with "
-                f"--config.pixels.range={evident or pixel_ranges.suggested(extent)}, which is a run's "
-                "--pixel-range."
+                f"--config.pixels.range={evident or pixel_ranges.suggested(extent)}."
             )
-    return _with_range(decoding, pixel_ranges.BY_TYPE)
+    return decoding
 
 
 def _with_range(decoding: Decoding, setting: str) -> Decoding:

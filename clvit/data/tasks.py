@@ -54,9 +54,11 @@ def open_dataset(config: ConfigDict) -> Dataset:
     listed, lists = data.class_order, (data.train_list, data.test_list)
     listed = [class_name(entry) if isinstance(entry, str) else entry for entry in listed]
     only = listed if all(isinstance(entry, str) for entry in listed) else []
-    layout = "domains" if data.domains and not any(lists) else data.layout
     has_domain_tasks = data.increment == "domains"
-    layout = "auto" if has_domain_tasks and layout == "domains" else layout  # That of one domain.
+    # Each domain is then read on its own, and lists name the images whatever the folders are.
+    layout = (
+        "auto" if data.layout == "domains" and (has_domain_tasks or any(lists)) else data.layout
+    )
     hints = Hints(layout, data.images, data.path_column, data.label_column)
 
     def read(source: str) -> Dataset:

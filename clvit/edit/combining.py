@@ -7,27 +7,27 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from clvit.classifier import features, ledger, locations, markers, rows
+from clvit.classifier import calibration_set
 from clvit.classifier.calibration import calibrated
-from clvit.classifier.saved import Trained
+from clvit.classifier.model import SavedModel
 from clvit.classifier.scores import Scores
-from clvit.config.loading import values_of
+from clvit.config import loading
 from clvit.data.images import pixel_ranges
 from clvit.data.sources import names
 from clvit.edit import forgetting
 from clvit.errors import UserError
-from clvit.heads.base import Kept
+from clvit.heads.base import HeadStats
 from clvit.storage import trees
 
 log = logging.getLogger(__name__)
 
-Named = tuple[str, Trained]  # A model, with what to call it in a message.
+Named = tuple[str, SavedModel]  # A model, with what to call it in a message.
 
 _SHAPE_FEATURES = ("head", "augment.eval_crop", "augment.eval_stretch")
 _READ_PIXELS = ("pixels.colour_profiles", "pixels.background")
 
 
-def combine(models: Sequence[Named], out: str = "MODEL_DIR") -> tuple[Trained, str]:
+def combine(models: Sequence[Named], out: str = "MODEL_DIR") -> tuple[SavedModel, str]:
     """Pools the classes of one name, and counts an image once. The recipe is the first model's.
 
     Returns:
@@ -40,17 +40,21 @@ def combine(models: Sequence[Named], out: str = "MODEL_DIR") -> tuple[Trained, s
         _require_alike(models[0], other)
     whole, twins = models[0][1], list[tuple[str, str]]()
     for named in models[1:]:
-        twins += _twins(ledger.present_names(whole), named[1])
-        whole = markers.inherited(_joined(whole, named), named[1])
-    config = whole.config | {"pixels": {**whole.recipe().pixels, "range": _pixel_range(models)}}
-    change = f"combining {len(models)} models"
-    was_trained = any(model.has_trained for _, model in models)
-    whole = dataclasses.replace(whole, config=config, change=change, was_trained=was_trained)
-    whole, scores = calibrated(whole.with_entries(drift=None, diagnosis=None, gallery=None))
-    return features.trimmed(whole), _account(whole, scores, twins, out)
+        twins += _twins(whole.present_names, named[1])
+        whole = _joined(whole, named).with_markers(named[1].withdrawn)
+    whole = whole.without_report_data().replace(
+        config=loading.with_values(whole.config, {"pixels.range": _pixel_range(models)}),
+        operation="edit",
+        change=f"combining {len(models)} models",
+        was_trained=any(model.has_trained for _, model in models),
+    )
+    whole, scores = calibrated(whole)
+    return calibration_set.trimmed(whole), _account(whole, scores, twins, out)
 
 
-def _account(model: Trained, scores: Scores | None, twins: list[tuple[str, str]], out: str) -> str:
+def _account(
+    model: SavedModel, scores: Scores | None, twins: list[tuple[str, str]], out: str
+) -> str:
     """Gives the held-out accuracy, and a command for each pair of classes that may be one."""
     lines = ["The models keep no features, so there is no held-out accuracy."]
     reasons = dict.fromkeys(twins, "have nearly the same name, or once had the same")
@@ -68,7 +72,7 @@ def _account(model: Trained, scores: Scores | None, twins: list[tuple[str, str]]
 
 def _require_alike(first: Named, second: Named) -> None:
     for name, model in (first, second):
-        if not (head := model.head()).is_closed_form:
+        if not (head := model.head).can("merge"):
             raise UserError(
                 f"{name} has the {head.name} head, which {head.cannot['merge']}.\nOnly closed-form "
                 f"heads combine: clvit rebuild {shlex.quote(name)} SOURCE --config=frozen"
@@ -83,16 +87,13 @@ def _require_alike(first: Named, second: Named) -> None:
 
 def _difference(first: Named, second: Named) -> str:
     """Says why the two models would make different features of one image, if they would."""
-    ours, theirs = (values_of(model.recipe()) for _, model in (first, second))
+    ours, theirs = (loading.values_of(model.config) for _, model in (first, second))
 
     def differing(*keys: str) -> str:
         pairs = (f"{k} is {ours[k]} and {theirs[k]}" for k in keys if ours[k] != theirs[k])
         return ", ".join(pairs)
 
-    networks = [
-        {key: value for key, value in model.network.items() if key not in ("columns", "weights")}
-        for _, model in (first, second)
-    ]
+    networks = [dataclasses.replace(m.network, columns=0, weights="") for _, m in (first, second)]
     if networks[0] != networks[1]:
         keys = differing("model.weights", "model.image_size", "model.embedding")
         return f"their backbones differ ({keys})" if keys else "their backbones differ"
@@ -104,13 +105,13 @@ def _difference(first: Named, second: Named) -> str:
     return differing(*_SHAPE_FEATURES, *_READ_PIXELS)
 
 
-def _backbone_params(model: Trained) -> dict[str, np.ndarray]:
-    flat = trees.flattened(model.state["params"])
+def _backbone_params(model: SavedModel) -> dict[str, np.ndarray]:
+    flat = trees.flattened(model.params)
     return {path: leaf for path, leaf in flat.items() if not path.startswith("head/linear/")}
 
 
 def _pixel_range(models: Sequence[Named]) -> str:
-    settings = {name: model.recipe().pixels.range for name, model in models}
+    settings = {name: model.config.pixels.range for name, model in models}
     stated = {name: setting for name, setting in settings.items() if pixel_ranges.parse(setting)}
     if len({*map(pixel_ranges.parse, stated.values())}) > 1:
         listed = ", ".join(f"{setting} in {name}" for name, setting in stated.items())
@@ -121,103 +122,81 @@ def _pixel_range(models: Sequence[Named]) -> str:
     return next(iter((stated or settings).values()))
 
 
-def _joined(whole: Trained, named: Named) -> Trained:
-    known = ledger.present_names(whole)
+def _joined(whole: SavedModel, named: Named) -> SavedModel:
+    known = whole.present_names
     other = _without_withdrawn(whole, named)
     other = _without_shared(whole, (named[0], other)) if other.classes else other
     if not other.classes:
         return whole
     added = [[name for name in own if name not in known] for own in other.additions]
-    whole = dataclasses.replace(
-        whole,
+    whole = whole.replace(
         names=[*whole.names, *(name for own in added for name in own)],
         task_sizes=[*whole.task_sizes, *map(len, added)],
     )
-    columns, head = whole.columns, whole.head()
+    columns = whole.columns
     labels = np.array([columns.get(name, -1) if name else -1 for name in other.names])
     former = {old: int(labels[k]) for old, k in other.former_names.items() if old not in columns}
-    kept = head.merge(whole.state["statistics"][head.name], *_lined_up(other, labels))
-    entries = {
-        entry: rows.joined(whole.state.get(entry, {}), rows.relabelled(other.state[entry], labels))
-        for entry in {"learned", "features"} & other.state.keys()
-    }
-    whole = dataclasses.replace(whole, former_names=whole.former_names | former)
-    return whole.with_entries(statistics={head.name: kept}, **entries)
+    stats = whole.head.merge(whole.head_stats, *_lined_up(other, labels))
+    images = whole.images.extended(other.images.relabelled(labels))
+    whole = whole.replace(former_names=whole.former_names | former, images=images)
+    return whole.with_head_stats(stats)
 
 
-def _lined_up(other: Trained, labels: np.ndarray) -> tuple[Kept, np.ndarray]:
-    """Returns what `other` keeps, and a different label for each column, for `Head.merge`."""
-    head = other.head()
-    kept, first = other.state["statistics"][head.name], dict[int, int]()
+def _lined_up(other: SavedModel, labels: np.ndarray) -> tuple[HeadStats, np.ndarray]:
+    """Returns the statistics of `other` and a different label for each column, for `Head.merge`."""
+    stats, first = other.head_stats, dict[int, int]()
     for column in other.live_columns:
         if (target := first.setdefault(labels[column], column)) != column:
-            kept = head.merge_classes(kept, column, target)
+            stats = other.head.merge_classes(stats, column, target)
     # The other columns are empty, so any free label will do.
-    lined_up = np.full(len(kept["counts"]), -1)
+    lined_up = np.full(len(stats["counts"]), -1)
     lined_up[[*first.values()]] = [*first]
     is_empty = lined_up < 0
     lined_up[is_empty] = np.setdiff1d(np.arange(len(lined_up)), [*first])[: is_empty.sum()]
-    return kept, lined_up
+    return stats, lined_up
 
 
-def _without_withdrawn(whole: Trained, named: Named) -> Trained:
+def _without_withdrawn(whole: SavedModel, named: Named) -> SavedModel:
     """Takes the images that `whole` has forgotten or removed out of the other model."""
-    (name, other), marked = named, markers.of(whole)
-    theirs = other.state["learned"]
-    keys, pixels = (
-        rows.keys(theirs.get(k, theirs["digests"])) for k in ("digests", "pixel_digests")
-    )
-    is_marked = np.array(
-        [markers.is_marked(marked, *own) for own in zip(keys, pixels, strict=True)]
-    )
+    (name, other), theirs = named, named[1].images
+    is_marked = np.array([*map(whole.withdrawn.match, theirs.keys, theirs.pixel_keys)])
     if not is_marked.any():
         return other
-    if not features.are_kept(other)[is_marked].all():
+    if not theirs.has(theirs.features)[is_marked].all():
         raise UserError(
             f"{name} has {is_marked.sum():,} image(s) that a model before it has withdrawn. "
             "Run `clvit forget` on them there too."
         )
     log.info("Left out %s withdrawn image(s) of %s.", f"{is_marked.sum():,}", name)
-    return forgetting.without(other, forgetting.by_digest(rows.keys(theirs["digests"][is_marked])))
+    return forgetting.without(other, is_marked)
 
 
-def _without_shared(whole: Trained, named: Named) -> Trained:
+def _without_shared(whole: SavedModel, named: Named) -> SavedModel:
     """Takes the images that `whole` has too out of the other model."""
-    (name, other), ours = named, whole.state["learned"]
-    theirs = other.state["learned"]
-    places = rows.places(theirs["digests"], ours["digests"])
-    if "pixel_digests" in ours and "pixel_digests" in theirs:
-        by_pixels = rows.places(theirs["pixel_digests"], ours["pixel_digests"])
-        places = np.where((places < 0) & theirs["pixel_digests"].any(axis=1), by_pixels, places)
+    (name, other), ours, theirs = named, whole.images, named[1].images
+    keys = zip(theirs.keys, theirs.pixel_keys, strict=True)
+    places = np.array([ours.row_of.get(file, ours.row_of.get(pixels, -1)) for file, pixels in keys])
     if not (is_shared := places >= 0).any():
         return other
     log.info("%s image(s) of %s were there already, and count once.", f"{is_shared.sum():,}", name)
     _report_conflicts(whole, named, places)
-    if (is_lacking := is_shared & ~features.are_kept(other)).any():
-        if not features.are_kept(whole)[places[is_lacking]].all():
+    if (is_lacking := is_shared & ~theirs.has(theirs.features)).any():
+        if not ours.has(ours.features)[places[is_lacking]].all():
             raise UserError(
                 f"{name} shares {is_shared.sum():,} image(s) with a model before it, and lacks the "
                 f"features with which to count them once. First run:\n  clvit learn "
                 f"{shlex.quote(name)} SOURCE --config.heads.keep_features=True"
             )
-        kept, lacking = whole.state["features"], rows.chosen(theirs, is_lacking)
-        lent = rows.chosen(kept, rows.places(ours["digests"][places[is_lacking]], kept["digests"]))
-        lent |= {column: lacking[column] for column in ("digests", "labels")}
-        other = other.with_entries(features=rows.joined(other.state.get("features", {}), lent))
-    shared = rows.keys(theirs["digests"][is_shared])
-    return forgetting.without(other, forgetting.by_digest(shared))
+        found = ours.features.take(np.searchsorted(ours.features.rows, places[is_lacking]))
+        found = dataclasses.replace(found, rows=np.flatnonzero(is_lacking))
+        other = other.replace(images=theirs.with_columns(found))
+    return forgetting.without(other, is_shared)
 
 
-def _report_conflicts(whole: Trained, named: Named, places: np.ndarray) -> None:
-    (name, other), known, conflicts = named, ledger.present_names(whole), []
-    rows_of_other = zip(
-        other.state["learned"]["labels"],
-        locations.paths(other.state["learned"]),
-        places,
-        strict=True,
-    )
-    for label, path, place in rows_of_other:
-        given, first = str(other.names[label]), whole.names[whole.state["learned"]["labels"][place]]
+def _report_conflicts(whole: SavedModel, named: Named, places: np.ndarray) -> None:
+    (name, other), known, conflicts = named, whole.present_names, []
+    for label, path, place in zip(other.images.labels, other.images.paths, places, strict=True):
+        given, first = str(other.names[label]), whole.names[whole.images.labels[place]]
         if place >= 0 and known.get(given, given) != first:
             conflicts.append(f"{path or 'an image'} ({first}, not {given})")
     if conflicts:
@@ -228,9 +207,9 @@ def _report_conflicts(whole: Trained, named: Named, places: np.ndarray) -> None:
         )
 
 
-def _twins(known: dict[str, str], other: Trained) -> list[tuple[str, str]]:
+def _twins(known: dict[str, str], other: SavedModel) -> list[tuple[str, str]]:
     """Pairs known classes with the other model's new ones that have or had nearly their name."""
     new = dict.fromkeys(own for own in other.classes if own not in known)
-    once = {now: old for old, now in ledger.present_names(other).items() if old in known}
+    once = {now: old for old, now in other.present_names.items() if old in known}
     pairs = (names.twins(new, [*known]) | once).items()
     return [(known[twin], own) for own, twin in pairs if own in new and twin in known]

@@ -1,33 +1,31 @@
 """Changes what a model calls its classes. It touches no array, and so needs no JAX."""
 
-import dataclasses
 from collections.abc import Sequence
 
-from clvit.classifier.saved import Trained
+from clvit.classifier.model import SavedModel
 from clvit.data.sources.names import class_name
 from clvit.data.sources.placeholders import is_placeholder
 from clvit.errors import UserError, did_you_mean
 
 
-def rename(model: Trained, old: str, new: str) -> Trained:
+def rename(model: SavedModel, old: str, new: str) -> SavedModel:
     """Renames a class. A folder that has the old name goes on feeding it."""
     (old,), new = known(model, [old]), valid(new)
     if new in model.classes:
         raise UserError(f"There is a class {new} already. To join the two, merge them.")
-    return dataclasses.replace(named(model, [old], new), change=f"renaming {old} to {new}")
+    return named(model, [old], new).replace(operation="edit", change=f"renaming {old} to {new}")
 
 
-def named(model: Trained, names: Sequence[str], new: str) -> Trained:
+def named(model: SavedModel, names: Sequence[str], new: str) -> SavedModel:
     """Calls all of `names` `new`, and remembers what they were."""
     former = model.former_names | {name: model.columns[name] for name in names}
-    return dataclasses.replace(
-        model,
+    return model.replace(
         names=[new if name in names else name for name in model.names],
         former_names={old: column for old, column in former.items() if old != new},
     )
 
 
-def known(model: Trained, names: Sequence[str]) -> list[str]:
+def known(model: SavedModel, names: Sequence[str]) -> list[str]:
     """Returns the names as the model spells them, each once, or raises if one is no class."""
     names = [*dict.fromkeys(map(class_name, names))]
     for name in names:

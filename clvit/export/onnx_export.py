@@ -10,13 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 
 from clvit.classifier import agreement, image_files, thresholds
 from clvit.classifier.predictor import Predictor
 from clvit.errors import UserError
-from clvit.export import exporting, self_check
-from clvit.export.exporting import CLASSES, DECODER, GRAPH
+from clvit.export import contents, self_check
+from clvit.export.contents import CLASSES, DECODER, GRAPH
 from clvit.heads import novelty
 from clvit.inference import runtime
 from clvit.inference.graphs import nodes, quantising, resizing, sessions, writing
@@ -35,10 +34,10 @@ def write(
 
     Returns the graph's megabytes, and how well it agrees on each set of images.
     """
-    exporting.require_free(out, GRAPH)
+    contents.require_free(out, GRAPH)
     image_files.require_paths(check_on)
     _refuse_too_large(predictor, int8)
-    decoder = exporting.decoder(predictor)
+    decoder = contents.decoder(predictor)
     checker, exact = self_check.Checker.of(predictor, decoder), graph(predictor, int8=False)
     model = writing.as_model(graph(predictor, int8=True) if int8 else writing.folded(exact))
     session = sessions.start(model.SerializeToString())
@@ -57,9 +56,9 @@ def write(
     about = {"classes": json.dumps(predictor.classes)}
     if threshold is not None:
         about["novelty_threshold"] = repr(threshold)
-    onnx.helper.set_model_props(model, about | {"clvit_files": json.dumps(outputs.digests(others))})
+    onnx.helper.set_model_props(model, about)
     content = model.SerializeToString()
-    outputs.replace(out, {GRAPH: content} | others, _older_files(out))
+    outputs.replace(out, "export", {GRAPH: content} | others)
     return len(content) / 1e6, agreements
 
 
@@ -119,14 +118,3 @@ def _readme(predictor: Predictor, int8: bool, agreements: Sequence[agreement.Agr
         notes="".join(f"\n{note}" for note in notes),
         agreements="\n".join(f"- {one}" for one in agreements),
     )
-
-
-def _older_files(out: Path) -> list[str]:
-    """Returns the files of the ONNX export that is in `out`, if there is one."""
-    with files.reading(out):
-        try:
-            older = onnx.load_model_from_string(files.read_if_there(out / GRAPH) or b"")
-        except DecodeError:
-            return []
-        noted = {entry.key: entry.value for entry in older.metadata_props}.get("clvit_files")
-        return [GRAPH, *outputs.unchanged(out, json.loads(noted))] if noted else []

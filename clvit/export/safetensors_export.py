@@ -19,12 +19,13 @@ from clvit.config import default_config
 from clvit.data.augment.transforms import Transform
 from clvit.data.images.decoder import Decoding
 from clvit.errors import UserError
-from clvit.export import exporting
-from clvit.export.exporting import CLASSES, DECODER, WEIGHTS
+from clvit.export import contents
+from clvit.export.contents import CLASSES, DECODER, WEIGHTS
 from clvit.heads import HEADS
 from clvit.inference.backbone import Backbone
 from clvit.models import networks, to_transformers
-from clvit.storage import files, outputs, store, trees, workdir
+from clvit.storage import files, migrations, outputs, store, trees, workdir
+from clvit.storage.network import Network
 
 PROGRAM, NOVELTY = "model.jaxexport", "novelty.safetensors"
 VERSIONS = f"{PROGRAM}.json"  # An older JAX cannot open the program, not even to read its version.
@@ -32,13 +33,13 @@ VERSIONS = f"{PROGRAM}.json"  # An older JAX cannot open the program, not even t
 
 def write(predictor: Predictor, out: Path) -> list[str]:
     """Writes the export's files into `out`, and returns their names."""
-    exporting.require_free(out, WEIGHTS)
+    contents.require_free(out, WEIGHTS)
     backbone = predictor.backbone
     network = networks.describe(backbone.model)
     head = {name: leaf.astype(np.float32) for name, leaf in predictor.served.items()}
     about = {
         "format": store.FORMAT,
-        "network": network,
+        "network": dataclasses.asdict(network),
         "head": predictor.head.name,
         "is_linear": head.keys() == {"kernel", "bias"},
         "names": predictor.names,
@@ -55,21 +56,24 @@ def write(predictor: Predictor, out: Path) -> list[str]:
         tensors = trees.flattened(backbone.params | {"served": head})
     elif to_transformers.fits(spec := backbone.model.encoder.spec, 1 + backbone.model.is_joined):
         tensors = to_transformers.tensors(backbone.params, head, spec)
-        documents["config.json"] = to_transformers.config(
-            spec, network["image_size"], predictor.names
-        )
+        documents["config.json"] = to_transformers.config(spec, network.image_size, predictor.names)
     else:
         params = backbone.params | {"head": backbone.params["head"] | {"linear": head}}
         tensors = trees.flattened(params)
     documents["preprocessor_config.json"] = to_transformers.preprocessing(
-        backbone.transform, network["mean"], network["std"]
+        backbone.transform, network.mean, network.std
     )
     others = {name: files.as_json_bytes(content) for name, content in documents.items()}
     # In a file of their own, since transformers complains of tensors that it does not know.
     if novelty := trees.flattened({"detector": predictor.detector, "held_out": predictor.held_out}):
         others[NOVELTY] = safetensors.numpy.save(_contiguous(novelty))
-    others[DECODER] = exporting.decoder(predictor)
-    return _write_files(out, tensors, about, {PROGRAM: bytes(program.serialize())} | others)
+        about["files"] = {NOVELTY: outputs.digest(others[NOVELTY])}
+    others[DECODER] = contents.decoder(predictor)
+    metadata = {"format": "pt", "clvit": json.dumps(about)}
+    weights = safetensors.numpy.save(_contiguous(tensors), metadata)
+    written = {WEIGHTS: weights, PROGRAM: bytes(program.serialize())} | others
+    outputs.replace(out, "export", written)
+    return [*written]
 
 
 def is_export(path: Path) -> bool:
@@ -82,8 +86,8 @@ def read(path: Path) -> Predictor:
     """Reads an export's folder, or its weights file alone."""
     path = path if path.is_file() else path / WEIGHTS
     about, tensors = _read_weights(path)
-    model = networks.build(about["network"], "auto")
-    if not about.get("is_linear", True):
+    model = networks.build(network := Network.from_json(about["network"]), "auto")
+    if not about["is_linear"]:
         params = trees.nested(tensors)
         head = params.pop("served")
     elif to_transformers.fits(spec := model.encoder.spec, inputs := 1 + model.is_joined):
@@ -91,20 +95,18 @@ def read(path: Path) -> Predictor:
     else:
         params = trees.nested(tensors)
         head = params["head"]["linear"]
-    # Format 1 named no head. All of its heads answer as the network's own does.
-    kind = HEADS[about.get("head", default_config().head)](default_config(), about["network"])
-    decoding = Decoding(**about.get("decoding", {"short_side": 2 * model.image_size}))
-    backbone = Backbone(about["network"], params, Transform(**about["transform"]), decoding)
+    kind, decoding = HEADS[about["head"]](default_config(), network), Decoding(**about["decoding"])
+    backbone = Backbone(network, params, Transform(**about["transform"]), decoding)
     return Predictor(backbone, kind, head, about["names"], **_read_novelty(path.parent, about))
 
 
 def _read_novelty(folder: Path, about: dict[str, Any]) -> dict[str, Any]:
     """Returns the detector and the held-out scores, if the export's own file of them is there."""
     with files.reading(folder):
-        noted = {name: digest for name, digest in about.get("files", {}).items() if name == NOVELTY}
-        if not outputs.unchanged(folder, noted):
-            return {}
-        return trees.nested(safetensors.numpy.load((folder / NOVELTY).read_bytes()))
+        content = files.read_if_there(folder / NOVELTY)
+    if content is None or outputs.digest(content) != about["files"].get(NOVELTY):
+        return {}
+    return migrations.with_weights(trees.nested(safetensors.numpy.load(content)))
 
 
 def _read_weights(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -116,32 +118,11 @@ def _read_weights(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
             )
         if about["format"] > store.FORMAT:
             raise UserError(f"{path} was written by a newer clvit. Upgrade clvit to open it.")
-        return about, safetensors.numpy.load_file(local)
-
-
-def _write_files(
-    out: Path, tensors: dict[str, np.ndarray], about: dict[str, Any], others: dict[str, bytes]
-) -> list[str]:
-    """Replaces an older export in one step. The weights file notes the digests of the `others`."""
-    metadata = {"format": "pt", "clvit": json.dumps(about | {"files": outputs.digests(others)})}
-    contents = {WEIGHTS: safetensors.numpy.save(_contiguous(tensors), metadata)} | others
-    outputs.replace(out, contents, _older_files(out))
-    return [*contents]
+        return migrations.export(about), safetensors.numpy.load_file(local)
 
 
 def _contiguous(tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {name: np.asarray(leaf, order="C") for name, leaf in tensors.items()}
-
-
-def _older_files(out: Path) -> list[str]:
-    """Returns the files of the export that is in `out`, if there is one."""
-    if not (about := _about(out / WEIGHTS)):
-        return []
-    if "files" in about:
-        return [WEIGHTS, *outputs.unchanged(out, about["files"])]
-    names = [WEIGHTS, PROGRAM, CLASSES, "preprocessor_config.json"]  # Format 1 noted none.
-    names += ["config.json"] if about["network"]["kind"] == "vit" else []
-    return [name for name in names if (out / name).exists()]
 
 
 def _about(path: Path) -> dict[str, Any] | None:

@@ -124,7 +124,7 @@ def _in_8_bits(
     colours, alpha = np.split(values, [1 if values.shape[2] < 3 else 3], axis=2)
     low, high = _range_of(colours, top)
     levels = _levels(colours, low, high)
-    if is_negative and SETTINGS["pixel_range"]:
+    if is_negative and SETTINGS["pixel_range"] != "dtype":
         levels = 255 - levels
     if alpha.size:
         opaque = next((one for one in sorted([1, 255, high]) if alpha.max() <= one), 65535)
@@ -133,12 +133,12 @@ def _in_8_bits(
 
 
 def _range_of(colours: np.ndarray, top: int | None) -> tuple[float, float]:
-    """Returns the values of black and white. The setting is "LOW:HIGH", "auto" or "" (by type)."""
+    """Returns the values of black and white. The setting is "LOW:HIGH", "auto" or "dtype"."""
     setting, is_uint16 = SETTINGS["pixel_range"], colours.dtype.name == "uint16"
     if ":" in setting:
         low, high = map(float, setting.split(":"))
         return (0, top) if top and high > top else (low, high)
-    if not setting and (is_uint16 or not top):
+    if setting == "dtype" and (is_uint16 or not top):
         return 0, 65535 if is_uint16 else 255
     if top:
         return 0, top

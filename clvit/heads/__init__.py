@@ -4,7 +4,7 @@ from ml_collections import ConfigDict
 
 from clvit.heads.aligned import Aligned
 from clvit.heads.anacp import AnaCP
-from clvit.heads.base import Head, Network
+from clvit.heads.base import Head
 from clvit.heads.class_mean import ClassMean
 from clvit.heads.concatenated import Concatenated
 from clvit.heads.cosine import Cosine
@@ -13,6 +13,7 @@ from clvit.heads.fecam import FeCAM
 from clvit.heads.ranpac import RanPAC
 from clvit.heads.refined import Refined
 from clvit.heads.wide import Wide
+from clvit.storage.network import Network
 
 _ALL: tuple[type[Head], ...] = (
     Concatenated,

@@ -11,34 +11,35 @@ from ml_collections import ConfigDict
 from clvit.errors import UserError
 from clvit.heads.carrying import AffineMap
 from clvit.heads.statistics import Features, Labels, Linear
+from clvit.storage.network import Network
 
-# As in `models.networks` and `training.phase`. Those import JAX, which predicting can do without.
-Network = dict[str, Any]
+# As in `training.phase`, which imports JAX. Predicting can do without that.
 State = dict[str, Any]
 HeadStats = dict[str, Any]  # A head's statistics of its images, in state["statistics"][name].
 HeadParams = dict[str, np.ndarray]  # The arrays that it predicts with, in state["heads"][name].
 Logits = Float[np.ndarray, "examples classes"]
 Folds = Sequence[Bool[np.ndarray, " examples"]]
-Operation = Literal["add", "remove", "merge", "merge_classes", "carry"]
+Operation = Literal["add", "remove", "merge", "merge_classes", "carry", "solve"]
 
 
 class Head(abc.ABC):
     """Turns embeddings into logits. It holds no state: statistics and parameters are arguments.
 
     A label is a column index. A head implements every `Operation` that is not a key of `cannot`.
+    To "solve" is to `fit` in closed form, from the statistics alone. A head that can do so may lack
+    only "carry", and keeps its inputs' "means" and "counts" by class.
 
     Attributes:
         name: The value of the config's `head` that selects it.
         keys: The head-specific config keys that it reads.
         cannot: For each unsupported operation, the reason that an error message gives.
-        is_closed_form: Whether it follows from what it keeps alone, with no trained column. Such a
-            head may lack only "carry", and keeps its inputs' "means" and "counts" by class.
+        has_scatter: Whether its statistics include the pooled within-class scatter matrix.
     """
 
     name: ClassVar[str]
     keys: ClassVar[tuple[str, ...]] = ()
     cannot: ClassVar[Mapping[Operation, str]] = {}
-    is_closed_form: ClassVar[bool] = True
+    has_scatter: ClassVar[bool] = False
 
     def __init__(self, config: ConfigDict, network: Network):
         self.config, self.network = config, network
@@ -50,8 +51,8 @@ class Head(abc.ABC):
 
     def inputs(self, embeddings: Features) -> Features:
         """Returns the features that the head reads. For DyTox that is the first task's token."""
-        vectors = 2 if self.network.get("is_joined") else 1
-        return embeddings[:, : vectors * self.network["spec"]["width"]]
+        vectors = 2 if self.network.is_joined else 1
+        return embeddings[:, : vectors * self.network.spec["width"]]
 
     def add(self, stats: HeadStats | None, inputs: Features, labels: Labels) -> HeadStats:
         """Adds images of new or known classes."""
@@ -90,7 +91,7 @@ class Head(abc.ABC):
     ) -> tuple[HeadParams, Logits]:
         """Returns the head's parameters, and each input's logits from a fit without its fold.
 
-        The inputs must already be counted in the statistics, and the head must be closed-form.
+        The inputs must already be counted in the statistics, and the head must be able to solve.
         """
         fitted = self.fit(stats, {}, 0)
         logits = np.zeros_like(self.logits(fitted, inputs), float)

@@ -16,13 +16,12 @@ class Concatenated(LinearHead):
     cannot: ClassVar[Mapping[Operation, str]] = dict.fromkeys(
         get_args(Operation), "keeps no class statistics, and changes only by training"
     )
-    is_closed_form = False
 
     def inputs(self, embeddings: Features) -> Features:
         return embeddings
 
     def fitted(self, state: State) -> HeadParams:
-        linear, sizes = state["params"]["head"]["linear"], self.network["task_tokens"]
+        linear, sizes = state["params"]["head"]["linear"], self.network.task_tokens
         if not sizes:
             return linear
         # Each of DyTox's columns reads its own task's token, and is 0 on the others'.

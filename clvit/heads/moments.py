@@ -12,7 +12,6 @@ class MomentsHead(LinearHead):
     """Keeps the classes' means and counts, and their pooled scatter if `has_scatter`."""
 
     keys: ClassVar[tuple[str, ...]] = ("heads.carry",)
-    has_scatter: ClassVar[bool] = False
 
     def add(self, stats: HeadStats | None, inputs: Features, labels: Labels) -> HeadStats:
         before = stats or statistics.empty(inputs.shape[1], self.has_scatter)

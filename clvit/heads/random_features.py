@@ -54,7 +54,6 @@ class RandomFeaturesHead(Head):
         "carry": "keeps sums of random features, which cannot follow a change of the backbone"
     }
     layers: ClassVar[int] = 1
-    has_scatter: ClassVar[bool] = False
 
     def hidden(self, inputs: Features, projection: Projection) -> Hidden:
         """Returns a random layer's activations. The default activation is ReLU."""

@@ -10,9 +10,10 @@ from ml_collections import ConfigDict
 
 from clvit.errors import UserError
 from clvit.heads import carrying, statistics
-from clvit.heads.base import HeadParams, HeadStats, LinearHead, Network, Operation, State
+from clvit.heads.base import HeadParams, HeadStats, LinearHead, Operation, State
 from clvit.heads.carrying import AffineMap
 from clvit.heads.statistics import Features, Labels, Linear, Square
+from clvit.storage.network import Network
 
 _JITTER = 1e-4
 
@@ -21,21 +22,20 @@ _JITTER = 1e-4
 class Factors(Mapping[int, Square]):
     """Maps a label to its `covariance_factor`, unpacking the stored lower triangle on access."""
 
-    kept: Mapping[str, np.ndarray]
+    triangles: Mapping[str, np.ndarray]
 
     def __getitem__(self, label: int) -> Square:
-        if (triangle := self.kept[str(label)]).ndim == 2:  # Format 1 kept the zeros too.
-            return triangle
+        triangle = self.triangles[str(label)]
         width = math.isqrt(2 * len(triangle))
         factor = np.zeros((width, width), triangle.dtype)
         factor[np.tri(width, dtype=bool)] = triangle
         return factor
 
     def __iter__(self) -> Iterator[int]:
-        return iter(sorted(map(int, self.kept)))
+        return iter(sorted(map(int, self.triangles)))
 
     def __len__(self) -> int:
-        return len(self.kept)
+        return len(self.triangles)
 
 
 class Refined(LinearHead):
@@ -44,13 +44,13 @@ class Refined(LinearHead):
     name = "refined"
     keys = ("heads.carry", "heads.refine_")
     cannot: ClassVar[Mapping[Operation, str]] = dict.fromkeys(
-        ("remove", "merge", "merge_classes"), "starts from columns that were trained on the images"
+        ("remove", "merge", "merge_classes", "solve"),
+        "starts from columns that were trained on the images",
     )
-    is_closed_form = False
 
     def __init__(self, config: ConfigDict, network: Network):
         super().__init__(config, network)
-        if network["task_tokens"]:
+        if network.task_tokens:
             raise UserError(
                 "The refined head cannot start from DyTox's heads, which each read a different "
                 "token. Choose concatenated, class_mean or discriminant."
@@ -58,7 +58,7 @@ class Refined(LinearHead):
 
     def inputs(self, embeddings: Features) -> Features:
         """Returns the features that the trained last layer reads, since fitting starts from it."""
-        return embeddings[:, : self.network["spec"]["width"]]
+        return embeddings[:, : self.network.spec["width"]]
 
     def add(self, stats: HeadStats | None, inputs: Features, labels: Labels) -> HeadStats:
         before: HeadStats = stats or statistics.empty(inputs.shape[1], has_scatter=False)

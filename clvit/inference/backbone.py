@@ -10,11 +10,11 @@ from clvit.data.examples import Pixels
 from clvit.data.images import decoder
 from clvit.inference import runtime
 from clvit.inference.runtime import Embedding
+from clvit.storage.network import Network
 from clvit.storage.store import Arrays
 
 if TYPE_CHECKING:  # JAX is imported only when needed, and a CPU may never need it.
     from clvit.models.classifier import Classifier
-    from clvit.models.networks import Network
 
 _ACCELERATOR_BATCH = 64
 _Item = TypeVar("_Item")
@@ -37,7 +37,7 @@ class Backbone:
         engine: Replaces the default engine, as `--fast` does.
     """
 
-    network: "Network"
+    network: Network
     params: Arrays
     transform: Transform
     decoding: decoder.Decoding

@@ -129,7 +129,7 @@ class Evaluator:
         """Returns everything except the image and the parameters that affects an embedding."""
         spec, transform = self.model.encoder.spec, self.transform
         return (
-            networks.describe(self.model) | {"columns": 0},
+            dataclasses.replace(networks.describe(self.model), columns=0),
             (transform.size, transform.eval_crop, transform.eval_stretch),
             (spec.dtype, getattr(spec, "fused_attention", False)),
             (devices.describe(), self.batch_size, self.on_runtime),

@@ -5,6 +5,7 @@ nothing here imports JAX.
 """
 
 import contextlib
+import dataclasses
 import hashlib
 import importlib.metadata
 import importlib.util
@@ -15,7 +16,7 @@ import sys
 import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from jaxtyping import Float
@@ -24,10 +25,8 @@ from clvit.data import threads
 from clvit.data.examples import Pixels
 from clvit.inference.graphs import nodes, sessions
 from clvit.storage import files, provenance, trees
+from clvit.storage.network import Network
 from clvit.storage.store import Arrays
-
-if TYPE_CHECKING:
-    from clvit.models.networks import Network
 
 Embedding = Float[np.ndarray, " width"]
 _Item = TypeVar("_Item")
@@ -37,7 +36,7 @@ _CODE = ("clvit/inference", "clvit/models")  # The packages whose source affects
 class Runtime:
     """A network and its parameters, ready for the CPU."""
 
-    def __init__(self, network: "Network", params: Arrays, int8: bool = False):
+    def __init__(self, network: Network, params: Arrays, int8: bool = False):
         self._weights = trees.flattened(without_linear(params))
         header, _, graphs = _kept_graphs(network, self._weights, int8).partition(b"\n")
         length, self._needed = json.loads(header)
@@ -81,7 +80,7 @@ def shared_out(items: Iterable[_Item]) -> tuple[Iterator[_Item], int, int]:
     return (every, cores, 1) if 2 * len(first) <= cores else (every, 1, 4 * cores)
 
 
-def start(network: "Network", params: Arrays, precision: str) -> Runtime | None:
+def start(network: Network, params: Arrays, precision: str) -> Runtime | None:
     """Returns the runtime, or None where JAX must do the work."""
     if precision == "bfloat16" or _has_accelerator():
         return None
@@ -91,7 +90,7 @@ def start(network: "Network", params: Arrays, precision: str) -> Runtime | None:
         return None
 
 
-def embedding(network: "Network", params: Arrays, pixels: nodes.Node | None = None) -> nodes.Node:
+def embedding(network: Network, params: Arrays, pixels: nodes.Node | None = None) -> nodes.Node:
     """Translates the network's embedding of `pixels`, or of an input of that name, in float32."""
     from clvit.inference.graphs.translation import translate
     from clvit.models import networks
@@ -110,12 +109,11 @@ def without_linear(params: Arrays) -> Arrays:
     return params | {"head": head}
 
 
-def _kept_graphs(network: "Network", weights: Arrays, int8: bool) -> bytes:
+def _kept_graphs(network: Network, weights: Arrays, int8: bool) -> bytes:
     """Returns what `_graphs` does, from the cache if it is there."""
     kinds = {name: f"{leaf.dtype}{leaf.shape}" for name, leaf in weights.items()}
-    about = json.dumps(
-        [network | {"columns": 0}, kinds, int8, provenance.code_sha256(_CODE)], sort_keys=True
-    )
+    described = dataclasses.asdict(network) | {"columns": 0}
+    about = json.dumps([described, kinds, int8, provenance.code_sha256(_CODE)], sort_keys=True)
     path = files.cache_dir() / "graphs" / hashlib.sha256(about.encode()).hexdigest()[:32]
     with contextlib.suppress(OSError, zlib.error):  # zlib's checksum shows any damage.
         return zlib.decompress(path.read_bytes())
@@ -126,7 +124,7 @@ def _kept_graphs(network: "Network", weights: Arrays, int8: bool) -> bytes:
     return graph
 
 
-def _graphs(network: "Network", weights: Arrays, int8: bool) -> bytes:
+def _graphs(network: Network, weights: Arrays, int8: bool) -> bytes:
     """Returns what `writing.in_two_steps` does, as a line of JSON and then both graphs."""
     from clvit.inference.graphs import fusions, quantising, writing
 

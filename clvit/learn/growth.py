@@ -17,10 +17,10 @@ def grown(params: PyTree, model: Classifier, seed: int) -> PyTree:
     flat, network = traverse_util.flatten_dict(params, sep="/"), networks.describe(model)
     width, columns = flat["head/linear/kernel"].shape
     rng = np.random.default_rng(seed_for(seed, columns, "growth"))
-    for name, new in classifier.fresh_linear(rng, width, network["columns"]).items():
+    for name, new in classifier.fresh_linear(rng, width, network.columns).items():
         path = f"head/linear/{name}"
         flat[path] = np.concatenate([flat[path], new[..., columns:]], axis=-1)
-    if tokens := len(network["task_tokens"]):  # DyTox draws their values when their task begins.
+    if tokens := len(network.task_tokens):  # DyTox draws their values when their task begins.
         missing = tokens - len(flat["readout/tokens"])
         flat["readout/tokens"] = np.pad(flat["readout/tokens"], ((0, missing), (0, 0)))
         for path in ("head/norm/scale", "head/norm/bias"):

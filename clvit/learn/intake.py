@@ -1,48 +1,70 @@
-"""Looks at the images that a model is about to learn, and sorts them by what they show."""
+"""Decodes the images of a source, and decides which of them a model is to learn."""
 
+import collections
 import dataclasses
 from collections.abc import Sequence
 
 from ml_collections import ConfigDict
 
-from clvit.classifier import ledger, locations, markers
-from clvit.classifier.saved import Trained
+from clvit.classifier.image_table import ImageTable
+from clvit.classifier.markers import Markers
+from clvit.classifier.model import SavedModel
 from clvit.config import loading
-from clvit.data import image_summary
-from clvit.data.image_summary import Inspector, Look, look_at
+from clvit.data.image_summary import Inspector, Summary, measuring, summarise
 from clvit.data.images import pixel_ranges
 from clvit.data.images.decoder import Decoding
 from clvit.data.labelled import Classes, ImageRef, Split
 from clvit.data.sources import reader
-from clvit.learn import cropping, data_warnings
+from clvit.learn import cropping
 
 
 @dataclasses.dataclass(frozen=True)
-class Intake:
-    """A source's images, looked at.
+class Decoded:
+    """The readable images of a source.
 
     Attributes:
-        recipe: With the pixel range and the crop that they settled, if they did.
-        triage: In it, two files with the same pixels are one image.
-        looks: Of the new images, by digest.
+        recipe: The config, with the pixel range and the crop that these images settled.
+        classes: The images. Files with the same pixels have one digest, the model's if it has one.
+        summaries: Those of the images that the model has not learned, by file digest.
         broken: How many files gave no picture, or had no label.
-        withdrawn: How many were left out because the model has withdrawn them.
+        withdrawn: How many were left out because the model has forgotten or removed them.
     """
 
     recipe: ConfigDict
-    triage: ledger.Triage
-    looks: dict[bytes, Look]
+    classes: Classes
+    summaries: dict[bytes, Summary]
     broken: int
     withdrawn: int
 
 
-def take_in(
-    model: Trained | None,
-    recipe: ConfigDict,
-    given: Split | Classes,
-    relearn: bool = False,
-) -> Intake:
-    """Decodes each image that `model` has not learned, once, and warns of what it finds.
+@dataclasses.dataclass(frozen=True)
+class Decision:
+    """What a model is to do with each of those images.
+
+    Attributes:
+        new: The images to learn, by the model's name for their class.
+        present: The images that it has learned, by digest.
+        known: How many images it has learned under the same class, or are copies of a new one.
+        moved: The images that it has learned under another class, with their class now.
+        doubled: The file names of each image that is in several classes.
+    """
+
+    new: Classes
+    present: dict[bytes, ImageRef]
+    known: int
+    moved: dict[ImageRef, str]
+    doubled: list[list[str]]
+
+    @property
+    def readable(self) -> dict[bytes, ImageRef]:
+        """The present and the new images, by digest."""
+        return self.present | {image.digest: image for own in self.new.values() for image in own}
+
+
+def decode(
+    model: SavedModel | None, recipe: ConfigDict, given: Split | Classes, relearn: bool = False
+) -> Decoded:
+    """Decodes each image that `model` has not learned, once.
 
     Args:
         model: The model so far.
@@ -50,89 +72,90 @@ def take_in(
         given: A split to read, or images that have their digests, whose order the classes keep.
         relearn: Whether withdrawn images count as new.
     """
-    learned = ledger.learned_as(model) if model else {}
-    marked = set() if relearn else markers.of(model)
-    inspector = Inspector(_decoding(model, recipe))
+    table = model.images if model else ImageTable()
+    learned, markers = {*table.keys}, model.withdrawn if model and not relearn else Markers()
+    inspector = Inspector(measuring(Decoding.of(recipe)))
 
     def is_unseen(image: ImageRef) -> bool:
-        return image.digest not in learned and not markers.is_marked(marked, image.digest)
+        return image.digest not in learned and not markers.match(image.digest)
 
-    listing = (
-        reader.list_images(
-            given,
-            stamps=locations.stamps(model),
-            examine=lambda image: is_unseen(image) and inspector.inspect(image),
-        )
-        if isinstance(given, Split)
-        else reader.Listing(given, 0)
-    )
+    def examine(image: ImageRef) -> object:
+        return is_unseen(image) and inspector.inspect(image)
+
+    if isinstance(given, Split):
+        listing = reader.list_images(given, stamps=table.stamps, examine=examine)
+    else:
+        listing = reader.Listing(given, 0)
     images = [image for own in listing.classes.values() for image in own]
     unseen = {image.digest: image for image in images if is_unseen(image)}
-    seen = {
-        key: look
-        for key, look in zip(unseen, inspector.looks([*unseen.values()]), strict=True)
-        if not markers.is_marked(marked, look.pixel_digest)
-    }
-    if (pixel_range := inspector.decoding.pixel_range) == pixel_ranges.MEASURE:
-        pixel_range = pixel_ranges.AUTO
-    recipe = loading.overridden(recipe, {"pixels.range": pixel_range})
+    found = zip(unseen, inspector.summaries([*unseen.values()]), strict=True)
+    summaries = {key: one for key, one in found if not markers.match(one.pixel_digest)}
+
+    if (pixel_range := inspector.decoding.pixel_range) != pixel_ranges.MEASURE:
+        recipe = loading.overridden(recipe, {"pixels.range": pixel_range})
     aspects = {
-        name: [seen[image.digest].aspect for image in own if image.digest in seen]
+        name: [summaries[image.digest].aspect for image in own if image.digest in summaries]
         for name, own in listing.classes.items()
     }
     if recipe.pixels.auto_crop and model:
         cropping.refuse_cropping(recipe, aspects)
     elif recipe.pixels.auto_crop:
         recipe = cropping.for_new_model(recipe, aspects)
-    data_warnings.of_pictures({unseen[key]: look for key, look in seen.items()}, recipe)
 
-    by_pixels = ledger.by_pixels(model) if model else {}
-    originals = {key: by_pixels.setdefault(look.pixel_digest, key) for key, look in seen.items()}
+    by_pixels = dict(zip(table.pixel_keys, table.keys, strict=True))
+    first = {key: by_pixels.setdefault(one.pixel_digest, key) for key, one in summaries.items()}
     classes = {
         name: [
-            dataclasses.replace(inspector.with_pixels(i), digest=originals.get(i.digest, i.digest))
+            dataclasses.replace(inspector.with_pixels(i), digest=first.get(i.digest, i.digest))
             for i in own
-            if i.digest in learned or i.digest in seen
+            if i.digest in learned or i.digest in summaries
         ]
         for name, own in listing.classes.items()
     }
-    triage = ledger.triage(model, classes)
-    if triage.new:
-        data_warnings.of_copies(model, triage.new, seen)
     withdrawn = len(images) - sum(map(len, classes.values()))
-    return Intake(recipe, triage, seen, listing.skipped, withdrawn)
+    return Decoded(recipe, classes, summaries, listing.skipped, withdrawn)
 
 
-def with_moved(taken: Intake) -> Intake:
-    """Counts the images that moved as new ones of their present class, and no longer as moved."""
-    triage, inspector = taken.triage, Inspector(image_summary.measuring(Decoding.of(taken.recipe)))
-    moved = [*triage.moved]
-    seen = {i.digest: look for i, look in zip(moved, inspector.looks(moved), strict=True)}
-    new = {
-        name: [
-            *triage.new.get(name, ()),
-            *map(inspector.with_pixels, triage.moved_to.get(name, ())),
-        ]
-        for name in sorted({*triage.new, *triage.moved_to})
-    }
-    triage = dataclasses.replace(triage, new=new, moved={})
-    return dataclasses.replace(taken, triage=triage, looks=taken.looks | seen)
+def decide(model: SavedModel | None, classes: Classes) -> Decision:
+    """Sorts the images into those to learn and those to leave."""
+    learned, names = (model.class_of_image, model.present_names) if model else ({}, {})
+    copies: dict[bytes, list[tuple[ImageRef, str]]] = collections.defaultdict(list)
+    for given, images in classes.items():
+        for image in images:
+            copies[image.digest].append((image, names.get(given, given)))
+    new: Classes = {}
+    known, moved, doubled = 0, {}, []
+    for digest, own in copies.items():
+        image, name = own[0]
+        if any(other != name for _, other in own):
+            doubled.append([copy.name for copy, _ in own])
+        elif digest not in learned:
+            new.setdefault(name, []).append(image)
+            known += len(own) - 1
+        elif learned[digest] == name:
+            known += len(own)
+        else:
+            moved[image] = name
+    present = {digest: own[0][0] for digest, own in copies.items() if digest in learned}
+    return Decision(new, present, known, moved, doubled)
 
 
-def recognised(model: Trained, images: Sequence[ImageRef]) -> dict[ImageRef, bytes]:
+def with_moved_as_new(decoded: Decoded, decision: Decision) -> tuple[Decoded, Decision]:
+    """Decodes the images that have moved, and counts them as new images of their class now."""
+    inspector, moved = Inspector(measuring(Decoding.of(decoded.recipe))), [*decision.moved]
+    found = {i.digest: one for i, one in zip(moved, inspector.summaries(moved), strict=True)}
+    names = sorted({*decision.new, *decision.moved.values()})
+    new = {name: [*decision.new.get(name, ())] for name in names}
+    for image, name in decision.moved.items():
+        new[name].append(inspector.with_pixels(image))
+    decoded = dataclasses.replace(decoded, summaries=decoded.summaries | found)
+    return decoded, dataclasses.replace(decision, new=new, moved={})
+
+
+def recognised(model: SavedModel, images: Sequence[ImageRef]) -> dict[ImageRef, bytes]:
     """Returns those that the model has learned, as files or as pixels, with its digest of each."""
-    learned, by_pixels = ledger.learned_as(model), ledger.by_pixels(model)
-    others = [image for image in images if image.digest not in learned] if by_pixels else []
-    found = look_at(others, Decoding.of(model.recipe()))
-    alike = {i: by_pixels.get(look.pixel_digest) for i, look in zip(others, found, strict=True)}
-    digests = {image: alike.get(image) or image.digest for image in images}
-    return {image: digest for image, digest in digests.items() if digest in learned}
-
-
-def _decoding(model: Trained | None, recipe: ConfigDict) -> Decoding:
-    decoding = Decoding.of(recipe)
-    if (
-        not model and decoding.pixel_range == pixel_ranges.BY_TYPE
-    ):  # It has no earlier reading to keep.
-        decoding = dataclasses.replace(decoding, pixel_range=pixel_ranges.AUTO)
-    return image_summary.measuring(decoding)
+    table, keys = model.images, {image: image.digest for image in images}
+    others = [image for image in images if table.summaries and image.digest not in table.row_of]
+    for image, summary in zip(others, summarise(others, Decoding.of(model.config)), strict=True):
+        keys[image] = summary.pixel_digest
+    return {i: table.keys[table.row_of[key]] for i, key in keys.items() if key in table.row_of}

@@ -1,230 +1,194 @@
-"""One call of `learn`, from a source to the model and an account of what it learned."""
+"""One call of `learn`: decode, decide, correct, fit, calibrate and score. The caller commits."""
 
 import dataclasses
 import logging
-import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from clvit.classifier import evaluation, features, ledger, locations, markers
+from clvit.classifier import backfill, calibration, calibration_set, evaluation, locations
+from clvit.classifier.groups import Grouping
+from clvit.classifier.model import SavedModel
 from clvit.classifier.predictor import predictor_of
-from clvit.classifier.saved import Trained
 from clvit.classifier.scores import Scores
-from clvit.config.loading import as_json, method_name
-from clvit.data.labelled import ImageRef, Source
-from clvit.data.sources import names, reader
+from clvit.config import loading
+from clvit.data.labelled import Source, Split
+from clvit.data.sources import reader
 from clvit.errors import UserError
-from clvit.learn import corrections, data_warnings, intake, recipes, train_task, training_gate
+from clvit.learn import corrections, intake, recipes, train_task, training_gate, warnings
+from clvit.learn.intake import Decision, Decoded
+from clvit.learn.lesson import Lesson
 from clvit.models import networks
 from clvit.training import devices
 
 log = logging.getLogger(__name__)
 
-_MOST_LISTED = 10
 
-
-@dataclasses.dataclass(frozen=True)
-class Lesson:
-    """What `learn` did. Printing it gives a few lines.
-
-    Attributes:
-        new_classes: The number of images of each class that the model did not have.
-        improved_classes: The number of new images of each class that it had.
-        known: How many images it had learned before.
-        skipped: How many files were broken, had moved class or stood in two.
-        method: What learned them, such as "frozen". Empty if there was nothing new.
-        accuracy: In percent, on images that the model was not fitted to. None if there were none.
-            On held-out images each class weighs the same, whatever its size.
-        calibration_error: In points, on the same images.
-        scored: How many images those were.
-        scored_on: Which they were, in words.
-        relabelled: How many images were moved to the class that they are in now.
-        gone: When relabelling, the paths of learned images that the source no longer has.
-        notes: In sentences, what else changed, what remains of a relabelled image's old class,
-            and whether training was kept.
-        withdrawn: How many images were left out because they had been forgotten or removed.
-    """
-
-    new_classes: dict[str, int]
-    improved_classes: dict[str, int]
-    known: int
-    skipped: int
-    method: str = ""
-    accuracy: float | None = None
-    calibration_error: float | None = None
-    scored: int = 0
-    scored_on: str = ""
-    relabelled: int = 0
-    gone: list[str] = dataclasses.field(default_factory=list)
-    notes: list[str] = dataclasses.field(default_factory=list)
-    withdrawn: int = 0
-
-    def __str__(self) -> str:
-        kinds = {
-            "New classes": self.new_classes,
-            "New images of known classes": self.improved_classes,
-        }
-        lines = [f"{kind}: {_listed(counts)}." for kind, counts in kinds.items() if counts]
-        if self.relabelled:
-            lines.append(f"Relabelled {self.relabelled:,} image(s).")
-        if not lines:
-            outcome = "" if self.notes else ", so the model is unchanged"
-            lines.append(f"There was nothing new to learn{outcome}.")
-        elif self.accuracy is None:
-            lines.append("There were too few images or classes to say how well it does.")
-        else:
-            lines.append(
-                f"Accuracy is {self.accuracy:.1f}% and the calibration error "
-                f"{self.calibration_error:.1f} points, on {self.scored:,} {self.scored_on}."
-            )
-        left = {"already learned": self.known, "skipped": self.skipped}
-        if counts := [f"{count:,} {reason}" for reason, count in left.items() if count]:
-            lines.append(f"Other images: {', '.join(counts)}.")
-        if self.withdrawn:
-            lines.append(
-                f"Left out {self.withdrawn:,} image(s) that were forgotten or removed. --relearn "
-                "learns them again."
-            )
-        if self.gone:
-            lines.append(
-                f"{len(self.gone):,} learned image(s) are gone from the source, and still in the "
-                "model. `clvit forget MODEL_DIR PATH...` withdraws them."
-            )
-        return "\n".join([*lines, *self.notes])
-
-
-def teach(
-    before: Trained | None,
+def learn(
+    before: SavedModel | None,
     recipe: ConfigDict,
     source: Source,
     scratch: Path | None = None,
     *,
     relabel: bool = False,
     relearn: bool = False,
-) -> tuple[Trained, Lesson]:
+) -> tuple[SavedModel, Lesson]:
     """Learns what is new in `source` as one task. If nothing changes, it returns `before`.
 
-    Training saves under `scratch`, if given.
+    Training saves its checkpoints under `scratch`, if that is given.
     """
     source = reader.without_placeholders(source, before.classes if before else ())
     reader.announce(source)
-    _warn_of_twins(before, sorted(source.train.classes))
-    taken = intake.take_in(before, recipe, source.train, relearn)
-    return teach_taken(before, taken, source, [source.name], scratch, relabel)
+    decoded = intake.decode(before, recipe, source.train, relearn)
+    return learn_decoded(before, decoded, [source.name], source.test, scratch, relabel)
 
 
-def teach_taken(
-    before: Trained | None,
-    taken: intake.Intake,
-    source: Source,
-    roots: Sequence[str],
+def learn_decoded(
+    before: SavedModel | None,
+    decoded: Decoded,
+    sources: Sequence[str],
+    test: Split | None,
     scratch: Path | None,
     relabel: bool = False,
-) -> tuple[Trained, Lesson]:
-    """Does the same with images that have been looked at. Paths are kept relative to `roots`."""
-    unchanged = before
-    recipe, sizes = taken.recipe, {name: len(own) for name, own in taken.triage.new.items()}
-    improved = {name: sizes[name] for name in (before.classes if before else ()) if name in sizes}
-    lesson = Lesson({}, improved, taken.triage.known, 0, withdrawn=taken.withdrawn)
-    if before:
-        mended = corrections.mend(before, taken, source.name, relabel)
-        before, taken = mended.model, mended.taken
-        lesson = dataclasses.replace(
-            lesson, relabelled=mended.relabelled, gone=mended.gone, notes=mended.notes
-        )
-    triage, known = taken.triage, {*(before.classes if before else ())}
-    _report_conflicts(triage)
-    counts = {name: len(images) for name, images in triage.new.items() if name not in known}
-    skipped = taken.broken + len(triage.moved) + sum(map(len, triage.doubled))
-    lesson = dataclasses.replace(lesson, new_classes=counts, skipped=skipped)
-    if not triage.new:
-        if before:
-            located = _located(before, triage.present, roots)
-            if before is not unchanged or _paths(located) == _paths(before):
-                return (before if before is unchanged else located), lesson
-            notes = ["It has noted where its images are now."]
-            return located, dataclasses.replace(lesson, notes=notes)
-        raise UserError(f"Every image in {source.name} stands in two classes. Keep each in one.")
-    if not before and len(counts) == 1:
-        log.warning(
-            "The model will have only one class, %s, and so answer that for every image with "
-            "probability 1, until it learns a second.",
-            *counts,
-        )
+) -> tuple[SavedModel, Lesson]:
+    """Does the rest of `learn`, for images that came from the paths `sources`."""
+    # Decide what is new, and bring what the model has already up to date.
+    decision = intake.decide(before, decoded.classes)
+    moves = len(decision.moved) if relabel else 0
+    lesson, model = _lesson(before, decoded, decision, relabel), before
+    if model:
+        gone = locations.missing(model.images, decision.present, sources) if relabel else []
+        model, notes = _corrected(model, decoded.recipe, decision, bool(moves))
+        lost = [f"{path} was learned, and is gone." for path in gone]
+        lesson = dataclasses.replace(lesson, relabelled=moves, gone=gone, notes=notes)
+        lesson.warnings.extend(lost)
+    if moves:
+        decoded, decision = intake.with_moved_as_new(decoded, decision)
+    known = model.columns if model else {}
+    sizes = {name: len(own) for name, own in decision.new.items()}
+    lesson.new_classes.update({name: size for name, size in sizes.items() if name not in known})
+    if not decision.new:
+        return _without_new_images(before, model, decision, sources, lesson)
 
-    at_hand = triage.present | {image.digest: image for own in triage.new.values() for image in own}
-    config = recipes.for_addition(
-        recipe,
-        [*counts.values()],
-        lambda: training_gate.unchecked(before, at_hand) if before else [],
+    # Embed the new images, train if the recipe does, and fit and calibrate the head.
+    model, held_out, lesson = _fitted(model, decoded, decision, scratch, lesson)
+
+    # Make the new version, and score it.
+    origin = ", ".join(Path(name).resolve().name for name in sources)
+    change = f"learning {sum(sizes.values()):,} images from {origin}"
+    model = model.replace(config=loading.as_stored(decoded.recipe), change=change)
+    model = calibration_set.trimmed(_with_paths(model, decision, sources))
+    return model, _scored(model, lesson, decision, test, held_out)
+
+
+def _lesson(
+    model: SavedModel | None, decoded: Decoded, decision: Decision, relabel: bool
+) -> Lesson:
+    """Returns what can be said before anything is learned."""
+    decision = dataclasses.replace(decision, moved={}) if relabel else decision
+    new, known = decision.new, model.classes if model else ()
+    return Lesson(
+        new_classes={},
+        improved_classes={name: len(new[name]) for name in known if name in new},
+        known=decision.known,
+        skipped=decoded.broken + len(decision.moved) + sum(map(len, decision.doubled)),
+        withdrawn=decoded.withdrawn,
+        warnings=warnings.of_images(model, decoded, decision),
     )
-    total = sum(map(len, triage.new.values()))
+
+
+def _corrected(
+    model: SavedModel, recipe: ConfigDict, decision: Decision, relabels: bool
+) -> tuple[SavedModel, list[str]]:
+    keeps_features, present = recipe.heads.keep_features, decision.present
+    model, notes = corrections.with_features_as_asked(model, keeps_features, present)
+    if not keeps_features and (decision.new or relabels):
+        model = backfill.for_calibration(model, present)
+    model, more = corrections.without_moved(model, decision) if relabels else (model, [])
+    return model, notes + more
+
+
+def _without_new_images(
+    before: SavedModel | None,
+    model: SavedModel | None,
+    decision: Decision,
+    sources: Sequence[str],
+    lesson: Lesson,
+) -> tuple[SavedModel, Lesson]:
+    if not model:
+        raise UserError(
+            f"Every image in {', '.join(sources)} stands in two classes, such as "
+            f"{' and '.join(decision.doubled[0])}. Keep each in one."
+        )
+    if model is not before:
+        model = calibration.refitted(model).replace(operation="learn", change="noting its images")
+        return _with_paths(model, decision, sources), lesson
+    if (moved := _with_paths(model, decision, sources)).images.paths == model.images.paths:
+        return model, lesson
+    return moved, dataclasses.replace(lesson, notes=["It has noted where its images are now."])
+
+
+def _fitted(
+    before: SavedModel | None,
+    decoded: Decoded,
+    decision: Decision,
+    scratch: Path | None,
+    lesson: Lesson,
+) -> tuple[SavedModel, Scores | None, Lesson]:
+    """Learns the new images. If the method "auto" trains, it keeps that only if it beats frozen."""
+    readable = decision.readable
+    config = recipes.for_addition(
+        decoded.recipe,
+        [*lesson.new_classes.values()],
+        lambda: training_gate.unchecked(before, readable) if before else [],
+    )
     log.info(
         "Learning %s images by %s on %s, under the %s head, on %s in %s.",
-        f"{total:,}",
-        method_name(config),
-        config.model.weights or "a ConViT",
-        config.head,
-        devices.describe(),
-        networks.resolve_precision(config.precision),
+        f"{sum(map(len, decision.new.values())):,}",
+        *(loading.method_name(config), config.model.weights or "a ConViT", config.head),
+        *(devices.describe(), networks.resolve_precision(config.precision)),
     )
-    model, held_out = train_task.learn(before, config, triage.new, taken.looks, scratch)
-    if rival := recipes.to_beat(recipe, config):
-        frozen, its_scores = train_task.learn(before, rival, triage.new, taken.looks, scratch)
-        verdict = training_gate.judge(model, frozen, at_hand)
-        lesson = dataclasses.replace(lesson, notes=[*lesson.notes, str(verdict)])
+
+    def fit(config: ConfigDict) -> tuple[SavedModel, Scores | None]:
+        model = train_task.learn(before, config, decision.new, decoded.summaries, scratch)
+        return calibration.calibrated(model)
+
+    (model, scores), notes = fit(config), lesson.notes
+    if baseline := recipes.to_beat(decoded.recipe, config):
+        frozen, frozen_scores = fit(baseline)
+        verdict = training_gate.judge(model, frozen, readable)
+        notes = [*notes, str(verdict)]
         if not verdict.has_helped:
-            model, held_out, config = frozen, its_scores, rival
-    change = f"learning {total:,} images from {Path(source.name).resolve().name}"
-    model = dataclasses.replace(model, config=as_json(recipe), change=change)
-    model = features.trimmed(markers.inherited(_located(model, at_hand, roots)))
-    lesson = dataclasses.replace(lesson, method=method_name(config))
-    if test := source.test:
-        try:
-            scores = evaluation.score(predictor_of(model), test, model)
-        except UserError as error:  # The learning is good, whatever is wrong with these.
-            log.warning("%s was not scored: %s", test.name, error)
-        else:
-            data_warnings.of_classes(model, triage.new, scores)
-            return model, _scored(lesson, scores, f"images in {test.name}")
-    data_warnings.of_classes(model, triage.new, held_out)
-    if not held_out:
-        return model, lesson
-    covered = len(set(held_out.truth.tolist()))
-    images = f"held-out images of {covered} of the {len(model.classes)} classes, weighed equally"
-    return model, _scored(lesson, held_out, images)
+            model, scores, config = frozen, frozen_scores, baseline
+    method = loading.method_name(config)
+    return model, scores, dataclasses.replace(lesson, method=method, notes=notes)
 
 
-def _located(model: Trained, at_hand: Mapping[bytes, ImageRef], roots: Sequence[str]) -> Trained:
-    if not model.recipe().heads.keep_features:
+def _with_paths(model: SavedModel, decision: Decision, sources: Sequence[str]) -> SavedModel:
+    if not model.config.heads.keep_features:
         return model
-    return model.with_entries(learned=locations.noted(model.state["learned"], at_hand, roots))
+    return model.replace(images=locations.updated(model.images, decision.readable, sources))
 
 
-def _paths(model: Trained) -> list[str]:
-    return locations.paths(model.state["learned"])
-
-
-def _warn_of_twins(model: Trained | None, given: Sequence[str]) -> None:
-    """Names each new class that is spelled nearly as another. It may be meant, as A beside a."""
-    known = ledger.present_names(model) if model else {}
-    for name, other in names.twins(given, [*known]).items():
-        other = known.get(other, other)
-        merge = shlex.join(
-            ["clvit", "classes", "MODEL_DIR", "merge", other, name, f"--into={other}"]
-        )
-        log.warning(
-            "%r becomes a class of its own, beside %r. If they are one, stop and spell them alike, "
-            "or afterwards run: %s",
-            name,
-            other,
-            merge,
-        )
-
-
-def _scored(lesson: Lesson, scores: Scores, images: str) -> Lesson:
+def _scored(
+    model: SavedModel, lesson: Lesson, decision: Decision, test: Split | None, scores: Scores | None
+) -> Lesson:
+    """Adds the scores on the source's test images or, failing that, the held-out `scores`."""
+    found, covered = [*lesson.warnings], len({*scores.truth.tolist()}) if scores else 0
+    images = f"held-out images of {covered} of the {len(model.classes)} classes, weighed equally"
+    try:
+        if test:
+            scores = evaluation.score(predictor_of(model), test, model)
+            images = f"images in {test.name}"
+        else:
+            found += warnings.of_groups(Grouping.of(model.images))
+    except UserError as error:  # The learning is good, whatever is wrong with these.
+        found.append(f"The test images were not scored: {error}")
+    found += warnings.of_model(model, decision.new, scores)
+    lesson = dataclasses.replace(lesson, warnings=found)
+    if not scores:
+        return lesson
     return dataclasses.replace(
         lesson,
         accuracy=scores.accuracy,
@@ -232,19 +196,3 @@ def _scored(lesson: Lesson, scores: Scores, images: str) -> Lesson:
         scored=len(scores),
         scored_on=images,
     )
-
-
-def _report_conflicts(triage: ledger.Triage) -> None:
-    for copies in triage.doubled:
-        log.warning("Skipped one image that is in two classes: %s.", " and ".join(copies))
-    for image, name in triage.moved.items():
-        log.warning("Skipped %s, which has moved class: it was learned as %s.", image.name, name)
-    if triage.moved:
-        log.warning(
-            "If a class has a new name, use `clvit classes MODEL_DIR rename`. To correct these "
-            "images' labels, learn again with --relabel."
-        )
-
-
-def _listed(counts: dict[str, int]) -> str:
-    return names.listed((f"{name} ({count:,})" for name, count in counts.items()), _MOST_LISTED)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import jax
 from ml_collections import ConfigDict
 
-from clvit.classifier.saved import Trained
-from clvit.config import checks, loading, stored
+from clvit.classifier.model import SavedModel
+from clvit.config import checks, loading, resuming
 from clvit.data.images import pixel_ranges
 from clvit.data.sources import names
 from clvit.errors import UserError
@@ -26,7 +26,7 @@ _AVERAGING = {"average.floor", "average.by_images", "heads.carry_ridge"}
 
 
 def choose(
-    model: Trained | None,
+    model: SavedModel | None,
     given: str | ConfigDict | None,
     overrides: Mapping[str, str],
     pixel_range: str | Sequence[float] | None = None,
@@ -49,15 +49,15 @@ def choose(
     config.other_heads = ()  # Only a run scores them.
     config.measure.update(drift=False, pictures=False)
     checks.check(_with_method(config, "seq_ft") if config.method == _AUTO else config)
-    checks.warn_of_idle_keys(config, overrides, only_typed=True)
+    checks.warn_of_unused_keys(config, overrides, only_typed=True)
     return _fitted_to(model, config, typed) if model else config
 
 
-def own(model: Trained) -> ConfigDict:
+def own(model: SavedModel) -> ConfigDict:
     """Returns the model's recipe, unless that needs code of its maker's."""
-    if learner := model.config["learner"]:
+    if learner := model.config.learner:
         raise UserError(f"This model was made by {learner}. Give the --config that defines it.")
-    return model.recipe()
+    return model.config
 
 
 def for_addition(
@@ -106,18 +106,17 @@ def _has_accelerator() -> bool:
 def _can_alternate(config: ConfigDict) -> bool:
     """Whether the head stays right when some additions train the backbone and some do not."""
     head = HEADS[config.head]
-    return head.is_closed_form and head.can("carry") and config.heads.carry
+    return head.can("solve") and head.can("carry") and config.heads.carry
 
 
-def _fitted_to(model: Trained, config: ConfigDict, given: Collection[str]) -> ConfigDict:
+def _fitted_to(model: SavedModel, config: ConfigDict, given: Collection[str]) -> ConfigDict:
     """Gives `config` the model's values of the fixed keys, or refuses if it asks for others."""
-    changes = stored.changes(model.config, config)
-    methods = {model.config["method"], config.method}
+    stored = loading.values_of(model.config)
+    changes = resuming.changes(stored, config)
+    methods = {model.config.method, config.method}
     if _can_alternate(config) and methods <= {_AUTO, "frozen", "seq_ft"}:
         changes.pop("method", None)
-    if pixel_ranges.parse(config.pixels.range) and not pixel_ranges.parse(
-        model.recipe().pixels.range
-    ):
+    if pixel_ranges.parse(config.pixels.range) and not pixel_ranges.parse(stored["pixels.range"]):
         changes.pop("pixels.range")  # It may be given a range once.
     if "pixels.auto_crop" in given:
         changes.pop("pixels.auto_crop", None)  # It changes no features of a model that exists.
@@ -129,5 +128,6 @@ def _fitted_to(model: Trained, config: ConfigDict, given: Collection[str]) -> Co
         ]
         lines += [changes[key] for key in fixed]
         raise UserError("\n".join([*lines, "Leave these as they are, or make a new model."]))
-    kept = _AVERAGING - {*given} if model.recipe().average.floor < 1 else set()
-    return stored.with_stored_values(config, model.config, {*fixed, *kept, *stored.NORMALISATION})
+    kept = _AVERAGING - {*given} if model.config.average.floor < 1 else set()
+    keys = {*fixed, *kept, *resuming.NORMALISATION}
+    return loading.with_values(config, {key: stored[key] for key in keys})

@@ -1,4 +1,4 @@
-"""Teaches a model the new images in a folder, as one more task."""
+"""Adds new images to a model as one more task: embeds them, and trains if the method does."""
 
 import dataclasses
 import functools
@@ -10,17 +10,19 @@ from pathlib import Path
 import numpy as np
 from ml_collections import ConfigDict
 
-from clvit.classifier import calibration, features, ledger, locations
-from clvit.classifier.duplicate_groups import CopyGroups
-from clvit.classifier.saved import Trained
-from clvit.classifier.scores import Scores
-from clvit.config.loading import OPERATIONAL, as_json, flatten, overridden
+from clvit.classifier import calibration, calibration_set
+from clvit.classifier.groups import Grouping
+from clvit.classifier.image_table import Features, ImageTable, Mask, Rows, Summaries
+from clvit.classifier.model import SavedModel
+from clvit.config import loading
 from clvit.data import labelled
 from clvit.data.examples import Dataset, Examples
-from clvit.data.image_summary import Look
+from clvit.data.image_summary import Summary
 from clvit.data.images import decoder
 from clvit.data.tasks import Task, cached
 from clvit.errors import UserError
+from clvit.heads.carrying import AffineMap
+from clvit.inference.surveys import Survey
 from clvit.learn import growth
 from clvit.learners import memory, task_stages
 from clvit.learners.base import Learner, Setup
@@ -39,95 +41,122 @@ _MOST_HELD_OUT = 20  # Of one class, in one addition.
 
 
 def learn(
-    before: Trained | None,
+    before: SavedModel | None,
     config: ConfigDict,
     new: labelled.Classes,
-    looks: Mapping[bytes, Look],
+    summaries: Mapping[bytes, Summary],
     scratch: Path | None,
-) -> tuple[Trained, Scores | None]:
-    """Returns the model with the `new` images, and its scores on images that it held out.
+) -> SavedModel:
+    """Returns the model with the `new` images. It then needs calibrating.
 
-    Training saves under `scratch`, if given, and goes on from there when it is asked for the same
-    again. The model still has the features that `features.trimmed` would drop.
+    Training saves under `scratch`, if given, and resumes from there when it is asked for the same.
     """
     # Nothing of an image is to be written outside the model's folder.
-    config = overridden(config, {"data.feature_cache_mb": "0"})
+    config = loading.overridden(config, {"data.feature_cache_mb": "0"})
     model, learner = _with_room(before, config, [*new])
     first_columns = [
         name if model.columns.get(name or "") == k else None for k, name in enumerate(model.names)
     ]
     examples = labelled.as_examples(new, first_columns, decoder.Decoding.of(config))
     _refuse_what_cannot_work(model, learner, examples)
-    head, trains = learner.setup.heads[0], task_stages.trains(learner, _task(model, examples))
+    head, trains = model.head, task_stages.trains(learner, _task(model, examples))
     if not trains:  # All its work is then to embed the images.
         learner.setup = dataclasses.replace(learner.setup, on_runtime=True)
-    learned = ledger.with_images(model.state, examples, looks)["learned"]
-    groups = CopyGroups.of(learned)
-    groups.report()
-    # What nothing trains on needs no holding out: a closed-form head is cross-validated.
-    held_out, taught = examples, examples
-    if trains or not head.is_closed_form:
-        labels = [str(name) for name in model.names]
-        held_out, taught = groups.split(
-            examples, labels, lambda size: min(size // 5, _MOST_HELD_OUT)
-        )
-    if trains and not learner.setup.is_frozen:
-        model = dataclasses.replace(model, was_trained=True)
-        if not (head.is_closed_form and config.heads.carry):
-            model = calibration.without_probes(model)  # They belong to the backbone as it is now.
+    elif not learner.setup.is_frozen:
+        model = model.replace(was_trained=True)
+        if not (head.can("solve") and config.heads.carry):
+            model = calibration.without_features(model)
+
+    added, rows = ImageTable.of(examples), len(model.images) + np.arange(len(examples))
+    found = Summaries.of(rows, [summaries[key] for key in added.keys])
+    images = model.images.extended(added).with_columns(found)
+    # If nothing trains, a closed-form head can hold out every image, by cross-validation.
+    is_held_out, taught = np.ones(len(examples), bool), examples
+    if trains or not head.can("solve"):
+        names, groups = [*map(str, model.names)], Grouping.of(images)
+        is_held_out = groups.draw(rows, examples.labels, names, _held_out_of)
+        taught = _subset(examples, ~is_held_out)
     task, state = _with_recalled(model, learner, taught)
+
     own: list[Stage] = []
-    if kept := examples if features.keeps_all(head) else held_out:
-        own.append(
-            features.keeping(head, learner.setup.evaluator, kept, taught if trains else None)
-        )
+    if (is_kept := is_held_out | calibration_set.keeps_all_features(model)).any():
+        kept, was_trained_on = _subset(examples, is_kept), trains & ~is_held_out[is_kept]
+        own.append(_keeping_features(learner.setup, kept, rows[is_kept], was_trained_on))
     if len(task.classes) == 1 and not trains:
         start = functools.partial(head.start_column, column=task.classes.start)
         own.append(Update("start column", start))
-    counted = examples if head.is_closed_form else taught
-    stages = task_stages.learn_task(
-        learner, task, counted, own, features.carried, fits=not head.is_closed_form
-    )
+    counted = examples if head.can("solve") else taught
+    stages = task_stages.learn_task(learner, task, counted, own, _carried, not head.can("solve"))
     saves = attempts.begin(scratch, _identity(model, taught)) if trains and scratch else None
-    state = _run(stages, learner.setup, task, state, saves) | {"learned": learned}
-    return calibration.calibrated(dataclasses.replace(model, state=state))
+    state = _run(stages, learner.setup, task, state, saves)
+    images = dataclasses.replace(images, features=_features_in(state))
+    model = model.with_training_state({k: entry for k, entry in state.items() if k != "features"})
+    return model.replace(images=images).without_report_data().with_markers(model.withdrawn)
+
+
+def _held_out_of(groups: int) -> int:
+    return min(groups // 5, _MOST_HELD_OUT)
+
+
+def _subset(examples: Examples, mask: Mask) -> Examples:
+    return examples if mask.all() else examples.take(np.flatnonzero(mask))
+
+
+def _features_in(state: State) -> Features:
+    """While a task is learned, the features are in the state, so that checkpoints hold them."""
+    return Features(**state["features"]) if "features" in state else Features.empty()
+
+
+def _keeping_features(setup: Setup, examples: Examples, rows: Rows, was_trained_on: Mask) -> Survey:
+    """Returns the stage that adds the features of `examples`, which have those `rows`."""
+
+    def keep(state: State, embeddings: np.ndarray) -> State:
+        new = Features.fresh(rows, setup.heads[0].inputs(embeddings), was_trained_on)
+        return state | {"features": vars(_features_in(state).updated(new))}
+
+    return Survey("features", setup.evaluator, examples, setup.evaluator.embed, keep)
+
+
+def _carried(state: State, move: AffineMap) -> State:
+    """Moves the features as drift compensation has moved the statistics that hold them."""
+    if not (old := _features_in(state)):
+        return state
+    embeddings = (old.embeddings @ move.matrix + move.shift).astype(np.float32)
+    moved = Features(old.rows, embeddings, old.was_trained_on, np.ones(len(old), bool))
+    return state | {"features": vars(moved)}
 
 
 def _with_room(
-    before: Trained | None, config: ConfigDict, names: list[str]
-) -> tuple[Trained, Learner]:
+    before: SavedModel | None, config: ConfigDict, names: list[str]
+) -> tuple[SavedModel, Learner]:
     """Returns the model with columns for those of `names` that are new, and its learner."""
     added = [name for name in names if not before or name not in before.columns]
-    sizes = (*(before.task_sizes if before else ()), len(added))
+    sizes = [*(before.task_sizes if before else ()), len(added)]
     columns = 1 << (sum(sizes) - 1).bit_length()  # Doubling keeps compiled steps of use for longer.
     earlier = before.network if before else None
     learner, weights = task_stages.learner_for(config, sizes, columns, earlier)
-    network = learner.setup.model
-    if before:
-        state = _without_reports(before.state)
-        params = growth.grown(state["params"], network, config.seed)
-        state["params"] = classifier.with_adapter_params(params, network, config.seed)
-    else:
-        state = {"params": classifier.initial_params(network, config.seed, weights)}
-    model = Trained(
-        config=as_json(config),
-        network=networks.describe(network),
-        names=[*(before.names if before else ()), *added],
-        task_sizes=[*sizes],
-        temperature=before.temperature if before else config.train.temperature,
-        is_calibrated=before.is_calibrated if before else False,
-        prior_temperature=before.prior_temperature if before else None,
-        former_names=before.former_names if before else {},
-        was_trained=before.has_trained if before else False,
-        state=state,
+    built, recipe = learner.setup.model, loading.as_stored(config)
+    if not before:
+        params = classifier.initial_params(built, config.seed, weights)
+        temperature, network = config.train.temperature, networks.describe(built)
+        return SavedModel(recipe, network, [*added], sizes, temperature, params=params), learner
+    params = growth.grown(before.params, built, config.seed)
+    model = before.without_report_data().replace(
+        config=recipe,
+        network=networks.describe(built),
+        names=[*before.names, *added],
+        task_sizes=sizes,
+        operation="learn",
+        was_trained=before.has_trained,
+        params=classifier.with_adapter_params(params, built, config.seed),
     )
     return model, learner
 
 
-def _refuse_what_cannot_work(model: Trained, learner: Learner, examples: Examples) -> None:
+def _refuse_what_cannot_work(model: SavedModel, learner: Learner, examples: Examples) -> None:
     first, has_own_heads = len(model.names) - model.task_sizes[-1], isinstance(learner, SeqFT)
     if learner.setup.heads[0].can("add"):
-        if first and not learner.setup.is_frozen and not model.config["heads"]["carry"]:
+        if first and not learner.setup.is_frozen and not model.config.heads.carry:
             log.warning("Without heads.carry, training outdates the earlier classes' statistics.")
         return
     if has_own_heads and (model.task_sizes[-1] == 1 or examples.labels.min() < first):
@@ -139,26 +168,28 @@ def _refuse_what_cannot_work(model: Trained, learner: Learner, examples: Example
     if first and type(learner) in (Finetune, Joint):
         log.warning(
             "method=%s keeps nothing of earlier classes, and will forget them.",
-            model.config["method"],
+            model.config.method,
         )
 
 
-def _task(model: Trained, examples: Examples) -> Task:
+def _task(model: SavedModel, examples: Examples) -> Task:
     classes = range(len(model.names) - model.task_sizes[-1], len(model.names))
-    earlier = model.state["learned"]["labels"] if "learned" in model.state else examples.labels[:0]
-    sizes = np.bincount(np.concatenate([earlier, examples.labels]), minlength=classes.stop)
+    labels = np.concatenate([model.images.labels, examples.labels])
+    sizes = np.bincount(labels, minlength=classes.stop)
     names = tuple(map(str, model.names[classes.start :]))
     return Task(
         len(model.task_sizes) - 1, classes, names, examples, examples, tuple(sizes.tolist())
     )
 
 
-def _with_recalled(model: Trained, learner: Learner, examples: Examples) -> tuple[Task, State]:
+def _with_recalled(model: SavedModel, learner: Learner, examples: Examples) -> tuple[Task, State]:
     """Returns the task to train on and the state to start from.
 
     A known class's exemplars move from the memory into the task, to compete with its new images.
     """
-    task, state = _task(model, examples), dict(model.state)
+    task, state = _task(model, examples), model.training_state()
+    if model.images.features:
+        state["features"] = vars(model.images.features)
     if not learner.stages(task):
         return task, state
     alone = Dataset((), examples, examples.take(np.arange(0)))
@@ -179,12 +210,7 @@ def _run(stages: list[Stage], setup: Setup, task: Task, state: State, saves: Pat
         {task.index: stages}, setup.engine(), checkpoints, config.checkpoint_seconds, record
     )
     with devices.computing(networks.resolve_precision(config.precision), config.micro_batches):
-        return _without_reports(loop.run(state))
-
-
-def _without_reports(state: State) -> State:
-    """Drops what is kept only for a run's report."""
-    return {k: entry for k, entry in state.items() if k not in ("diagnosis", "drift", "gallery")}
+        return loop.run(state)
 
 
 def _last_attempt(folder: Path) -> tuple[Checkpoints, tuple[Record, State] | None]:
@@ -199,12 +225,12 @@ def _last_attempt(folder: Path) -> tuple[Checkpoints, tuple[Record, State] | Non
     return checkpoints, restored
 
 
-def _identity(model: Trained, examples: Examples) -> str:
+def _identity(model: SavedModel, examples: Examples) -> str:
     """Digests all that training depends on."""
-    config = {key: value for key, value in flatten(model.config).items() if key not in OPERATIONAL}
+    values = loading.values_of(model.config).items()
+    config = {key: value for key, value in values if key not in loading.OPERATIONAL}
     digest = hashlib.sha256(repr([config, model.names, model.task_sizes]).encode())
-    known = model.state.get("learned", {})
-    learned = [known[name] for name in sorted(known) if name not in locations.COLUMNS]
-    for rows in (*learned, ledger.digests_of(examples), examples.labels):
-        digest.update(rows.tobytes())
+    for table in (model.images, ImageTable.of(examples)):
+        digest.update(table.digests.tobytes() + table.labels.tobytes())
+    digest.update(model.images.features.rows.tobytes())
     return digest.hexdigest()[:16]

@@ -5,28 +5,23 @@ is read again: kept features move with the statistics, and so cannot show forget
 """
 
 import collections
-import contextlib
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
-from clvit.classifier import features, locations, rows
-from clvit.classifier.duplicate_groups import CopyGroups
+from clvit.classifier import calibration_set
+from clvit.classifier.backfill import Present
+from clvit.classifier.finder import Finder, is_there
+from clvit.classifier.groups import Grouping
+from clvit.classifier.image_table import Mask
+from clvit.classifier.model import SavedModel
 from clvit.classifier.predictor import backbone_of
-from clvit.classifier.rows import Mask
-from clvit.classifier.saved import Trained
 from clvit.data.examples import Pixels
 from clvit.data.labelled import ImageRef
-from clvit.data.sources import archives
-from clvit.errors import UserError
-from clvit.storage import files
 
 _MOST_OF_A_CLASS = 20
-
-AtHand = Mapping[bytes, ImageRef]  # Images of the present source, by their digest in the model.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,24 +30,24 @@ class Verdict:
 
     Attributes:
         images: How many those are.
-        mended: How many only the trained model gets right.
-        spoiled: How many only the frozen one does.
+        fixed: How many only the trained model gets right.
+        broken: How many only the frozen one does.
         unchecked: The classes of which no image could be read.
     """
 
     images: int
-    mended: int
-    spoiled: int
+    fixed: int
+    broken: int
     unchecked: tuple[str, ...] = ()
 
     @property
     def has_helped(self) -> bool:
         """Whether the gain passes its standard error, were each change the toss of a coin."""
-        gain = self.mended - self.spoiled
-        return not self.unchecked and gain > math.sqrt(self.mended + self.spoiled)
+        gain = self.fixed - self.broken
+        return not self.unchecked and gain > math.sqrt(self.fixed + self.broken)
 
     def __str__(self) -> str:
-        counts = f"fixed {self.mended:,} and broke {self.spoiled:,} of {self.images:,} held-out"
+        counts = f"fixed {self.fixed:,} and broke {self.broken:,} of {self.images:,} held-out"
         if self.unchecked:
             return f"The training was undone: no image of {self.unchecked[0]} was left to check it."
         if not self.has_helped:
@@ -60,80 +55,57 @@ class Verdict:
         return f"The training was kept: it {counts} answers."
 
 
-def unchecked(model: Trained, at_hand: AtHand) -> list[str]:
+def unchecked(model: SavedModel, readable: Present) -> list[str]:
     """Returns the classes of which no image can be read again."""
-    return _lacking(model, _sample(model, at_hand, most=1))
+    return _lacking(model, _sample(model, readable, most=1))
 
 
-def judge(trained: Trained, frozen: Trained, at_hand: AtHand) -> Verdict:
+def judge(trained: SavedModel, frozen: SavedModel, readable: Present) -> Verdict:
     """Compares two closed-form models of the same images."""
-    sample = _sample(trained, at_hand, _MOST_OF_A_CLASS)
+    sample = _sample(trained, readable, _MOST_OF_A_CLASS)
     if lacking := _lacking(trained, sample):
         return Verdict(0, 0, 0, tuple(lacking))
     after, before = (_are_right(model, sample) for model in (trained, frozen))
     return Verdict(len(sample), int((after & ~before).sum()), int((before & ~after).sum()))
 
 
-def _lacking(model: Trained, sample: AtHand) -> list[str]:
-    learned = model.state["learned"]
-    labels = learned["labels"][rows.are_among(learned["digests"], rows.as_digests(sample))]
-    covered = {model.names[label] for label in labels}
+def _lacking(model: SavedModel, sample: Mapping[int, ImageRef]) -> list[str]:
+    covered = {model.names[model.images.labels[row]] for row in sample}
     return [name for name in model.classes if name not in covered]
 
 
-def _sample(model: Trained, at_hand: AtHand, most: int) -> dict[bytes, ImageRef]:
-    """Finds up to `most` images of each class that have features, and at most half of it.
+def _sample(model: SavedModel, readable: Present, most: int) -> dict[int, ImageRef]:
+    """Finds up to `most` images of each class that have features, and at most half of it, by row.
 
-    They are probes, which nothing trained on. A class with no probe to be found gives one other
-    image, which is enough to show that it has been forgotten.
+    They are from the calibration set, which nothing trained on. A class of which none of those can
+    be found gives one other image, which is enough to show that it has been forgotten.
     """
-    learned, kept = model.state["learned"], model.state.get("features")
-    if not kept:
-        return {}
-    groups, find = CopyGroups.of(learned), _finder(model, at_hand)
-    if probes := features.probes(kept, groups):
-        probes = rows.chosen(probes, groups.are_whole(probes["digests"]))
-    half = np.clip(np.bincount(learned["labels"]) // 2, 1, most)
+    images, finder = model.images, Finder(model.images)
+    groups, half = Grouping.of(images), np.clip(np.bincount(images.labels) // 2, 1, most)
+    unseen = calibration_set.of(images, groups).rows
+    unseen, one_each = unseen[groups.are_whole(unseen)], np.ones_like(half)
     sample, counts = {}, collections.Counter[int]()
-    for images, quota in ((probes, half), (kept, np.ones_like(half))):
-        for key, label in zip(images.get("digests", ()), images.get("labels", ()), strict=True):
-            if counts[label] < quota[label] and (image := find(key.tobytes())):
-                sample[key.tobytes()] = image
-                counts[label] += 1
+    for rows, quota in ((unseen, half), (images.features.rows, one_each)):
+        for row, label in zip(rows, images.labels[rows], strict=True):
+            if counts[label] < quota[label]:
+                image = readable.get(images.keys[row]) or finder.image(row)
+                if images.keys[row] in readable or is_there(image):
+                    sample[row] = image
+                    counts[label] += 1
     return sample
 
 
-def _finder(model: Trained, at_hand: AtHand) -> Callable[[bytes], ImageRef | None]:
-    """Returns what finds an image in the present source, or unchanged where it was learned."""
-    learned, enter = model.state["learned"], functools.cache(archives.enter)
-    paths = dict(zip(rows.keys(learned["digests"]), locations.paths(learned), strict=True))
-
-    def find(key: bytes) -> ImageRef | None:
-        if key in at_hand or not paths[key]:
-            return at_hand.get(key)
-        with contextlib.suppress(OSError, UserError):
-            path = files.as_path(paths[key])
-            if archive := archives.around(path):
-                path = enter(archive) / str(path.relative_to(archive))
-            if ImageRef(paths[key], path).identify() == key:
-                return ImageRef(paths[key], path, key, file_digest=key)
-        return None
-
-    return find
-
-
-def _are_right(model: Trained, sample: AtHand) -> Mask:
+def _are_right(model: SavedModel, sample: Mapping[int, ImageRef]) -> Mask:
     """Returns which of the images the model gets right once its head has left them out."""
-    head, backbone, kept = model.head(), backbone_of(model), model.state["features"]
-    own = rows.chosen(kept, rows.places(rows.as_digests(sample), kept["digests"]))
-    rest = model.state["statistics"][head.name]
-    if leaving := rows.chosen(own, rest["counts"][own["labels"]] > 1):  # A class must remain.
-        rest = head.remove(rest, leaving["embeddings"], leaving["labels"])
+    head, backbone, stats = model.head, backbone_of(model), model.head_stats
+    features, labels = model.images.features, model.images.labels[[*sample]]
+    kept = features.embeddings[np.searchsorted(features.rows, [*sample])]
+    if (can_leave := stats["counts"][labels] > 1).any():  # A class must remain.
+        stats = head.remove(stats, kept[can_leave], labels[can_leave])
 
     def load(image: ImageRef) -> Pixels:
         return backbone.transform.plain(image.read(backbone.decoding))
 
     inputs = head.inputs(np.stack([row for _, row in backbone.stream(sample.values(), load)]))
     columns = np.array(model.live_columns)
-    answers = columns[head.logits(head.fit(rest, {}, 0), inputs)[:, columns].argmax(axis=1)]
-    return answers == own["labels"]
+    return columns[head.logits(head.fit(stats, {}, 0), inputs)[:, columns].argmax(axis=1)] == labels

@@ -115,7 +115,7 @@ class Frozen(SeqFT):
         self.trains = (slots.PARAMETERS,)
 
     def trains_on(self, task: Task) -> bool:
-        is_used = not all(head.is_closed_form for head in self.setup.heads)
+        is_used = not all(head.can("solve") for head in self.setup.heads)
         return is_used and super().trains_on(task)
 
     def train_phase(self, task: Task) -> Phase:

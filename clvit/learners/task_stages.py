@@ -1,5 +1,6 @@
 """Lists all the stages that learn one task, for a benchmark run and for `learn` alike."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -14,8 +15,8 @@ from clvit.learners import slots
 from clvit.learners.base import Learner, Setup
 from clvit.learners.methods import make_learner
 from clvit.models import classifier, networks, pretrained
-from clvit.models.networks import Network
 from clvit.models.pretrained import Pretrained
+from clvit.storage.network import Network
 from clvit.training.phase import Phase, Stage, Update
 
 
@@ -34,10 +35,8 @@ def learner_for(
     weights = None
     if earlier:
         # The learner adds the task tokens again, with one for the new task.
-        network: Network = earlier | {
-            "columns": max(columns, earlier["columns"]),
-            "task_tokens": [],
-        }
+        columns = max(columns, earlier.columns)
+        network = dataclasses.replace(earlier, columns=columns, task_tokens=())
     else:
         if config.model.weights:
             weights = pretrained.load(config.model.weights, config.model.image_size)

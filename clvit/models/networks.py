@@ -1,4 +1,4 @@
-"""A classifier's architecture as plain data, from which a saved model is built again."""
+"""Converts between a Flax classifier and its description as plain data, a `Network`."""
 
 import dataclasses
 from typing import Any
@@ -11,8 +11,8 @@ from clvit.errors import UserError
 from clvit.models import adapters, classifier, convit, families, self_attention, task_tokens
 from clvit.models.classifier import Classifier, Head
 from clvit.models.pretrained import Pretrained
+from clvit.storage.network import Network
 
-Network = dict[str, Any]
 # Spec fields that are not stored as sizes: compute options, and adapters, which are stored apart.
 _NOT_SIZES = ("dtype", "attention", "fused_attention", "remat", "adapters")
 CIFAR_STATISTICS = (0.5071, 0.4867, 0.4408), (0.2675, 0.2565, 0.2761)
@@ -27,19 +27,18 @@ def resolve_precision(precision: str) -> str:
 
 def initial(model: ConfigDict, columns: int, pretrained: Pretrained | None = None) -> Network:
     """Describes the `pretrained` backbone, or else the ConViT of a config's `model` subtree."""
-    network = {"columns": columns, "task_tokens": [], "image_size": model.image_size}
-    network |= _normalisation(model, pretrained)
-    if _joins_patches(model.embedding, pretrained):
-        network["is_joined"] = True
-    if not pretrained:
+    if pretrained:
+        kind, spec = families.kind_of(pretrained.spec), _sizes(pretrained.spec)
+    else:
         names = (one.name for one in dataclasses.fields(convit.Spec) if one.name not in _NOT_SIZES)
-        return network | {"kind": "convit", "spec": {name: model[name] for name in names}}
-    if pretrained.pinned:
-        network["weights"] = pretrained.pinned
-    return network | {"kind": families.kind_of(pretrained.spec), "spec": _sizes(pretrained.spec)}
+        kind, spec = "convit", {name: model[name] for name in names}
+    mean, std = _normalisation(model, pretrained)
+    weights = pretrained.pinned if pretrained else ""
+    is_joined = _joins_patches(model.embedding, pretrained)
+    return Network(kind, spec, columns, model.image_size, mean, std, (), weights, is_joined)
 
 
-def _normalisation(model: ConfigDict, pretrained: Pretrained | None) -> dict[str, list[float]]:
+def _normalisation(model: ConfigDict, pretrained: Pretrained | None) -> list[tuple[float, ...]]:
     """The config's mean and deviation win over the checkpoint's."""
     mean, std = (pretrained.mean, pretrained.std) if pretrained else CIFAR_STATISTICS
     mean, std = model.mean or mean, model.std or std
@@ -48,7 +47,7 @@ def _normalisation(model: ConfigDict, pretrained: Pretrained | None) -> dict[str
             f"{model.weights} does not state how its images are normalised. Set model.mean and "
             "model.std. ImageNet's are 0.485,0.456,0.406 and 0.229,0.224,0.225."
         )
-    return {"mean": [*map(float, mean)], "std": [*map(float, std)]}
+    return [tuple(map(float, values)) for values in (mean, std)]
 
 
 def _joins_patches(embedding: str, pretrained: Pretrained | None) -> bool:
@@ -61,30 +60,26 @@ def _joins_patches(embedding: str, pretrained: Pretrained | None) -> bool:
 
 
 def describe(model: Classifier) -> Network:
-    """Returns all that `build` needs, as JSON holds it."""
+    """Returns all that `build` needs."""
     spec, head = model.encoder.spec, model.head
     if getattr(spec, "attention", self_attention.plain) is not self_attention.plain:
         raise UserError(
             "A model with an attention routine of its own cannot be saved, because a saved model "
             "names no code.\nUse the routine inside the loss alone, as ARCL does, or an adapter."
         )
-    task_sizes = list(head.task_sizes) if isinstance(head, task_tokens.Heads) else []
-    network = {
-        "kind": families.kind_of(spec),
-        "spec": _sizes(spec),
-        "columns": head.classes if isinstance(head, Head) else sum(task_sizes),
-        "task_tokens": task_sizes,
-        "image_size": model.image_size,
-        "mean": list(model.mean),
-        "std": list(model.std),
-    }
-    if model.weights:
-        network["weights"] = model.weights
-    if model.is_joined:
-        network["is_joined"] = True
-    if model.adapters:
-        network["adapters"] = [adapters.describe(adapter) for adapter in model.adapters]
-    return network
+    task_sizes = tuple(head.task_sizes) if isinstance(head, task_tokens.Heads) else ()
+    return Network(
+        kind=families.kind_of(spec),
+        spec=_sizes(spec),
+        columns=head.classes if isinstance(head, Head) else sum(task_sizes),
+        image_size=model.image_size,
+        mean=tuple(model.mean),
+        std=tuple(model.std),
+        task_tokens=task_sizes,
+        weights=model.weights,
+        is_joined=model.is_joined,
+        adapters=tuple(map(adapters.describe, model.adapters)),
+    )
 
 
 def _sizes(spec: Any) -> dict[str, Any]:
@@ -95,19 +90,19 @@ def _sizes(spec: Any) -> dict[str, Any]:
 
 def build(network: Network, precision: str) -> Classifier:
     """Makes the model of a description: one from `initial`, or one that `describe` saved."""
-    if not (family := families.FAMILIES.get(network["kind"])):
-        raise UserError(f"This clvit has no {network['kind']} backbone. Upgrade clvit.")
-    spec = family.spec(**network["spec"], dtype=jnp.dtype(resolve_precision(precision)))
+    if not (family := families.FAMILIES.get(network.kind)):
+        raise UserError(f"This clvit has no {network.kind} backbone. Upgrade clvit.")
+    spec = family.spec(**network.spec, dtype=jnp.dtype(resolve_precision(precision)))
     model = Classifier(
         family.encoder(spec),
         family.readout(spec),
-        Head(spec.width, network["columns"], family.head_norm),
-        network["image_size"],
-        tuple(network["mean"]),
-        tuple(network["std"]),
-        network.get("weights", ""),
-        network.get("is_joined", False),
+        Head(spec.width, network.columns, family.head_norm),
+        network.image_size,
+        network.mean,
+        network.std,
+        network.weights,
+        network.is_joined,
     )
-    model = adapters.with_adapters(model, *map(adapters.build, network.get("adapters", ())))
-    sizes = tuple(network["task_tokens"])
+    model = adapters.with_adapters(model, *map(adapters.build, network.adapters))
+    sizes = network.task_tokens
     return classifier.with_task_tokens(model, sizes) if sizes else model

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from clvit.classifier.model import SavedModel
 from clvit.classifier.predictor import Predictor
-from clvit.classifier.saved import Trained
 from clvit.classifier.scores import Scores
 from clvit.data.examples import Indices
 from clvit.data.images import near_duplicates
@@ -57,7 +57,7 @@ class _Case:
 
 
 def audit(
-    predictor: Predictor, source: Source, model: Trained | None, report: Path | None = None
+    predictor: Predictor, source: Source, model: SavedModel | None, report: Path | None = None
 ) -> list[Finding]:
     """Returns the findings by problem, the most suspect first, and writes any `report`."""
     if report:
@@ -82,9 +82,9 @@ def audit(
     return [one.finding for own in by_problem.values() for one in own]
 
 
-def _warn_if_memorised(items: Sequence[Item], model: Trained | None) -> None:
+def _warn_if_memorised(items: Sequence[Item], model: SavedModel | None) -> None:
     if model and model.has_trained:
-        learned = {row.tobytes() for row in model.state["learned"]["digests"]}
+        learned = model.images.row_of
         if any(one.place != LEARNED and one.image.digest in learned for one in items):
             log.warning(
                 "The backbone has trained on images of this source, and may have learned their "

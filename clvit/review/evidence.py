@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, PyTree
 
 from clvit.classifier.predictor import Predictor
 from clvit.data.examples import Pixels
-from clvit.heads.base import Fitted, Logits
+from clvit.heads.base import HeadParams, Logits
 from clvit.heads.statistics import Features
 from clvit.models.classifier import Classifier, PixelBatch
 from clvit.models.layers import Tokens
@@ -66,9 +66,9 @@ def embedded(model: Classifier, params: PyTree, pixels: PixelBatch, tokens: Toke
 
 def _weighed(
     model: Classifier,
-    logits: Callable[[Fitted, Features], Logits],
+    logits: Callable[[HeadParams, Features], Logits],
     params: PyTree,
-    served: Fitted,
+    served: HeadParams,
     pixels: PixelBatch,
     contrast: Float[Array, " columns"],
 ) -> tuple[Float[Array, "side side"], Float[Array, "readers side side"]]:

@@ -2,26 +2,26 @@
 
 import dataclasses
 import logging
-import re
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
+from clvit.classifier.finder import Finder
+from clvit.classifier.image_table import ImageTable
+from clvit.classifier.model import SavedModel
 from clvit.classifier.predictor import Predictor
-from clvit.classifier.saved import Trained
 from clvit.data.examples import Pixels
 from clvit.data.sources.placeholders import numbered
 from clvit.errors import UserError
-from clvit.review.neighbours import Learned
+from clvit.review.neighbours import Index
 from clvit.storage import files
 
 log = logging.getLogger(__name__)
 
 ENDING = ".attention.png"
-# The PNG chunk that `drawing.draw` asks for, or the one in the first release's pictures.
-_SIGNATURE = re.compile(rb"tEXtSoftware\0(clvit|Matplotlib)")
+_SIGNATURE = b"tEXtSoftware\0clvit"  # The PNG chunk that `drawing.draw` asks for.
 _NEAREST = 3
 
 
@@ -49,12 +49,13 @@ class Explanation:
 class Explainer:
     """Explains one model's answers. An export has no `model`, and so no learned images to show."""
 
-    def __init__(self, predictor: Predictor, model: Trained | None):
+    def __init__(self, predictor: Predictor, model: SavedModel | None):
         from clvit.review.evidence import Evidence  # Only explaining needs JAX and matplotlib.
 
         self._predictor, self._evidence = predictor, Evidence(predictor)
-        self._learned = Learned(model) if model else None
-        if not (self._learned and any(self._learned.paths)):
+        self._images, self._names = (model.images, model.names) if model else (ImageTable(), [])
+        self._index, self._finder = Index(self._images), Finder(self._images)
+        if not self._images.locations:
             log.info("This model keeps no paths of its images, so it cannot show the nearest.")
 
     def explain(
@@ -63,26 +64,22 @@ class Explainer:
         """Explains the answer for an image of the model's size. `name` heads its picture."""
         from clvit.review.drawing import draw
 
-        predictor, learned = self._predictor, self._learned
+        predictor, images = self._predictor, self._images
         ((label, probability),) = predictor.ranking(embedding, 1).items()
         evidence, attention = self._evidence.of(pixels, embedding, label)
-        nearest, shown = [], {}
-        if learned:
-            inputs = predictor.head.inputs(embedding[None])[0]
-            for row, cosine in learned.nearest(inputs, _NEAREST).items():
-                path, its_label = learned.paths[row], learned.labels[row]
-                nearest.append({"path": path, "label": its_label, "similarity": cosine})
-                title = (
-                    f"{len(nearest)}. {its_label}, {cosine:.2f} alike\n{PurePosixPath(path).name}"
-                )
-                shown[title] = self._pixels_of(learned, row)
+        nearest, shown, inputs = [], {}, predictor.head.inputs(embedding[None])[0]
+        for row, cosine in self._index.nearest(inputs, _NEAREST).items():
+            path, its_label = images.paths[row], self._names[images.labels[row]]
+            nearest.append({"path": path, "label": its_label, "similarity": cosine})
+            title = f"{len(nearest)}. {its_label}, {cosine:.2f} alike\n{PurePosixPath(path).name}"
+            shown[title] = self._pixels_of(row)
         png = draw(name, f"{label}: {probability:.0%}", pixels, evidence, attention, shown)
         return Explanation(label, probability, evidence, nearest, png)
 
-    def _pixels_of(self, learned: Learned, row: int) -> Pixels | None:
+    def _pixels_of(self, row: int) -> Pixels | None:
         backbone = self._predictor.backbone
         try:
-            return backbone.transform.plain(learned.image(row).read(backbone.decoding))
+            return backbone.transform.plain(self._finder.image(row).read(backbone.decoding))
         except UserError:
             return None
 
@@ -101,4 +98,4 @@ def write(picture: bytes, image: Path, out: Path, taken: set[str]) -> Path:
 
 
 def _is_free(path: Path) -> bool:
-    return not path.exists() or bool(_SIGNATURE.search(files.read_if_there(path) or b""))
+    return not path.exists() or _SIGNATURE in (files.read_if_there(path) or b"")

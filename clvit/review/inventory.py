@@ -8,14 +8,15 @@ import numpy as np
 from scipy import sparse
 
 from clvit.classifier import evaluation, locations
+from clvit.classifier.finder import Finder, is_there
+from clvit.classifier.image_table import ImageTable
+from clvit.classifier.model import SavedModel
 from clvit.classifier.predictor import Predictor
-from clvit.classifier.saved import Trained
 from clvit.data.examples import Indices, Pixels
 from clvit.data.images import near_duplicates
 from clvit.data.labelled import ImageRef, Source
 from clvit.data.sources import reader
 from clvit.heads.statistics import Features
-from clvit.review.neighbours import Learned, is_there
 from clvit.training import progress
 
 LEARNED, TRAIN, TEST = "learned", "train", "test"
@@ -28,7 +29,7 @@ class Item:
     Attributes:
         place: `TRAIN` or `TEST` in the source, or `LEARNED` if only the model has it.
         inputs: What the head reads of it. Of a `LEARNED` image, only if the model kept that.
-        fingerprint: What `copies` compares. Of a `LEARNED` image, likewise.
+        fingerprint: What `near_duplicates` compares. Of a `LEARNED` image, likewise.
     """
 
     image: ImageRef
@@ -38,9 +39,9 @@ class Item:
     fingerprint: np.ndarray | None = None
 
 
-def take(predictor: Predictor, source: Source, model: Trained | None) -> list[Item]:
+def take(predictor: Predictor, source: Source, model: SavedModel | None) -> list[Item]:
     """Returns the model's other images, then the source's training images, then its test images."""
-    known, stamps = evaluation.known_names(predictor, model), locations.stamps(model)
+    known, stamps = evaluation.known_names(predictor, model), model.images.stamps if model else {}
     reader.announce(source := reader.without_placeholders(source, predictor.classes))
     items = [
         Item(image, known.get(name, name), place)
@@ -87,42 +88,40 @@ def inputs_of(items: Sequence[Item]) -> Features:
     return np.stack([one.inputs for one in items if one.inputs is not None])
 
 
-def _with_what_is_kept(items: Sequence[Item], model: Trained) -> list[Item]:
+def _with_what_is_kept(items: Sequence[Item], model: SavedModel) -> list[Item]:
     """Gives `items` what the model knows of them, and returns the learned images beside them."""
-    learned, kept = Learned(model), model.state.get("features", {})
-    places = {digest.tobytes(): place for place, digest in enumerate(kept.get("digests", ()))}
-    prints = model.state["learned"].get("fingerprints", ())
-    prints = {
-        digest: own for digest, own in zip(learned.digests, prints, strict=False) if own.any()
-    }
+    images, finder, features = model.images, Finder(model.images), model.images.features
+    places = {images.keys[row]: place for place, row in enumerate(features.rows)}
+    keys = (images.keys[row] for row in images.summaries.rows)
+    prints = dict(zip(keys, images.summaries.fingerprints, strict=True))
     others = [
-        Item(learned.image(row), learned.labels[row] or "", LEARNED)
-        for row in _apart_from(items, learned)
+        Item(finder.image(row), model.names[images.labels[row]] or "", LEARNED)
+        for row in _apart_from(items, images, finder)
     ]
     for item in (*others, *items):
         item.fingerprint, place = prints.get(item.image.digest), places.get(item.image.digest)
         # Carried features are estimates, and the source's images can be embedded anew.
-        if place is not None and (item.place == LEARNED or not kept["is_carried"][place]):
-            item.inputs = kept["embeddings"][place]
+        if place is not None and (item.place == LEARNED or not features.is_carried[place]):
+            item.inputs = features.embeddings[place]
     return others
 
 
-def _apart_from(items: Sequence[Item], learned: Learned) -> list[int]:
+def _apart_from(items: Sequence[Item], learned: ImageTable, finder: Finder) -> list[int]:
     """Returns the learned images that are not among `items`.
 
     One with the same bytes is among them, unless it is still in its own place and the items are
     mostly new. Then they are a test set into which it has leaked, and no copy of what was learned.
     """
     digests = {one.image.digest for one in items}
-    is_mostly_new = 2 * len(digests.intersection(learned.digests)) < len(digests)
+    is_mostly_new = 2 * len(digests.intersection(learned.keys)) < len(digests)
     origins = (one.image.origin for one in items if is_mostly_new)
     paths = {_real(origin) for origin in origins if isinstance(origin, os.PathLike)}
 
     def has_leaked(row: int) -> bool:
         is_elsewhere = bool(paths) and _real(learned.paths[row]) not in paths
-        return is_elsewhere and is_there(learned.image(row))
+        return is_elsewhere and is_there(finder.image(row))
 
-    rows = enumerate(learned.digests)
+    rows = enumerate(learned.keys)
     return [row for row, digest in rows if digest not in digests or has_leaked(row)]
 
 

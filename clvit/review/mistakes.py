@@ -7,8 +7,8 @@ from pathlib import Path
 
 from clvit.classifier import evaluation
 from clvit.classifier.evaluation import Evaluation, Observed
+from clvit.classifier.model import SavedModel
 from clvit.classifier.predictor import Predictor
-from clvit.classifier.saved import Trained
 from clvit.data.images.decoder import Decoding
 from clvit.data.labelled import Source
 from clvit.review import charts, pages
@@ -22,7 +22,7 @@ _MOST_ON_A_SHELF = 14
 def evaluate(
     predictor: Predictor,
     source: Source,
-    model: Trained | None,
+    model: SavedModel | None,
     rate: float | None,
     coverage: float | None,
     report: Path | None,

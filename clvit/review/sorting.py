@@ -57,7 +57,7 @@ def place(images: Iterable[tuple[Path, str]], out: Path, link: bool) -> None:
     already, so the same command again adds nothing.
     """
     known: dict[tuple[str, str], _Namesakes] = {}
-    with files.writing_to(out), files.holding(out, wait=True):
+    with files.writing_to(out), files.lock(out, wait=True):
         for image, folder in images:
             if (key := (folder, image.name)) not in known:
                 known[key] = _Namesakes(out / folder, image)

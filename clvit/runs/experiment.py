@@ -12,11 +12,15 @@ import numpy as np
 from clu import parameter_overview
 from ml_collections import ConfigDict
 
-from clvit.classifier import ledger, saved
-from clvit.config import stored
-from clvit.config.checks import check, warn_of_idle_keys
+from clvit.classifier import serialization
+from clvit.classifier.image_table import ImageTable
+from clvit.classifier.model import SavedModel
+from clvit.config import loading
+from clvit.config.checks import check, warn_of_unused_keys
 from clvit.config.loading import as_json, method_name, values_of
+from clvit.config.resuming import config_for_resume
 from clvit.data import tasks as splits
+from clvit.data.images import pixel_ranges
 from clvit.data.tasks import Task
 from clvit.errors import UserError
 from clvit.models import networks
@@ -51,17 +55,17 @@ def run(
     command line set.
     """
     check(config)
-    asked, config = config, stored.as_begun(workdir, config, typed)
+    asked, config = config, config_for_resume(workdir, config, typed)
     precision = networks.resolve_precision(config.precision)
     log.info("Running %s on %s in %s.", method_name(config), devices.describe(), precision)
-    warn_of_idle_keys(asked, typed)
+    warn_of_unused_keys(asked, typed)
     if outcome := _whole_results(workdir):
         _check_finished(config, workdir, outcome)
         return outcome
     plan = make_plan(config)
     with _claimed(workdir), devices.computing(precision, config.micro_batches):
         # Another run may have come and gone before the claim. Then no key may differ from its.
-        stored.as_begun(workdir, config, typed=values_of(config))
+        config_for_resume(workdir, config, typed=values_of(config))
         return _train(plan, workdir, advice)
 
 
@@ -81,7 +85,7 @@ def _check_finished(config: ConfigDict, workdir: Path, outcome: dict[str, Any]) 
         origin = make_plan(config).origin()
     except UserError:
         # The results stand even if the data is gone, but not if the command names other data.
-        stored.as_begun(workdir, config, may_move=False)
+        config_for_resume(workdir, config, may_move=False)
         log.warning("The data or the weights could not be opened, so they were not compared.")
     else:
         _refuse_changes(workdir, outcome, origin)
@@ -129,15 +133,26 @@ def _train(plan: Plan, workdir: Path, advice: str) -> dict[str, Any]:
         loop = Loop(stages, setup.engine(), checkpoints, seconds, record, log_scalar)
         state = loop.run(state, advice)
     outcome = results.collect(config, tasks, record, state, setup.model.weights)
-    learned = ledger.with_images(state, plan.dataset.train)
-    about = saved.about_run(config, setup.model, plan.dataset.class_names, setup.task_sizes)
-    checkpoints.save(record, learned, model=about)
+    learned = serialization.images_entry(ImageTable.of(plan.dataset.train), workdir)
+    described = serialization.to_json(_model_of(plan))
+    checkpoints.save(record, state | {"learned": learned}, model=described)
     checkpoints.wait()
     if devices.is_first_host():
         with files.writing_to(workdir):
             gallery.write(workdir, state, plan.learner.for_report(state))
             files.write_json(workdir / "results.json", outcome)
     return outcome
+
+
+def _model_of(plan: Plan) -> SavedModel:
+    """Returns the description that makes a finished run's last checkpoint a model."""
+    setup, config = plan.setup, loading.as_stored(plan.setup.config)
+    if config.pixels.range == pixel_ranges.AUTO:  # It must go on reading images as the run did.
+        config.pixels.range = pixel_ranges.BY_TYPE
+    temperature = 1.0 if setup.heads[0].can("solve") else config.train.temperature
+    names, sizes = [*plan.dataset.class_names], [*setup.task_sizes]
+    model = SavedModel(config, networks.describe(setup.model), [*names], sizes, temperature)
+    return model.replace(operation="run", change="running its config")
 
 
 def _begin(plan: Plan, checkpoints: Checkpoints, workdir: Path) -> tuple[Record, State]:
@@ -151,7 +166,7 @@ def _begin(plan: Plan, checkpoints: Checkpoints, workdir: Path) -> tuple[Record,
         )
     if restored:
         _refuse_changes(workdir, record.origin, origin)
-        if (model := checkpoints.restored_model) and model["change"] != saved.BY_ITS_RUN:
+        if (model := checkpoints.restored_model) and model["operation"] != "run":
             raise UserError(
                 f"{workdir} has become another model by {model['change']}, so its run cannot end "
                 "again. Choose a new --workdir."

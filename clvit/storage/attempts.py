@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from clvit.errors import UserError
-from clvit.storage import files, store, workdir
+from clvit.storage import files, migrations, store, workdir
 
 FOLDER = "learning"  # The scratch folder, within a model's.
 
@@ -65,8 +65,8 @@ def _attempts(scratch: Path) -> list[Path]:
 def _is_ours(folder: Path) -> bool:
     if (mark := files.read_if_there(folder / workdir.MARK)) is not None:
         return mark == _MARK
-    with contextlib.suppress(UserError):  # Format 1 had no mark here, so its record must tell.
-        return (store.Store(folder).record() or {}).keys() == {"format", "run", "arrays"}
+    with contextlib.suppress(UserError):
+        return migrations.is_unmarked_attempt(store.Store(folder).record() or {})
     return False
 
 

@@ -59,7 +59,7 @@ def cache_dir() -> Path:
 
 
 @contextlib.contextmanager
-def holding(path: Path, wait: bool) -> Iterator[bool]:
+def lock(path: Path, wait: bool) -> Iterator[bool]:
     """Locks a folder, or a file that it creates, and yields whether the file system has locks.
 
     The kernel frees the lock when its process dies. Unless it may `wait`, it raises
@@ -84,10 +84,10 @@ def holding(path: Path, wait: bool) -> Iterator[bool]:
         os.close(descriptor)
 
 
-def locked(path: Path) -> contextlib.AbstractContextManager[bool]:
+def cache_lock(path: Path) -> contextlib.AbstractContextManager[bool]:
     """Waits for the lock that guards `path`, in the cache."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    return holding(path.with_name(f"{path.name}.lock"), wait=True)
+    return lock(path.with_name(f"{path.name}.lock"), wait=True)
 
 
 def build_once(path: Path, build: Callable[[Path], object]) -> Path:
@@ -100,7 +100,7 @@ def build_once(path: Path, build: Callable[[Path], object]) -> Path:
         return path
     prefix = f"{partial(path).name}-"
     try:
-        with locked(path) as is_alone:
+        with cache_lock(path) as is_alone:
             for other in path.parent.iterdir():
                 if is_alone and other.name.startswith(prefix):  # A killed process left it.
                     shutil.rmtree(other, ignore_errors=True)
@@ -122,10 +122,12 @@ def partial(path: Path) -> Path:
     return path.with_name(f".{path.name}{_PARTIAL}")
 
 
-def write_bytes(path: Path, content: bytes) -> None:
-    """Replaces `path` in one step, so that a kill leaves the old content or the new."""
+@contextlib.contextmanager
+def staged(path: Path, content: bytes) -> Iterator[None]:
+    """Writes `content` to a hidden file, which replaces `path` if the work inside succeeds."""
     # A bucket shows an object only once it is whole, and a device must not be replaced.
     if is_remote(path) or path.is_char_device() or path.is_fifo():
+        yield
         path.write_bytes(content)
         return
     scratch = partial(path)
@@ -134,11 +136,18 @@ def write_bytes(path: Path, content: bytes) -> None:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
+        yield
         scratch.replace(path)
     except BaseException:
         with contextlib.suppress(OSError):
             scratch.unlink()
         raise
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    """Replaces `path` in one step, so that a kill leaves the old content or the new."""
+    with staged(path, content):
+        pass
 
 
 def write_json(path: Path, value: Any, indent: int | None = 1) -> None:
@@ -195,7 +204,7 @@ def scratch_folder() -> Iterator[Path]:
     with (
         using_temporary_space(),
         tempfile.TemporaryDirectory(prefix=_SCRATCH) as name,
-        holding(Path(name), wait=True),
+        lock(Path(name), wait=True),
     ):
         yield Path(name)
 
@@ -206,7 +215,7 @@ def remove_abandoned_scratch() -> None:
         with deleting(folder), contextlib.suppress(BlockingIOError, FileNotFoundError):
             # An empty one holds nothing to erase, and its owner may be about to lock it.
             if folder.lstat().st_uid == os.getuid() and is_real_folder(folder) and listing(folder):
-                with holding(folder, wait=False) as is_abandoned:
+                with lock(folder, wait=False) as is_abandoned:
                     if is_abandoned:
                         shutil.rmtree(folder)
 

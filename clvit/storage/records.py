@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from clvit.errors import UserError
-from clvit.storage import files, format_1
+from clvit.storage import files, format_1_integrity
 
 FORMAT = 3
 
@@ -36,7 +36,7 @@ def decode(content: bytes, path: Path) -> Json:
             f"{FORMAT}. Upgrade clvit to open it."
         )
     if version == 1 and "sha256" not in record:
-        if fault := format_1.fault(record, path.parent):
+        if fault := format_1_integrity.fault(record, path.parent):
             raise Damaged(f"{path} is damaged: {fault}.")
     elif record.pop("sha256", None) != commit_of(record):
         raise Damaged(f"{path} is damaged: it has changed since it was written.")

@@ -22,6 +22,7 @@ import numpy as np
 from clvit.errors import UserError
 from clvit.storage import checkpoints, files, migrations, records, trees
 from clvit.storage.records import FORMAT as FORMAT
+from clvit.storage.records import Damaged as Damaged
 from clvit.storage.records import Json
 from clvit.storage.records import commit_of as commit_of
 

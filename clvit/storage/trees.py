@@ -4,16 +4,17 @@ from collections.abc import Mapping
 from typing import Any
 
 
-def flattened(tree: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns each leaf by its path.
+def flattened(tree: Any, separator: str = "/") -> dict[str, Any]:
+    """Returns each leaf of a nested dict, or of a `ConfigDict`, by its path.
 
     >>> flattened({"head": {"bias": 0, "norm": {}}, "step": 1})
     {'head/bias': 0, 'step': 1}
     """
     flat: dict[str, Any] = {}
     for name, part in tree.items():
-        if isinstance(part, Mapping):
-            flat |= {f"{name}/{path}": leaf for path, leaf in flattened(part).items()}
+        if hasattr(part, "items"):
+            inner = flattened(part, separator)
+            flat |= {f"{name}{separator}{path}": leaf for path, leaf in inner.items()}
         else:
             flat[name] = part
     return flat

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import mimetypes
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -49,9 +50,9 @@ def claim(folder: Path) -> Iterator[None]:
         if not has_save(folder):
             _refuse_others_files(folder)
         added = [path for path in (folder / MARK, folder / _LOCK, folder) if not path.exists()]
-    with contextlib.ExitStack() as held:
+    with contextlib.ExitStack() as stack:
         with files.writing_to(folder):
-            _lock(folder, held)
+            _lock(folder, stack)
         try:
             if not (folder / MARK).exists():
                 with files.writing_to(folder):
@@ -59,13 +60,13 @@ def claim(folder: Path) -> Iterator[None]:
             yield
         except BaseException:
             with contextlib.suppress(UserError), files.reading(folder):
-                _take_back(folder, added)
+                _undo_claim(folder, added)
             raise
 
 
-def _lock(folder: Path, held: contextlib.ExitStack) -> None:
+def _lock(folder: Path, stack: contextlib.ExitStack) -> None:
     try:
-        has_locks = held.enter_context(files.holding(folder / _LOCK, wait=False))
+        has_locks = stack.enter_context(files.lock(folder / _LOCK, wait=False))
     except BlockingIOError as error:
         raise UserError(
             f"Another process is using {folder}. Wait, or choose a new folder."
@@ -78,7 +79,7 @@ def _lock(folder: Path, held: contextlib.ExitStack) -> None:
         )
 
 
-def _take_back(folder: Path, added: list[Path]) -> None:
+def _undo_claim(folder: Path, added: list[Path]) -> None:
     if not any((folder / name).exists() for name in _OURS):
         for path in added:
             if path == folder:
@@ -92,27 +93,37 @@ def _refuse_others_files(folder: Path) -> None:
     theirs = [name for name in _OURS if (folder / name).exists()]
     if is_marked := (folder / MARK).exists():
         # It was stopped before its first save, and anything may have been put there since.
-        theirs = [name for name in theirs if name in _RUN_FILES and not _is_a_runs(folder, name)]
+        theirs = [
+            name
+            for name in theirs
+            if name in _RUN_FILES and not _was_written_by_a_run(folder, name)
+        ]
     if theirs:
         raise UserError(f"{folder} holds another program's {theirs[0]}. Choose a new folder.")
     if not is_marked:
         _refuse_images(folder)
 
 
-def _is_a_runs(folder: Path, name: str) -> bool:
+def _was_written_by_a_run(folder: Path, name: str) -> bool:
     witness, sign = _RUN_FILES[name]
     return sign in (files.read_if_there(folder / witness) or b"")
 
 
 def _refuse_images(folder: Path) -> None:
-    """Our subfolders would pass for classes there. It is what a forgotten MODEL_DIR leads to."""
-    from clvit.data.sources import scans  # Opening a model need not wait for the image libraries.
-
-    found = filter(scans.is_named_as_image, scans.walk(folder) if folder.is_dir() else ())
-    if image := next((path for path in found if path.parent != folder), None):
+    """Our subfolders would be read as classes there. A forgotten MODEL_DIR argument leads here."""
+    if image := next((path for path in _images_under(folder) if path.parent != folder), None):
         raise UserError(
             f"{folder} holds images, such as {image}. Give the model or the run a new folder."
         )
+
+
+def _images_under(folder: Path, depth: int = 8) -> Iterator[Path]:
+    for path in files.listing(folder):
+        if not path.name.startswith("."):
+            if (mimetypes.guess_type(path.name, strict=False)[0] or "").startswith("image/"):
+                yield path
+            elif depth:
+                yield from _images_under(path, depth - 1)
 
 
 def describe_run(workdir: Path, config: Mapping[str, Any], devices: str, precision: str) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from clvit.errors import UserError
-from clvit.storage import store
+from clvit.storage import migrations, store
 from clvit.training import devices
 from clvit.training.phase import State
 
@@ -94,5 +94,5 @@ class Checkpoints:
 
     def _restore(self, name: str) -> tuple[Record, State] | None:
         stored = self._store.record(name)
-        self.restored_model = (stored or {}).get("model")
+        self.restored_model = migrations.model(stored) if stored and "model" in stored else None
         return (Record(**stored["run"]), self._store.arrays(stored)) if stored else None

@@ -17,6 +17,7 @@ from clvit.data import streams, workers
 from clvit.data.augment.transforms import Transform
 from clvit.data.streams import Batch, seed_for
 from clvit.errors import UserError
+from clvit.storage import migrations
 from clvit.training import devices, feeds, flops
 from clvit.training.device_feeds import DeviceFeed, Resident, Uploads
 from clvit.training.phase import FlatParams, Phase, State
@@ -278,9 +279,8 @@ def _by_path(carry: Carry) -> dict[str, np.ndarray]:
 
 def _restored(fresh: Carry, saved: PyTree, phase: str) -> Carry:
     """Fills `fresh` from what `Training.save` gave, and refuses a save that does not fit it."""
-    wanted, found = _by_path(fresh), traverse_util.flatten_dict(saved, sep="/")
-    if found.keys() == {str(index) for index in range(len(wanted))}:  # Format 1 numbers them.
-        found = {path: found[str(index)] for index, path in enumerate(wanted)}
+    wanted = _by_path(fresh)
+    found = migrations.training_leaves(traverse_util.flatten_dict(saved, sep="/"), wanted)
     for path in (*wanted, *found):
         if path not in found or path not in wanted or found[path].shape != np.shape(wanted[path]):
             raise UserError(

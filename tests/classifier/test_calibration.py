@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from clvit.classifier import calibration, features
-from clvit.classifier.duplicate_groups import CopyGroups
+from clvit.classifier import calibration, calibration_set
+from clvit.classifier.groups import Grouping
 from clvit.classifier.scores import Scores
+from tests.small_models import table_of
 
 
 def test_the_temperature_that_made_the_labels_is_found():
@@ -29,17 +30,10 @@ def test_scores_by_hand():
     assert scores.confusions(5) == [("a", "b", 1)]
 
 
-def test_probes_are_bounded_and_independent_of_the_order():
+def test_the_calibration_set_is_bounded_and_independent_of_the_order():
     rng = np.random.default_rng(0)
-    digests, was_trained_on = rng.integers(256, size=(500, 16), dtype="u1"), np.arange(500) >= 490
-    columns = rng.normal(size=(500, 2)), np.arange(500) // 450, digests, was_trained_on
-    late = features.added({}, *(part[300:] for part in columns))
-    at_once, in_turn = (
-        features.probes(state["features"], CopyGroups({}))
-        for state in (
-            features.added({}, *columns),
-            features.added(late, *(part[:300] for part in columns)),
-        )
-    )
-    np.testing.assert_equal(in_turn, at_once)
-    assert np.bincount(at_once["labels"]).tolist() == [200, 40]
+    columns = rng.normal(size=(500, 2)), np.arange(500) // 450, np.arange(500) >= 490
+    tables = [table_of(*(one[k] for one in columns)) for k in (slice(None), rng.permutation(500))]
+    first, second = (calibration_set.of(table, Grouping.of(table)) for table in tables)
+    np.testing.assert_equal(first.embeddings, second.embeddings)
+    assert np.bincount(tables[0].labels[first.rows]).tolist() == [200, 40]

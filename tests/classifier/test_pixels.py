@@ -6,14 +6,13 @@ from PIL import Image, ImageOps, PngImagePlugin
 
 import clvit
 from clvit.classifier import saved
-from clvit.classifier.duplicate_groups import CopyGroups
+from clvit.classifier.groups import Grouping
 from clvit.classifier.scores import Scores
 from clvit.commands import main
-from clvit.data.examples import Examples
 from clvit.data.images.decoder import Decoding
 from clvit.data.sources import datasets
 from clvit.errors import UserError
-from clvit.learn import data_warnings
+from clvit.learn import warnings
 from tests.small_models import FLAGS, small_model, write_digits
 
 
@@ -94,15 +93,11 @@ def test_copies_do_not_raise_the_held_out_accuracy(tmp_path):
 
 
 def test_a_group_is_on_one_side_of_the_held_out_split():
-    digests = np.arange(40, dtype=np.uint8).repeat(16).reshape(40, 16)
-    groups = CopyGroups(
-        {own.tobytes(): digests[k // 2 * 2].tobytes() for k, own in enumerate(digests)}
-    )
-    examples = Examples(lambda i: i, np.arange(40) // 20, lambda i: digests[i].tobytes())
-    held, rest = groups.split(examples, ["a", "b"], lambda size: size // 5)
-    places = [held.read(i) for i in range(len(held))]
-    assert (len(places), len(rest), len({place // 2 for place in places})) == (8, 32, 4)
-    assert groups.are_whole(digests[:3]).tolist() == [True, True, False]
+    rows = np.arange(40)
+    groups = Grouping(np.uint8(rows // 2).repeat(16).reshape(40, 16))
+    held = rows[groups.draw(rows, rows // 20, ["a", "b"], lambda size: size // 5)]
+    assert (len(held), len({*held // 2})) == (8, 4)
+    assert groups.are_whole(rows[:3]).tolist() == [True, True, False]
 
 
 def test_a_copy_of_a_learned_image_is_reported(tmp_path, run):
@@ -116,7 +111,7 @@ def test_a_copy_of_a_learned_image_is_reported(tmp_path, run):
     said = run("learn", model, later.parent)
     assert "comment.png, which has moved class: it was learned as a" in said
     assert "mirror.png, in class b, looks like a copy of an image that was learned as a" in said
-    assert len(saved.load(model).state["learned"]["labels"]) == 19
+    assert len(saved.load(model).images.labels) == 19
 
 
 def test_long_and_blank_pictures_and_small_classes_are_named(tmp_path, run):
@@ -134,8 +129,8 @@ def test_ordinary_images_get_no_warning(tmp_path, caplog):
     assert not [record for record in caplog.records if record.levelname == "WARNING"]
 
 
-def test_a_class_that_is_often_taken_for_another_is_named(model_dir, caplog):
+def test_a_class_that_is_often_taken_for_another_is_named(model_dir):
     truth, answer = np.array([0] * 26 + [1] * 2), np.array([0] * 24 + [1] * 2 + [0] * 2)
     scores = Scores(["crayfish", "lobster"], truth, answer, np.ones(28))
-    data_warnings.of_classes(saved.load(model_dir), [], scores)
-    assert "takes lobster for crayfish (2 of 2)." in caplog.text
+    (warning,) = warnings.of_model(saved.load(model_dir), [], scores)
+    assert "lobster for crayfish (2 of 2)" in warning

@@ -11,36 +11,22 @@ from PIL import Image, ImageOps, PngImagePlugin
 
 import clvit
 from clvit import UserError
-from clvit.classifier import calibration, features, thresholds
+from clvit.classifier import calibration, thresholds
 from clvit.classifier.predictor import predictor_of
-from clvit.classifier.saved import Trained
 from clvit.commands import main
 from clvit.data import image_summary
 from clvit.data.images import decoder
 from clvit.learn import train_task
-from tests.small_models import FLAGS, probabilities, small_model, write_digits
+from tests.helpers import arrays_of
+from tests.small_models import FLAGS, of_embeddings, probabilities, small_model, write_digits
 
 
 def run(*words):
     return main([*map(str, words)])
 
 
-def of_embeddings(model_dir, inputs, labels):
-    """Returns the calibrated model of these embeddings, and its held-out scores."""
-    template, count = clvit.load(model_dir)._trained, labels.max() + 1
-    head = template.head()
-    digests = np.random.default_rng(0).integers(256, size=(len(labels), 16), dtype="u1")
-    state = features.added({}, inputs, labels, digests, np.zeros(len(labels), bool))
-    state |= {"statistics": {head.name: head.add(None, inputs, labels)}}
-    state["params"] = template.state["params"]
-    names = [*map(str, range(count))]
-    return calibration.calibrated(
-        Trained(template.config, template.network, names, [count], state=state)
-    )
-
-
 def width_of(model_dir):
-    return clvit.load(model_dir)._trained.state["features"]["embeddings"].shape[1]
+    return clvit.load(model_dir)._model.images.features.embeddings.shape[1]
 
 
 def test_small_and_large_classes_are_rejected_and_scored_alike(model_dir):
@@ -82,7 +68,7 @@ def test_learn_reports_an_accuracy_in_which_each_class_weighs_the_same(tmp_path)
 
 def test_calibrating_takes_memory_linear_in_the_classes(model_dir, monkeypatch):
     monkeypatch.setattr(calibration, "_MOST_LOGITS", 2**18)  # So that few classes reach the bound.
-    monkeypatch.setattr(calibration, "_FEWEST_PROBES", 128)
+    monkeypatch.setattr(calibration, "_FEWEST_IMAGES", 128)
     rng, width = np.random.default_rng(0), width_of(model_dir)
     for each in (1, 3):
         labels = np.repeat(np.arange(3000), each)
@@ -148,11 +134,11 @@ def test_withdrawn_images_stay_out_until_they_are_relearned(tmp_path, capsys):
     assert run("rebuild", model, photos) == run("combine", model, model, twin) == 0
     assert run("learn", model, write_digits(photos, {"1": 6})) == 0
     assert "Left out 7 image(s)" in capsys.readouterr().out
-    assert np.bincount(clvit.load(model)._trained.state["learned"]["labels"]).tolist() == [4, 6]
+    assert np.bincount(clvit.load(model)._model.images.labels).tolist() == [4, 6]
     (photos / "1/again.png").unlink()
     assert run("learn", model, photos, "--relearn") == 0
     relearned = clvit.load(model)
-    assert relearned.classes == [*"014"] and "withdrawn" not in relearned._trained.state
+    assert relearned.classes == [*"014"] and "withdrawn" not in arrays_of(relearned._model)
     assert relearned.learn(photos).known == 16
 
 

@@ -23,7 +23,7 @@ def run(*words):
 
 
 def sizes(folder):
-    model, counts = saved.load_with_counts(folder)
+    model, counts = saved.load(folder, only=()), saved.image_counts(folder)
     return {name: count for name, count in zip(model.names, counts, strict=True) if name}
 
 
@@ -73,7 +73,7 @@ def test_a_copy_a_link_and_a_combination_may_be_saved_back(folder, tmp_path):
 
 
 def test_changes_take_turns_and_predict_never_waits(folder, photos, tmp_path, monkeypatch):
-    model, teach = clvit.load(folder), pipeline.teach
+    model, teach = clvit.load(folder), pipeline.learn
     has_begun, may_end = threading.Event(), threading.Event()
 
     def slowly(*arguments, **options):
@@ -82,7 +82,7 @@ def test_changes_take_turns_and_predict_never_waits(folder, photos, tmp_path, mo
         assert may_end.wait(60)
         return taught
 
-    monkeypatch.setattr(pipeline, "teach", slowly)
+    monkeypatch.setattr(pipeline, "learn", slowly)
     with ThreadPoolExecutor(4) as threads:
         changes = [threads.submit(model.learn, write_digits(tmp_path / "a", {"7": 3}))]
         assert has_begun.wait(60)

@@ -13,7 +13,7 @@ import safetensors.numpy
 import clvit
 from clvit.classifier import saved
 from clvit.commands import main
-from tests.helpers import ROOT, same
+from tests.helpers import ROOT, arrays_of, same
 from tests.small_models import FLAGS, probabilities, write_digits
 
 PUBLIC = [*FLAGS, "--config.model.weights=someone/tiny"]
@@ -48,7 +48,7 @@ def hub(tmp_path, monkeypatch):
 
 
 def test_listing_renaming_and_undoing_import_no_jax(model_dir, tmp_path):
-    before = saved.load(model := shutil.copytree(model_dir, tmp_path / "model")).state
+    before = arrays_of(saved.load(model := shutil.copytree(model_dir, tmp_path / "model")))
     code = (
         "import sys; from clvit.commands import main\n"
         "def run(*words): assert main(['classes', sys.argv[1], *words]) == 0\n"
@@ -59,7 +59,7 @@ def test_listing_renaming_and_undoing_import_no_jax(model_dir, tmp_path):
     out = subprocess.check_output([sys.executable, "-c", code, model], cwd=ROOT, text=True)
     rows = [line.split() for line in out.splitlines()]
     assert ["4", "30", "2"] in rows and ["zero", "30", "1", "0"] in rows
-    assert same(saved.load(model).state, before)
+    assert same(arrays_of(saved.load(model)), before)
 
 
 def test_only_the_added_images_are_opened(tmp_path, monkeypatch):
@@ -96,21 +96,21 @@ def test_a_slim_model_answers_alike_and_stays_slim(hub, held_out, tmp_path):
 def test_a_whole_model_turns_slim_and_back(hub, tmp_path):
     photos, model = write_digits(tmp_path / "photos", {"0": 6, "1": 6}), tmp_path / "model"
     assert run("learn", model, photos, *PUBLIC) == 0
-    state = saved.load(model).state
+    state = arrays_of(saved.load(model))
     assert run("learn", model, photos, "--slim") == run("classes", model, "rename", "0", "o") == 0
     assert stored_params(model) == {"encoder/positions"}
     assert run("learn", model, photos, "--no-slim") == 0
     hub.unlink()
-    assert same(saved.load(model).state, state)
+    assert same(arrays_of(saved.load(model)), state)
 
 
 def test_a_slim_model_keeps_what_trained_and_refuses_other_weights(hub, tmp_path):
     photos, slim = write_digits(tmp_path / "photos", {"0": 6, "1": 6}), tmp_path / "slim"
     assert run("learn", slim, photos, *PUBLIC, "--slim") == 0
     model = saved.load(slim)
-    model.state["params"]["encoder"]["block0"]["qkv_kernel"] += 1
+    model.params["encoder"]["block0"]["qkv_kernel"] += 1
     saved.save(model, slim)
-    assert same(saved.load(slim).state, model.state) and len(stored_params(slim)) == 2
+    assert same(arrays_of(saved.load(slim)), arrays_of(model)) and len(stored_params(slim)) == 2
     tensors = safetensors.numpy.load_file(hub)
     safetensors.numpy.save_file({name: 2 * leaf for name, leaf in tensors.items()}, hub)
     with pytest.raises(clvit.UserError, match="is not the one that the model was made with"):

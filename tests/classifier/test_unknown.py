@@ -10,16 +10,15 @@ from sklearn.metrics import roc_auc_score
 
 import clvit
 from clvit import UserError
-from clvit.classifier import calibration, features, thresholds, unknowns
+from clvit.classifier import thresholds, unknowns
 from clvit.classifier.predictor import predictor_of
-from clvit.classifier.saved import Trained
 from clvit.commands import main
-from clvit.config.loading import as_json
-from tests.small_models import small_model, write_digits
+from tests.small_models import of_embeddings, small_model, write_digits
 
 
 def test_thresholds_by_hand(caplog):
     held_out = {"novelty": np.arange(39.0), "probability": np.arange(39) / 40}
+    held_out |= {f"{name}_weights": np.ones(39) for name in held_out}
     assert thresholds.of_novelty(held_out, 0.05) == 37  # Two of the 40 gaps lie above.
     assert thresholds.of_probability(held_out, 0.9) == 3 / 40
     assert not caplog.text
@@ -36,23 +35,15 @@ def test_the_auroc_is_scikit_learns():
 
 
 def test_the_rates_hold_on_gaussian_classes(model_dir):
-    rng, template = np.random.default_rng(0), clvit.load(model_dir)._trained
-    head = template.head()
-    means = rng.normal(size=(60, template.state["features"]["embeddings"].shape[1]))
+    rng, template = np.random.default_rng(0), clvit.load(model_dir)._model
+    means = rng.normal(size=(60, template.images.features.embeddings.shape[1]))
 
     def draw(each):
         labels = np.repeat(np.arange(60), each)
         return np.float32(means[labels] + rng.normal(size=(len(labels), means.shape[1]))), labels
 
-    inputs, labels = draw(25)
-    digests = rng.integers(256, size=(len(labels), 16), dtype="u1")
-    state = features.added({}, inputs, labels, digests, np.zeros(len(labels), bool))
-    state |= {"statistics": {head.name: head.add(None, inputs, labels)}}
-    state["params"] = template.state["params"]
-    model = Trained(
-        as_json(head.config), template.network, [*map(str, range(60))], [60], state=state
-    )
-    predictor, (images, truth) = predictor_of(calibration.calibrated(model)[0]), draw(100)
+    model, _ = of_embeddings(model_dir, *draw(25))
+    predictor, (images, truth) = predictor_of(model), draw(100)
     rejected = np.mean(predictor.novelty(images) > predictor.threshold(0.1))
     right = predictor.probabilities(images)[np.arange(len(truth)), truth]
     covered = np.mean(right >= thresholds.of_probability(predictor.held_out, 0.9))

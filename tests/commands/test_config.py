@@ -73,7 +73,7 @@ def refusal(tmp_path, capsys, monkeypatch):
         (f"--config={ROOT / 'README.md'}", "README.md is not a config"),
         (f"--config={ROOT / 'main.py'}", "main.py is not a config"),
         ("--config.memory.sise=5", "memory.sise. Did you mean memory.size?"),
-        ("--config.method=gem", "method=gem will not do: it must be one of finetune, replay"),
+        ("--config.method=gem", "one of finetune, replay"),
         ("--config.batch_size=many", "batch_size=many is not a whole number"),
         ("--config.batch_size=0", "batch_size=0"),
         ("--config.memory.size=-1", "memory.size=-1"),

@@ -99,10 +99,10 @@ def test_a_range_clips_and_leaves_8_bit_images_alone():
     assert (from_memory(RGB, Decoding(16, "0:4095")) == RGB).all()
 
 
-def test_format_1_keeps_the_top_8_bits_and_is_warned(caplog, monkeypatch):
+def test_the_range_of_the_type_keeps_the_top_8_bits_and_is_warned(caplog, monkeypatch):
     monkeypatch.setattr(pixel_ranges, "_warned", set())
     values = stored(RGB, 4095, "u2")
-    assert (from_memory(imagecodecs.png_encode(values), Decoding(16)) == values >> 8).all()
+    assert (from_memory(imagecodecs.png_encode(values), Decoding(16, "dtype")) == values >> 8).all()
     assert "nearly black" in caplog.text and "--pixel-range" in caplog.text
 
 

@@ -8,10 +8,10 @@ from PIL import Image, PngImagePlugin
 
 import clvit
 from clvit import UserError
-from clvit.classifier import locations, saved
+from clvit.classifier import saved
 from clvit.commands import main
 from clvit.learners import memory
-from tests.helpers import ROOT, TINY, tiny_config
+from tests.helpers import ROOT, TINY, arrays_of, tiny_config
 from tests.small_models import SMALL, probabilities, small_model, write_digits
 
 OFF = "heads.keep_features=false"
@@ -111,7 +111,7 @@ def test_an_image_is_known_by_its_pixels_and_in_memory(tmp_path):
     (folder / "1/0.png").replace(folder / "0/0.png")  # The name now means this picture.
     given = [tmp_path / "copy.png", np.asarray(Image.open(folder / "1/2.png")), folder / "0/0.png"]
     assert model.forget(given).images == {"0": 1, "1": 2}
-    assert str(folder / "0/0.png") in locations.paths(model._trained.state["learned"])
+    assert str(folder / "0/0.png") in model._model.images.paths
 
 
 @pytest.mark.parametrize(
@@ -123,14 +123,14 @@ def test_a_mistaken_path_forgets_nothing(tmp_path, target, message):
     write_digits(tmp_path / "other", {"4": 1})
     with pytest.raises(UserError, match=message):
         model.forget([tmp_path / "all/0/0.png", tmp_path / target])
-    assert len(locations.paths(model._trained.state["learned"])) == 8
+    assert len(model._model.images.paths) == 8
 
 
 def test_features_can_be_switched_off_and_on(queries, tmp_path):
     folder, model = write_digits(tmp_path / "all", {"0": 12, "1": 12}), tmp_path / "model"
     learned(folder).save(model)
     assert command("learn", model, folder, f"--config.{OFF}") == 0
-    state = saved.load(model).state
+    state = arrays_of(saved.load(model))
     assert "features" not in state and "paths" not in state["learned"]
     images = sorted(folder.glob("0/*.png"))[:6]
     assert command("forget", model, *images[:5]) == 0  # Their files stand in for their features.
@@ -153,7 +153,7 @@ def test_format_1_catches_up_when_it_is_given_its_folder(tmp_path):
     shutil.rmtree(folder)
     (remains,) = (opened := clvit.load(model)).forget(folder / "7/1.png").remains
     assert "backbone has not unlearned" in remains
-    assert opened._trained.state["statistics"]["discriminant"]["counts"].tolist() == [6, 6, 6, 5]
+    assert opened._model.statistics["discriminant"]["counts"].tolist() == [6, 6, 6, 5]
 
 
 @pytest.mark.slow
@@ -161,7 +161,7 @@ def test_a_stored_exemplar_goes_with_its_image(tmp_path):
     model = clvit.Model(tiny_config("method=replay", "memory.size=40", spec=TINY))
     model.learn(folder := write_digits(tmp_path, {"0": 4, "1": 4}))
     assert "head was trained" in str(model.forget(folder / "1/2.png"))
-    left = memory.examples_of(model._trained.state["memory"])
+    left = memory.examples_of(model._model.learner_state["memory"])
     secret = np.asarray(Image.open(folder / "1/2.png"))
     assert len(left) == 7 and not any(np.array_equal(left.read(k), secret) for k in range(7))
 
@@ -193,10 +193,10 @@ def test_other_backbones_are_refused_with_the_reason(model_dir, tmp_path):
     shutil.unpack_archive(ROOT / "tests/formats/1/learned.tar.xz", tmp_path)
     with pytest.raises(UserError, match="cannot be combined"):
         clvit.combine(model_dir, tmp_path / "finished")
-    trained, state = (model := clvit.load(model_dir))._trained, model._trained.state
+    trained, state = (model := clvit.load(model_dir))._model, arrays_of(model._model)
     readout = state["params"]["readout"] | {"norm": {"scale": np.ones(1), "bias": np.ones(1)}}
     params = state["params"] | {"readout": readout}
-    model._become(trained.with_entries(params=params, unaveraged=readout))
+    model._set(trained.replace(params=params, learner_state={"unaveraged": readout}))
     with pytest.raises(UserError, match="training has changed the backbone of model 2"):
         clvit.combine(model_dir, model)
 
@@ -219,4 +219,4 @@ def test_rebuilding_keeps_the_edits(queries, tmp_path, capsys):
     assert saved.load(folder).additions == [["round", "1"], ["4"]]
     assert rebuilt.learn(write_digits(tmp_path / "more", {"6": 7})).improved_classes == {"round": 1}
     model.rebuild(first, second, config=tiny_config(*SMALL, "model.image_size=8", spec="frozen"))
-    assert model._trained.network["image_size"] == 8 and model.classes == ["round", "1", "4"]
+    assert model._model.network.image_size == 8 and model.classes == ["round", "1", "4"]

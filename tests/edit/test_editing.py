@@ -7,7 +7,7 @@ import clvit
 from clvit.classifier import saved
 from clvit.commands import main
 from clvit.edit import class_edits
-from tests.helpers import TINY, run_clvit
+from tests.helpers import TINY, arrays_of, run_clvit
 from tests.small_models import probabilities, small_model, write_digits
 
 
@@ -53,7 +53,7 @@ def test_removing_leaves_no_trace_and_undo_brings_it_back(
     np.testing.assert_allclose(
         probabilities(clvit.load(copy), held_out), probabilities(expected, held_out), atol=1e-4
     )
-    state = saved.load(copy).state
+    state = arrays_of(saved.load(copy))
     assert not state["statistics"]["cosine"]["means"][1].any()
     assert 1 not in {*state["features"]["labels"], *state["learned"]["labels"]}
     again = clvit.load(copy)
@@ -81,8 +81,8 @@ def test_editing_from_python_is_what_the_command_does(copy, held_out):
 
 def test_a_merged_class_keeps_exemplars_of_both_parts(runner):
     model = saved.load(runner(TINY)[1])
-    first = model.state["memory"]["labels"]
-    stored = class_edits.merge(model, model.names[:2], "both").state["memory"]
+    first = model.learner_state["memory"]["labels"]
+    stored = class_edits.merge(model, model.names[:2], "both").learner_state["memory"]
     (shard,) = stored["shards"]
     assert first[shard[stored["labels"][shard] == 0]].tolist() == [0, 1, 0, 1]
 
@@ -96,7 +96,7 @@ def test_a_trained_head_with_exemplars(runner, held_out, tmp_path):
     np.testing.assert_allclose(
         probabilities(clvit.load(copy), held_out)[:, 0], best / (best + before["1"])
     )
-    assert sorted(saved.load(copy).state["memory"]["labels"]) == [1, 1, 1, 1, 3, 3]
+    assert sorted(saved.load(copy).learner_state["memory"]["labels"]) == [1, 1, 1, 1, 3, 3]
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,7 @@ def test_nothing_is_left_after_any_history(desk, seed):
         elif action == "archive":
             command("learn", model, shutil.make_archive(desk.root / "packed", "gztar", photos))
         elif action == "switch":
-            keeps = not saved.load(model, ()).recipe().heads.keep_features
+            keeps = not saved.load(model, ()).config.heads.keep_features
             command("learn", model, photos, f"--config.heads.keep_features={keeps}")
         elif action == "review":
             command(rng.choice(["audit", "evaluate"]), model, photos)
@@ -118,9 +118,7 @@ def test_nothing_is_left_after_any_history(desk, seed):
     for _ in range(3):
         for action in rng.choice(actions, 3):
             step(action)
-        learned = {
-            row.tobytes() for row in saved.load(model, ["learned"]).state["learned"]["digests"]
-        }
+        learned = {row.tobytes() for row in saved.load(model, ["learned"]).images.digests}
         secrets = {path: desk.secret(path) for path in desk.images()}
         image = rng.choice([path for path in secrets if secrets[path].needles["digest"] in learned])
         purge = ["--purge"] * rng.integers(2)
@@ -271,8 +269,8 @@ def test_a_killed_process_leaves_nothing_in_the_temporary_folder(desk):
     packed = shutil.make_archive(desk.root / "packed", "gztar", desk.photos)
     code = f"""
 import os, pathlib
-from clvit import files
-from clvit.data import archives
+from clvit.storage import files
+from clvit.data.sources import archives
 member = archives.enter(pathlib.Path({packed!r})) / "0/{image.name}"
 with files.scratch_folder() as scratch:  # As a model on its way to a bucket is.
     assert len(os.listdir(scratch.parent)) == 1

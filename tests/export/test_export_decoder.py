@@ -13,10 +13,11 @@ import tifffile
 from PIL import Image
 
 import clvit
-from clvit.classifier import image_files
+from clvit.api.loading import open_model
 from clvit.commands import main
 from clvit.data.images import decoder, pixel_ranges
-from clvit.export import exporting, self_check
+from clvit.export import contents as export_contents
+from clvit.export import self_check
 from tests.helpers import shared_data
 
 
@@ -79,12 +80,12 @@ def contents(request):
     ],
 )
 def test_the_decoder_gives_clvits_pixels(decoding, crop, stretch, contents, model_dir):
-    predictor, _ = image_files.open_model(model_dir)
+    predictor, _ = open_model(model_dir)
     transform = dataclasses.replace(
         predictor.backbone.transform, eval_crop=crop, eval_stretch=stretch
     )
     backbone = dataclasses.replace(predictor.backbone, decoding=decoding, transform=transform)
-    exec(exporting.decoder(dataclasses.replace(predictor, backbone=backbone)), shipped := {})
+    exec(export_contents.decoder(dataclasses.replace(predictor, backbone=backbone)), shipped := {})
     for place, content in enumerate(contents):
         try:
             expected = decoder.read(content, decoding)
@@ -123,6 +124,6 @@ def test_a_decoder_that_disagrees_stops_the_export(model_dir, tmp_path, monkeypa
 import io, numpy, PIL.Image
 read_image = lambda content: numpy.asarray(PIL.Image.open(io.BytesIO(content)).convert("RGB"))
 """
-    monkeypatch.setattr(exporting, "decoder", lambda predictor: plain)
+    monkeypatch.setattr(export_contents, "decoder", lambda predictor: plain)
     assert main(["export", str(model_dir), f"--out={tmp_path / 'out'}", "--format=onnx"]) == 2
     assert "decoder does not read" in capsys.readouterr().err and not (tmp_path / "out").exists()

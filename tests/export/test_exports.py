@@ -8,7 +8,7 @@ import pytest
 import safetensors.numpy
 
 import clvit
-from clvit.classifier import image_files
+from clvit.api.loading import open_model
 from clvit.commands import main
 from clvit.models import pretrained
 from tests.helpers import ROOT, TINY, same
@@ -41,9 +41,7 @@ def test_both_forms_give_the_models_answers(source, held_out, tmp_path):
     program = jax.export.deserialize(bytearray((out / "model.jaxexport").read_bytes()))
     assert program.platforms == ("cpu", "cuda", "tpu")
     by_name = np.argsort(json.loads((out / "classes.json").read_text()))
-    pixels = np.stack(
-        [*map(image_files.open_model(out)[0].backbone.pixels, sorted(held_out.rglob("*.png")))]
-    )
+    pixels = np.stack([*map(open_model(out)[0].backbone.pixels, sorted(held_out.rglob("*.png")))])
     for size in (1, 5):
         np.testing.assert_allclose(
             program.call(pixels[:size])[:, by_name], expected[:size], atol=1e-4

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import clvit
-from clvit.classifier import image_files
+from clvit.api.loading import open_model
 from clvit.classifier.predictor import Predictor
 from clvit.commands import main
 from clvit.config import default_config
@@ -25,7 +25,7 @@ from tests.small_models import small_model, write_digits
 
 @pytest.fixture(scope="module")
 def predictor(model_dir):
-    return image_files.open_model(model_dir)[0]
+    return open_model(model_dir)[0]
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +93,7 @@ def test_every_head_is_translated_with_its_merged_classes(name, predictor, pictu
     inputs = head.inputs(embeddings)
     fitted = {"kernel": rng.normal(size=(inputs.shape[1], 4)), "bias": np.zeros(4)}
     detector = {}
-    if head.is_closed_form:
+    if head.can("solve"):
         kept = head.add(None, inputs, labels)
         fitted, detector = head.fit(kept, {}, 0), head.detector(kept, range(4))
     temperature = np.ptp(head.logits(head.served(fitted, range(4), 1), embeddings))
@@ -179,12 +179,12 @@ def test_learn_leaves_frozen_work_to_the_runtime(tmp_path, cache, monkeypatch):
 
 def test_an_ordinary_export_keeps_the_novelty(model_dir, predictor, embeddings, tmp_path):
     clvit.load(model_dir).export(tmp_path)
-    again = image_files.open_model(tmp_path)[0]
+    again = open_model(tmp_path)[0]
     np.testing.assert_allclose(again.novelty(embeddings), predictor.novelty(embeddings))
     assert again.threshold() == predictor.threshold()
     (tmp_path / "novelty.safetensors").write_bytes(b"another model's")
     with pytest.raises(clvit.UserError, match="held no images out"):
-        image_files.open_model(tmp_path)[0].threshold()
+        open_model(tmp_path)[0].threshold()
 
 
 def test_a_damaged_or_unwritable_cache_changes_no_answer(predictor, pictures, cache):

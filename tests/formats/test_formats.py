@@ -12,7 +12,7 @@ from clvit.runs.reports import runs, tables
 from clvit.storage import files, store
 from tests.formats import make
 from tests.formats.make import answers, config_of
-from tests.helpers import ROOT
+from tests.helpers import ROOT, arrays_of
 from tests.small_models import write_digits
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*/*.tar.xz"))
@@ -54,12 +54,12 @@ def test_format_2_forgets_an_image_by_its_path(tmp_path):
 def test_format_2_loses_its_absolute_paths_at_the_next_change(tmp_path):
     shutil.unpack_archive(Path(__file__).parent / "2/learned.tar.xz", tmp_path)
     folder = tmp_path / "finished"
-    before = saved.load(folder).state
+    before = arrays_of(saved.load(folder))
     assert main(["classes", str(folder), "rename", "4", "four"]) == 0
     kept = store.Store(folder)
     stored = kept.arrays(record := kept.record())["learned"]
     assert record["format"] == 3 and stored["paths"][0].tobytes() == b"0/0.png"
-    np.testing.assert_equal(saved.load(folder).state, before)
+    np.testing.assert_equal(arrays_of(saved.load(folder)), before)
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from clvit.config import load_config
 from clvit.config.loading import overridden
 from clvit.errors import UserError
 from clvit.heads import HEADS, anacp, fecam, random_features, ranpac, ridge
+from tests.helpers import of_width
 from tests.small_models import recall, small_model, write_digits
 
 RNG = np.random.default_rng(0)
@@ -24,7 +25,7 @@ RIVALS = ("simplecil", "ranpac", "fecam", "anacp")
 def make(name, **overrides):
     small = {"ranpac.units": "41", "ranpac.ridge": "3", "anacp.units": "40", "anacp.ridge": "1"}
     config = overridden(load_config(name), small | overrides)
-    return HEADS[config.head](config, {"spec": {"width": WIDTH}, "task_tokens": []})
+    return HEADS[config.head](config, of_width(WIDTH))
 
 
 def learned(head, tasks=([0, 1], [2, 3, 4])):

@@ -6,10 +6,11 @@ from scipy.spatial.distance import cdist
 from clvit.config import default_config
 from clvit.heads import HEADS, statistics, whitening
 from clvit.heads.discriminant import precision
+from tests.helpers import of_width
 
 
 def logits(name, inputs, labels, images):
-    head = HEADS[name](default_config(), {"spec": {"width": inputs.shape[1]}})
+    head = HEADS[name](default_config(), of_width(inputs.shape[1]))
     return head.logits(head.fit(head.add(None, inputs, labels), {}, 0), images)
 
 

@@ -17,7 +17,7 @@ from clvit.heads.carrying import AffineMap
 from clvit.heads.discriminant import precision
 from clvit.heads.moments import MomentsHead
 from clvit.runs import experiment
-from tests.helpers import TINY_VIT, tiny_config
+from tests.helpers import TINY_VIT, of_width, tiny_config
 from tests.small_models import probabilities, recall, small_model, write_digits
 
 RNG = np.random.default_rng(0)
@@ -30,7 +30,7 @@ def make(name):
     config = default_config()
     config.ranpac.update(units=30, ridge=1)  # One that it chooses depends on the latest images.
     config.anacp.units = config.wide.units = 30
-    return HEADS[name](config, {"spec": {"width": 5}, "task_tokens": []})
+    return HEADS[name](config, of_width(5))
 
 
 def both_ways(head, operation):
@@ -50,7 +50,15 @@ def both_ways(head, operation):
     return head.carry(whole, MOVE), head.add(None, INPUTS @ MOVE.matrix + MOVE.shift, LABELS)
 
 
-@pytest.mark.parametrize("operation", typing.get_args(Operation))
+@pytest.mark.parametrize("name", [name for name, head in HEADS.items() if head.can("solve")])
+def test_a_closed_form_head_needs_no_trained_layer_and_can_be_edited(name):
+    head = make(name)
+    fitted = head.fit(head.add(None, INPUTS, LABELS), {}, 0)
+    assert np.mean(head.logits(fitted, INPUTS).argmax(axis=1) == LABELS) > 0.5
+    assert {*head.cannot} <= {"carry"}
+
+
+@pytest.mark.parametrize("operation", sorted({*typing.get_args(Operation)} - {"solve"}))
 @pytest.mark.parametrize("name", HEADS)
 def test_an_operation_is_exact_or_refused(name, operation):
     head = make(name)

@@ -64,9 +64,9 @@ def test_a_covariance_factor_takes_more_images():
     np.testing.assert_allclose(factor @ factor.T, np.cov(BY_CLASS[0].T) + 1e-4 * np.eye(5))
 
 
-def test_kept_triangles_and_format_1s_squares_give_the_same_factors():
+def test_a_stored_triangle_gives_its_factor():
     factor = refined.covariance_factor(BY_CLASS[0]).astype(np.float32)
-    factors = refined.Factors({"10": factor, "2": factor[np.tril_indices(5)]})
+    factors = refined.Factors(dict.fromkeys(("10", "2"), factor[np.tril_indices(5)]))
     assert [*factors] == [2, 10] and all(np.array_equal(own, factor) for own in factors.values())
 
 

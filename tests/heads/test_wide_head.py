@@ -4,6 +4,7 @@ import pytest
 from clvit.config import default_config
 from clvit.heads import HEADS
 from clvit.heads.wide import shrinkage_for
+from tests.helpers import of_width
 
 RNG = np.random.default_rng(0)
 LABELS = np.repeat(range(4), [40, 25, 3, 12])
@@ -13,7 +14,7 @@ EMBEDDINGS = RNG.normal(size=(80, 6)) + 2 * RNG.normal(size=(4, 6))[LABELS]
 def make(name, width=6, units=41):
     config = default_config()
     config.wide.units = units
-    return HEADS[name](config, {"spec": {"width": width}})
+    return HEADS[name](config, of_width(width))
 
 
 def logits(head, kept, embeddings):

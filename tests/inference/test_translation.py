@@ -1,6 +1,7 @@
 """Each rule and each network gives in ONNX Runtime what it gives in JAX."""
 
 import collections
+import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -105,7 +106,7 @@ def test_every_family_matches_transformers(name):
 
 def test_a_vit_is_written_in_whole_operators():
     network, params, _ = opened("dinov2", 16)
-    standard = runtime.embedding(network | {"is_joined": True}, params)
+    standard = runtime.embedding(dataclasses.replace(network, is_joined=True), params)
     ops, own = (
         collections.Counter(node.op for node in nodes.in_order([output]) if node.varies)
         for output in (standard, fusions.with_attention_kernel(standard))
@@ -118,7 +119,9 @@ def test_a_vit_is_written_in_whole_operators():
 def with_every_adapter():
     network, _, _ = opened("dinov2", 16)
     every = (kind(layers=(0,)) for kind in adapters.KINDS.values())
-    return adapters.with_adapters(networks.build(network | {"is_joined": True}, "float32"), *every)
+    return adapters.with_adapters(
+        networks.build(dataclasses.replace(network, is_joined=True), "float32"), *every
+    )
 
 
 def convit(*overrides):

@@ -10,7 +10,7 @@ from clvit.classifier import calibration, saved
 from clvit.commands import main
 from clvit.data import tasks
 from clvit.training.checkpoints import Checkpoints
-from tests.helpers import TINY, TINY_VIT, same, shared_data, tiny_config
+from tests.helpers import TINY, TINY_VIT, arrays_of, same, shared_data, tiny_config
 from tests.small_models import probabilities, recall, small_model, write_digits
 
 
@@ -136,7 +136,7 @@ def test_a_finished_workdir_is_a_model_that_goes_on(runner, tmp_path, overrides)
     model.save(tmp_path / "model")
     kept = saved.load(tmp_path / "model")
     assert kept.additions == [*results["tasks"], ["9"]]
-    assert np.bincount(kept.state["memory"]["labels"]).tolist() == [1] * 7
+    assert np.bincount(kept.learner_state["memory"]["labels"]).tolist() == [1] * 7
 
 
 def test_a_learn_that_dies_keeps_the_model_and_then_goes_on(tmp_path, monkeypatch, capsys):
@@ -158,7 +158,7 @@ def test_a_learn_that_dies_keeps_the_model_and_then_goes_on(tmp_path, monkeypatc
     assert clvit.load(tmp_path / "a").classes == ["0", "1"]
     for name in "ab":
         assert main(["learn", f"{tmp_path}/{name}", str(folder)]) == 0
-    assert same(saved.load(tmp_path / "a").state, saved.load(tmp_path / "b").state)
+    assert same(arrays_of(saved.load(tmp_path / "a")), arrays_of(saved.load(tmp_path / "b")))
     assert capsys.readouterr().err.count("from where the last attempt stopped") == 1
 
 
@@ -215,7 +215,7 @@ def test_the_temperature_outlasts_additions_that_say_nothing_about_it(tmp_path):
     temperatures = []
     for counts in ({"0": 10}, {"1": 10}, {"4": 4, "6": 4}):
         model.learn(write_digits(tmp_path / "digits", counts))
-        temperatures.append(model._trained.temperature)
+        temperatures.append(model._model.temperature)
     assert temperatures[0] == 16 != temperatures[1] == temperatures[2]
 
 
@@ -224,8 +224,8 @@ def test_a_frozen_backbone_keeps_its_probes_and_counts_them_once(tmp_path):
     for names in ("01", "46"):
         lesson = model.learn(write_digits(tmp_path / names, dict.fromkeys(names, 10)))
     assert lesson.scored == 8
-    again, _ = calibration.calibrated(model._trained)
-    assert again.temperature == model._trained.temperature != 16
+    again, _ = calibration.calibrated(model._model)
+    assert again.temperature == model._model.temperature != 16
 
 
 def test_a_folder_one_level_too_high(tmp_path):

@@ -9,7 +9,7 @@ import clvit
 from clvit.classifier import saved
 from clvit.commands import main
 from clvit.learn import recipes
-from tests.helpers import same
+from tests.helpers import arrays_of, same
 from tests.small_models import FLAGS, recall, small_model, write_digits
 
 
@@ -50,12 +50,12 @@ def test_a_model_alternates_until_the_user_chooses(tmp_path, monkeypatch, held_o
     models = few, many, told, later, again
     methods = [model.config["method"] for model in models]
     assert methods == ["auto", "auto", "frozen", "frozen", "auto"]
-    encoders = [model.state["params"]["encoder"] for model in models]
+    encoders = [model.params["encoder"] for model in models]
     assert not same(*encoders[:2]) and same(encoders[1], encoders[3])
     assert not same(*encoders[3:])
     assert not same(
-        few.state["statistics"]["cosine"]["means"],
-        many.state["statistics"]["cosine"]["means"][:2],
+        few.statistics["cosine"]["means"],
+        many.statistics["cosine"]["means"][:2],
     )
     assert min(recall(clvit.load(folder), held_out, name) for name in "0146") >= 0.9
 
@@ -86,7 +86,7 @@ def test_probes_are_carried_with_the_statistics_and_not_scored(tmp_path):
         model._config.method = "frozen" if names == "01" else "seq_ft"
         lesson = model.learn(write_digits(tmp_path / names, dict.fromkeys(names, 20)))
     assert (lesson.method, lesson.scored) == ("seq_ft", 8)
-    probes, kept = (model._trained.state[name] for name in ("features", "statistics"))
+    probes, kept = (arrays_of(model._model)[name] for name in ("features", "statistics"))
     assert probes["is_carried"].tolist() == [True] * 40 + [False] * 40
     assert probes["was_trained_on"].sum() == 32
     np.testing.assert_allclose(
@@ -102,8 +102,8 @@ def test_arcl_cannot_take_over_a_model_that_has_no_masks(model_dir):
 @pytest.mark.parametrize("name", [None, "auto", "frozen", "recommended"])
 def test_a_model_keeps_the_average_that_it_began_with(model_dir, name):
     model = saved.load(model_dir)
-    model.config["average"] = {"floor": 0.25}  # All that the first release stored of these.
-    del model.config["heads"]["carry_ridge"]
+    model.config.average.update(floor=0.25, by_images=False)
+    model.config.heads.carry_ridge = 0.3
     config = recipes.choose(model, name, {})
     assert config.average.to_dict() == {"floor": 0.25, "by_images": False}
     assert config.heads.carry_ridge == 0.3

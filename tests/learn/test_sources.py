@@ -3,7 +3,6 @@
 import csv
 import dataclasses
 import io
-import itertools
 import json
 import shutil
 
@@ -13,10 +12,10 @@ import pytest
 from PIL import Image
 
 import clvit
-from clvit.classifier import locations, saved
+from clvit.classifier import saved
 from clvit.commands import main
 from clvit.data import tasks
-from tests.helpers import same, tiny_config
+from tests.helpers import arrays_of, same, tiny_config
 from tests.small_models import FLAGS, small_model, write_digits
 
 
@@ -117,13 +116,14 @@ def test_every_layout_gives_the_same_model(tmp_path, seed):
     for source, options in ways:
         (model := small_model()).learn(source, **options)
         assert model.classes == first.classes, source
-        for one, column in itertools.product((model, first), locations.COLUMNS):
-            one._trained.state["learned"].pop(column, None)
-        assert same(model._trained.state, first._trained.state), source
-        assert model._trained.temperature == first._trained.temperature, source
+        ours, theirs = (arrays_of(one._model) for one in (model, first))
+        for column in ("routes", "sources", "paths", "stamps"):
+            ours["learned"].pop(column, None), theirs["learned"].pop(column, None)
+        assert same(ours, theirs), source
+        assert model._model.temperature == first._model.temperature, source
     # Arrays have no file, and so other digests, which draw other folds for the calibration.
     (model := small_model()).learn(np.stack([Image.open(io.BytesIO(c)) for c in contents]), names)
-    assert same(model._trained.state["statistics"], first._trained.state["statistics"])
+    assert same(model._model.statistics, first._model.statistics)
 
 
 def test_a_run_reads_every_layout_alike(tmp_path):

@@ -1,7 +1,5 @@
 """`auto` keeps a trained addition only if held-out images do better for it."""
 
-import copy
-import dataclasses
 import shutil
 
 import jax
@@ -54,7 +52,7 @@ def test_ruinous_training_leaves_the_frozen_model(tmp_path, held_out, counts, st
         model.learn(first)
         lesson = model.learn(second)
     assert lesson.method == "frozen" and ("was undone" in str(lesson)) == is_tried
-    assert not tried._trained.has_trained
+    assert not tried._model.has_trained
     np.testing.assert_allclose(*(probabilities(m, held_out) for m in (tried, frozen)), atol=1e-4)
 
 
@@ -65,15 +63,15 @@ def test_training_that_helps_is_kept(tmp_path, monkeypatch):
     frozen.learn(images)
     lesson = tried.learn(images)
     assert lesson.method == "seq_ft" and "was kept: it fixed 5" in str(lesson)
-    assert not same(*(model._trained.state["params"]["encoder"] for model in (tried, frozen)))
+    assert not same(*(model._model.params["encoder"] for model in (tried, frozen)))
 
 
 def test_forgetting_shows_only_in_the_images_themselves(tmp_path):
     model, images = small_model(), write_digits(tmp_path / "images", dict.fromkeys("0146", 10))
     model.learn(images)
-    good, state = model._trained, copy.deepcopy(model._trained.state)
-    state["params"]["encoder"] = jax.tree.map(np.zeros_like, state["params"]["encoder"])
-    blind = dataclasses.replace(good, state=state)  # It gives all images one answer.
+    good = model._model
+    zeros = jax.tree.map(np.zeros_like, good.params["encoder"])
+    blind = good.replace(params=good.params | {"encoder": zeros})  # It gives all images one answer.
     assert training_gate.judge(blind, good, {}) == Verdict(20, 0, 15)
     assert training_gate.judge(good, blind, {}) == Verdict(20, 15, 0)
     shutil.rmtree(images)
@@ -95,4 +93,4 @@ def test_auto_trains_only_if_every_old_class_can_be_read_again(
         shutil.copytree(old, new, dirs_exist_ok=True)
     shutil.rmtree(old / "1" if fate == "one class gone" else old)
     assert model.learn(new).method == method
-    assert model._trained.has_trained == (method != "frozen") != ("is at hand" in caplog.text)
+    assert model._model.has_trained == (method != "frozen") != ("is at hand" in caplog.text)

@@ -17,7 +17,7 @@ from clvit.models.attention_maps import attention_maps
 from clvit.models.families import convit_bank
 from clvit.runs.plan import make_plan
 from clvit.training.phase import stage_names
-from tests.helpers import TINY, TINY_VIT, same, tiny_config
+from tests.helpers import TINY, TINY_VIT, arrays_of, same, tiny_config
 from tests.small_models import DIGITS, write_digits
 
 RNG = np.random.default_rng(0)
@@ -87,7 +87,7 @@ def test_ewcs_importance_is_the_capped_squared_gradient_blended_by_classes(runne
         gradient = jax.device_get(differentiate(params, batch, task.classes.stop))
         return jax.tree.map(lambda leaf: np.minimum(leaf**2, 0.001), gradient)
 
-    differentiate, final = jax.jit(jax.grad(loss)), saved.load(workdir).state
+    differentiate, final = jax.jit(jax.grad(loss)), arrays_of(saved.load(workdir))
     first, second = map(squares, cut, (starts[1, "train"]["params"], final["params"]))
     expected = jax.tree.map(lambda old, new: (old + new) / 2, first, second)
     for name, leaf in expected["head"]["linear"].items():
@@ -106,7 +106,7 @@ def test_icarl_normalises_before_and_after_averaging():
 @pytest.mark.slow
 def test_icarl_answers_with_the_nearest_exemplar_mean_and_trains_its_own_layer(runner):
     _, workdir, starts = runner(TINY, "method=icarl", *LIGHT)
-    state, (learner, cut) = saved.load(workdir).state, planned("icarl")
+    state, (learner, cut) = arrays_of(saved.load(workdir)), planned("icarl")
     evaluator, stored = learner.setup.evaluator, memory.examples_of(state["memory"])
 
     def unit(rows):
@@ -167,7 +167,7 @@ def test_bic_corrects_only_the_new_columns_on_images_that_did_not_train(runner):
 def test_ders_old_features_stay_bit_for_bit_in_a_run_and_in_a_later_addition(runner, tmp_path):
     _, workdir, starts = runner(TINY, "method=der", *LIGHT)
     learner, cut = planned("der")
-    evaluator, final = learner.setup.evaluator, saved.load(workdir).state["params"]
+    evaluator, final = learner.setup.evaluator, saved.load(workdir).params
     second = {name: starts[1, "train"]["params"][name] for name in final}
     early, late = (evaluator.collect(evaluator.embed, (p,), cut[0].test) for p in (second, final))
     assert (early[:, :16] == late[:, :16]).all() and not early[:, 16:].any()
@@ -188,7 +188,7 @@ def test_ders_old_features_stay_bit_for_bit_in_a_run_and_in_a_later_addition(run
     model = clvit.load(workdir)
     model.learn(write_digits(tmp_path / "more", {"8": 6, "9": 6}))
     model.save(tmp_path / "model")
-    grown = saved.load(tmp_path / "model").state["params"]
+    grown = saved.load(tmp_path / "model").params
     assert grown["head"]["linear"]["kernel"].shape == (64, 8)
     assert same(convit_bank.backbone(grown, 2), convit_bank.backbone(final, 2))
     assert len(model.predict(np.uint8(15 * DIGITS.images[0]), top_k=9)[0].top) == 8
@@ -213,7 +213,7 @@ def test_each_corrects_the_new_classes_advantage_in_one_way(method, epochs, expe
 @pytest.mark.parametrize(
     ("spec", "overrides", "message"),
     [
-        (TINY, ["method=icarl", "memory.size=0"], "answers with its stored images"),
+        (TINY, ["method=icarl", "memory.size=0"], "memory.size"),
         (TINY, ["method=bic", "memory.shards=2"], "memory.shards=1"),
         (TINY_VIT, ["method=der"], "Clear model.weights"),
     ],

@@ -13,7 +13,7 @@ from clvit.heads.aligned import Aligned, scaled_by_age
 from clvit.learners.optimizers import SGD, Clipped, Schedule
 from clvit.learners.rivals import inflora, ranks
 from clvit.learners.rivals.coda_prompt import orthonormal_to
-from tests.helpers import same
+from tests.helpers import of_width, same
 
 
 @pytest.fixture
@@ -62,7 +62,7 @@ def test_alignment_fixes_heads_that_were_trained_apart(rng):
     features = 4 * np.eye(4)[labels] + rng.normal(0, 0.3, (120, 4))
     # Each task tells its own two classes apart, and the second is far surer of itself.
     trained = {"kernel": 0.05 * np.eye(4, dtype="f4"), "bias": np.float32([0, 0, 0.5, 0.5])}
-    head = Aligned(default_config(), {"spec": {"width": 4}, "task_tokens": []})
+    head = Aligned(default_config(), of_width(4))
     first = head.add(None, features[:60], labels[:60])
     assert same(head.fit(first, trained, 0), trained)
     kept = head.add(first, features[40:], labels[40:])

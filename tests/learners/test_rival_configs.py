@@ -58,4 +58,4 @@ def test_prompts_start_small_and_positive_and_the_head_at_zero(name, runner):
 def test_a_normalisation_that_is_set_wins_over_the_checkpoints():
     weights = pretrained.load(str(ROOT / "tests/golden/vit/dinov2"), 16)
     network = networks.initial(tiny_config("model.mean=0,0,0").model, 2, weights)
-    assert (network["mean"], network["std"]) == ([0, 0, 0], [0.2, 0.3, 0.25])
+    assert (network.mean, network.std) == ((0, 0, 0), (0.2, 0.3, 0.25))

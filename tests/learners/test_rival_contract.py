@@ -19,7 +19,7 @@ from clvit.storage import files
 from clvit.training import devices
 from clvit.training.checkpoints import Checkpoints
 from clvit.training.loop import Loop
-from tests.helpers import ROOT, same
+from tests.helpers import ROOT, arrays_of, same
 
 pytestmark = pytest.mark.slow
 
@@ -87,9 +87,9 @@ def run(request, tmp_path_factory):
 
 
 def logits_of(run, examples):
-    evaluator, head = run.plan.setup.evaluator, run.model.head()
-    embeddings = evaluator.collect(evaluator.embed, (run.model.state["params"],), examples)
-    return head.logits(head.served(head.fitted(run.model.state), range(4), 1), embeddings)
+    evaluator, head = run.plan.setup.evaluator, run.model.head
+    embeddings = evaluator.collect(evaluator.embed, (run.model.params,), examples)
+    return head.logits(head.served(head.fitted(arrays_of(run.model)), range(4), 1), embeddings)
 
 
 def resumed(run, name):
@@ -98,7 +98,7 @@ def resumed(run, name):
 
 
 def test_it_records_what_it_costs(run):
-    results, state = files.read_json(run.folder / "whole/results.json"), run.model.state
+    results, state = files.read_json(run.folder / "whole/results.json"), arrays_of(run.model)
     assert results["parameters"] == sum(leaf.size for leaf in jax.tree.leaves(state["params"]))
     # The last save adds only the list of the images learned.
     kept = jax.tree.leaves({name: entry for name, entry in state.items() if name != "learned"})
@@ -109,7 +109,7 @@ def test_it_records_what_it_costs(run):
 def test_it_resumes_bit_for_bit(run):
     results = resumed(run, "again")
     assert results["resumes"] == 1 and results["accuracy_matrix"] == run.results["accuracy_matrix"]
-    assert same(saved.load(run.folder / "again").state, run.model.state)
+    assert same(arrays_of(saved.load(run.folder / "again")), arrays_of(run.model))
 
 
 def test_one_device_goes_on_as_four_do(run, monkeypatch):

@@ -19,7 +19,7 @@ from clvit.runs import experiment
 from clvit.runs.plan import make_plan
 from clvit.training.engine import Engine
 from clvit.training.step import split_params
-from tests.helpers import ROOT, same
+from tests.helpers import ROOT, arrays_of, same
 from tests.small_models import probabilities, write_digits
 
 TINY = {
@@ -68,7 +68,7 @@ def run_of(tmp_path_factory):
             mock.patch.object(experiment, "make_plan", lambda config: plan),
         ):
             experiment.run(plan.setup.config, folder)
-        final = saved.load(folder).state
+        final = arrays_of(saved.load(folder))
         return SimpleNamespace(plan=plan, phases=phases, starts=starts, final=final)
 
     return run
@@ -262,7 +262,7 @@ def test_learn_makes_room_for_each_addition_and_the_export_answers_alike(name, b
         model = clvit.Model(config) if names == "01" else clvit.load(tmp_path / "model")
         model.learn(write_digits(tmp_path / names, dict.fromkeys(names, 10)))
         model.save(tmp_path / "model")
-    rows = flatten_dict(saved.load(tmp_path / "model").state, sep="/")[bank]
+    rows = flatten_dict(arrays_of(saved.load(tmp_path / "model")), sep="/")[bank]
     assert len(rows) == 2 and rows.all()
     model.export(tmp_path / "export")
     assert (tmp_path / "export/config.json").exists() == (name == "sd_lora")

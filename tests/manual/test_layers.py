@@ -24,7 +24,7 @@ def imported(path):
 
 
 def parts_in_order():
-    table = (ROOT / "docs/architecture.md").read_text().partition("\n## ")[0]
+    table = (ROOT / "docs/architecture.md").read_text().partition("\n`benchmarks/`")[0]
     cells = re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)
     return re.findall(r"`(\w+)(?:/|\.py)`", " ".join(cells))
 

@@ -94,6 +94,6 @@ def test_architecture(desk):
     assert files.read_json(desk / "runs/weight_aligning/results.json")["method"] == "WeightAligning"
     example = (ROOT / "examples" / "weight_aligning.py").read_text()
     assert pages.blocks(ROOT / "docs" / "architecture.md")[1][1] in example
-    kernel = saved.load(desk / "runs/weight_aligning").state["params"]["head"]["linear"]["kernel"]
+    kernel = saved.load(desk / "runs/weight_aligning").params["head"]["linear"]["kernel"]
     norms = np.linalg.norm(kernel, axis=0)
     assert norms[8:].mean() == pytest.approx(norms[:8].mean(), rel=1e-5)

@@ -1,5 +1,4 @@
 import dataclasses
-import json
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +19,7 @@ from clvit.models import (
     with_adapters,
 )
 from clvit.training.step import split_params
-from tests.helpers import ROOT, same, tiny_config
+from tests.helpers import ROOT, reopened_network, same, tiny_config
 
 WEIGHTS = pretrained.load(str(ROOT / "tests/golden/vit/vit"), 16)
 PLAIN = networks.build(
@@ -104,7 +103,7 @@ def test_folding_lora_into_the_kernels_keeps_the_answers():
 
 def test_they_are_saved_and_adding_them_again_changes_nothing():
     model = with_adapters(PLAIN, *ALL)
-    reopened = networks.build(json.loads(json.dumps(networks.describe(model))), "float32")
+    reopened = reopened_network(model)
     assert reopened.adapters == ALL and hash(reopened.adapters) == hash(ALL)
     assert with_adapters(reopened, *ALL) == reopened
     assert len(with_adapters(reopened, LoRA(4, name="second")).adapters) == 4

@@ -21,7 +21,7 @@ def network(name, embedding):
     ("name", "is_joined"), [("dinov3", True), ("vit", False), ("siglip", False)]
 )
 def test_auto_joins_the_tokens_of_dino_alone(name, is_joined):
-    assert network(name, "auto")[0].get("is_joined", False) == is_joined
+    assert network(name, "auto")[0].is_joined == is_joined
 
 
 def test_a_backbone_without_a_class_token_is_refused():

@@ -135,7 +135,7 @@ def test_bare_half_precision_weights_as_ibot_has_them(tmp_path):
     with pytest.raises(UserError, match=r"Set model.mean and model.std"):
         networks.initial(tiny_config().model, 2, weights)
     stated = tiny_config("model.mean=0.1,0.2,0.3", "model.std=1,1,1").model
-    assert networks.initial(stated, 2, weights)["mean"] == [0.1, 0.2, 0.3]
+    assert networks.initial(stated, 2, weights).mean == (0.1, 0.2, 0.3)
     params = weights.params
     assert {leaf.dtype.name for leaf in jax.tree.leaves(params)} == {"float32"}
 
@@ -170,7 +170,7 @@ def test_cached_weights_need_no_network(tmp_path, monkeypatch):
     for source in ("someone/tiny", "someone/tiny@main", f"someone/tiny@{'0' * 40}"):
         model = opened(source, 16)[0]
         assert model.mean == (0.4, 0.5, 0.6)
-        assert networks.describe(model)["weights"] == f"someone/tiny@{'0' * 40}"
+        assert networks.describe(model).weights == f"someone/tiny@{'0' * 40}"
 
 
 def with_json(tmp_path, name, file, **changes):

@@ -1,7 +1,5 @@
 """The prompts that images choose, against their papers' equations in NumPy."""
 
-import json
-
 import jax
 import numpy as np
 import pytest
@@ -10,11 +8,12 @@ from scipy.special import softmax
 
 from clvit.errors import UserError
 from clvit.models import Prefix, networks, prompts, with_adapters
+from clvit.storage.network import Network
+from tests.helpers import reopened_network
 
 SIZES = {"patch_size": 2, "width": 6, "heads": 2, "depth": 3, "hidden": 5}
 SPEC = SIZES | {"activation": "relu", "epsilon": 1e-6, "layer_scale": False}
-NETWORK = {"kind": "vit", "spec": SPEC, "columns": 2, "task_tokens": [], "image_size": 4}
-PLAIN = networks.build(NETWORK | {"mean": [0.5] * 3, "std": [0.25] * 3}, "float32")
+PLAIN = networks.build(Network("vit", SPEC, 2, 4, (0.5,) * 3, (0.25,) * 3), "float32")
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 4, 4, 3), dtype=np.uint8)
 
 
@@ -65,7 +64,7 @@ def as_prefix(rows):
 
 def assert_features(model, params, expected):
     """Each image was worked out alone, so this also shows that the batch makes no difference."""
-    reopened = networks.build(json.loads(json.dumps(networks.describe(model))), "float32")
+    reopened = reopened_network(model)
     found = jax.jit(lambda params: reopened.using(params).features(PIXELS))(params)
     np.testing.assert_allclose(found, expected, atol=2e-4)
 

@@ -93,6 +93,6 @@ def test_the_nearest_image_is_shown_only_while_it_is_the_same(squares):
     assert not coloured(after, 2)
 
 
-def test_the_first_release_s_picture_is_replaced(tmp_path):
+def test_another_programs_picture_stays(tmp_path):
     Figure((1, 1)).savefig(old := tmp_path / "a.attention.png")
-    assert explanations.write(b"new", tmp_path / "a.jpg", tmp_path, set()) == old
+    assert explanations.write(b"new", tmp_path / "a.jpg", tmp_path, set()) != old

@@ -40,7 +40,7 @@ def test_stored_bytes_leave_out_measures_and_other_heads():
 def test_only_the_first_task_trains_and_the_head_learns_the_rest(runner):
     outcome, workdir, starts = runner(TINY, *LIGHT, "train.freeze_after=1", "head=class_mean")
     assert [*starts] == [(0, "train")]
-    counts = saved.load(workdir).state["statistics"]["class_mean"]["counts"]
+    counts = saved.load(workdir).statistics["class_mean"]["counts"]
     assert counts.tolist() == [12] * 6 and outcome["accuracy_matrix"][-1][-1] > 0
     with pytest.raises(UserError, match="concatenated head needs training"):
         check(tiny_config("train.freeze_after=1"))

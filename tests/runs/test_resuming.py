@@ -7,7 +7,7 @@ import pytest
 
 import clvit
 from clvit.commands import main
-from clvit.config import checks, load_config, loading, stored
+from clvit.config import checks, load_config, loading, resuming
 from clvit.errors import UserError
 from clvit.learners import Finetune, Update
 from clvit.runs import experiment
@@ -35,33 +35,33 @@ def test_a_key_that_was_not_given_keeps_its_stored_value(tmp_path, caplog, witho
         begun(tmp_path, "hc2d_cifar:cpu", without, **older),
         load_config("hc2d_cifar:cpu"),
     )
-    kept = stored.as_begun(folder, config)
+    kept = resuming.config_for_resume(folder, config)
     assert (kept.hc2d.lambda_pos, kept.hc2d.placement, kept.model.weights) == (3, "after", "older")
     assert "keeps the values that it began with" in caplog.text
 
     with pytest.raises(UserError, match=r"hc2d.lambda_pos: 3.0 -> "):
-        stored.as_begun(folder, config, typed=["hc2d.lambda_pos"])
+        resuming.config_for_resume(folder, config, typed=["hc2d.lambda_pos"])
     config.hc2d.lambda_pos = 7  # As a config file or a program would give it.
     with pytest.raises(UserError, match=r"hc2d.lambda_pos: 3.0 -> 7"):
-        stored.as_begun(folder, config)
+        resuming.config_for_resume(folder, config)
     for other in ("hc2d_cifar:quick", "hc2d_cifar", "demo"):
         with pytest.raises(UserError, match="another config"):
-            stored.as_begun(folder, load_config(other))
+            resuming.config_for_resume(folder, load_config(other))
 
 
 def test_another_seed_is_another_run(tmp_path):
     with pytest.raises(UserError, match="seed: 1 -> 0"):
-        stored.as_begun(begun(tmp_path, "demo", seed="1"), load_config("demo"))
+        resuming.config_for_resume(begun(tmp_path, "demo", seed="1"), load_config("demo"))
 
 
 def test_a_key_that_the_method_does_not_read_is_named_and_blocks_nothing(tmp_path, caplog):
     config = tiny_config("average.floor=0.5", "heads.shrinkage=0.5", "memory.size=50", spec="demo")
-    checks.warn_of_idle_keys(config, ())
+    checks.warn_of_unused_keys(config, ())
     assert sorted(caplog.messages) == [
         "average.floor has no effect under method=hc2d.",
         "heads.shrinkage has no effect under head=concatenated.",
     ]
-    stored.as_begun(begun(tmp_path, "demo", **{"memory.size": "50"}), config)
+    resuming.config_for_resume(begun(tmp_path, "demo", **{"memory.size": "50"}), config)
 
 
 def test_a_recorded_recipe_never_runs_a_file(tmp_path):

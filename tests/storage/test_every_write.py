@@ -1,7 +1,5 @@
 """A kill at any write of a command leaves what was there before it, or what it makes."""
 
-import errno
-import os
 import shutil
 
 import pytest
@@ -77,23 +75,18 @@ def test_an_export_is_the_old_or_the_new(model_dir, tmp_path):
         assert shown(rebuilt(moment, tmp_path / str(k))) in (before, after)
 
 
-@pytest.mark.parametrize("has_links", [True, False])
-def test_a_set_of_files_is_never_mixed_and_the_next_write_tidies(tmp_path, monkeypatch, has_links):
-    def no_links(*_, **__):
-        raise OSError(errno.EPERM, "Operation not permitted")
-
+def test_a_set_of_files_is_never_mixed_and_the_next_write_tidies(tmp_path):
     old = {"index": b"1", "a/both": b"1", "a/old": b"1"}
     new = {"index": b"2", "a/both": b"2", "b/new": b"2"}
-    if not has_links:
-        monkeypatch.setattr(os, "symlink", no_links)
-    outputs.replace(tmp_path / "out", old, [])
+    outputs.replace(tmp_path / "out", "report", old)
     with watching(tmp_path / "out") as moments:
-        outputs.replace(tmp_path / "out", new, old)
+        outputs.replace(tmp_path / "out", "report", new)
     for k, moment in enumerate(moments):
         found = shown(folder := rebuilt(moment, tmp_path / str(k)))
-        assert found in (old, new) if has_links else len({*found.values()}) == 1
-        outputs.replace(folder, new, found)
-        assert {name: own for name, own in content(folder).items() if own is not None} == new
+        assert found in (old, new) if "index" in found else len({*found.values()}) <= 1
+        outputs.replace(folder, "report", new)
+        left = {name for name, own in content(folder).items() if own is not None}
+        assert shown(folder) == new and left == {*new, ".clvit-report.json"}
 
 
 @pytest.mark.slow

@@ -78,8 +78,9 @@ def test_a_mark_without_a_save_vouches_for_nothing(tmp_path):
 
 
 def test_an_export_replaces_only_its_own_files(format_1, capsys):
-    out = format_1.with_name("export")
-    assert run("export", format_1, f"--out={out}") == 0
+    assert run("export", format_1, f"--out={format_1.with_name('export')}") == 2  # No manifest.
+    out = format_1.with_name("new")
+    assert run("export", format_1, f"--out={out}") == run("export", format_1, f"--out={out}") == 0
     (out / "config.json").write_text("edited")
     before = content(out)
     assert run("export", format_1, f"--out={out}") == 2
@@ -149,7 +150,7 @@ def test_a_limit_on_file_sizes_gives_one_message(model, tmp_path):
 def test_opening_a_model_needs_no_jax(model_dir):
     code = (
         "import pathlib, sys; from clvit.classifier import saved;"
-        f"assert saved.load(pathlib.Path({str(model_dir)!r})).state['params'];"
+        f"assert saved.load(pathlib.Path({str(model_dir)!r})).params;"
         "assert not {'jax', 'orbax', 'flax'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)

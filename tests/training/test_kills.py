@@ -131,7 +131,7 @@ def test_a_damaged_finished_run_ends_again(runner, tmp_path, name):
     (folder / name).write_text("{")
     experiment.run(tiny_config(spec=TINY_VIT), folder)
     assert outcome(folder) == outcome(runner(TINY_VIT)[1])
-    assert len(saved.load(folder).state["learned"]["labels"]) == 72
+    assert len(saved.load(folder).images.labels) == 72
 
 
 def test_ending_again_never_undoes_a_later_change(runner, tmp_path):

@@ -45,7 +45,7 @@ class Unreadable(UserError):
 
 @dataclasses.dataclass(frozen=True)
 class Decoding:
-    """All that decides which pixels an image becomes. The defaults are those of format 1.
+    """All that decides which pixels an image becomes.
 
     Attributes:
         short_side: A larger picture is reduced until its short side is this long.
@@ -55,7 +55,7 @@ class Decoding:
     """
 
     short_side: int
-    pixel_range: str = pixel_ranges.BY_TYPE
+    pixel_range: str = pixel_ranges.AUTO
     colour_profiles: bool = False
     background: str = "white"
 
@@ -110,10 +110,8 @@ def from_memory(image: InMemory, decoding: Decoding, name: str = "an image in me
         values = bit_depth.of_array(image)
         if values.dtype == np.uint8:
             return _as_shown(_as_image(values), 1, None, decoding)
-        # The first release took no deep arrays, so there is no earlier reading to keep.
-        decoding = dataclasses.replace(
-            decoding, pixel_range=decoding.pixel_range or pixel_ranges.AUTO
-        )
+        if decoding.pixel_range == pixel_ranges.BY_TYPE:  # An array's type implies no range.
+            decoding = dataclasses.replace(decoding, pixel_range=pixel_ranges.AUTO)
         return _from_deep(bit_depth.Deep(values), decoding, name)
 
 

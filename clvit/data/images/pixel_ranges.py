@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 Range = tuple[float, float]
 
 AUTO = "auto"  # No range is known yet, so only an image that leaves no doubt is read.
-BY_TYPE = ""  # As the first release read them: 0:65535 for uint16, and else 0:255.
+BY_TYPE = "dtype"  # The range of the file's type: 0:65535 for uint16, and otherwise 0:255.
 MEASURE = "measure"  # Reads no deep image, so that `Unknown` tells each one's extent.
 
 _MOST_SAMPLED = 256  # Rows, and columns, of an image that is measured.

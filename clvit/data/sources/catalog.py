@@ -135,7 +135,7 @@ def _prepare(name: str) -> str:
     _refuse_without_archives(name, builder, data_dir / "downloads" / "manual")
     log.info("Preparing %s in %s. This happens once.", name, data_dir)
     try:
-        with files.locked(data_dir / builder.name):
+        with files.cache_lock(data_dir / builder.name):
             builder.download_and_prepare(
                 download_config=tfds.download.DownloadConfig(try_download_gcs=False)
             )

@@ -1,5 +1,6 @@
 """Turns `data.source`, a name or a path, into a data set."""
 
+import dataclasses
 import logging
 from collections.abc import Collection
 from pathlib import Path
@@ -8,7 +9,7 @@ import numpy as np
 
 from clvit.data import image_summary
 from clvit.data.examples import Dataset, Examples, with_seeded_test_split
-from clvit.data.images import decoder
+from clvit.data.images import decoder, pixel_ranges
 from clvit.data.labelled import Classes, Source, Split, as_examples
 from clvit.data.sources import archives, listings, names, reader, scan_cache
 from clvit.data.sources.hints import Hints
@@ -33,6 +34,8 @@ def load(
     A folder or an archive may be split by `lists` of its training and test files. `only` names the
     classes that will be used, if those are known.
     """
+    if decoding.pixel_range == pixel_ranges.AUTO:  # A run is all in its config, so nothing settles.
+        decoding = dataclasses.replace(decoding, pixel_range=pixel_ranges.BY_TYPE)
     path = files.as_path(source)
     path = path if files.is_remote(path) else path.absolute()
     is_cifar = not _CIFAR_FILES.isdisjoint(archives.first_names(path))

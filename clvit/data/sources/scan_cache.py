@@ -27,7 +27,7 @@ def write(source: str, known: dict[bytes, bytes], images: Iterable[ImageRef]) ->
     """Adds these images to the `known` ones."""
     if new := {one.stamp: one.digest for one in images if one.stamp and one.stamp not in known}:
         rows = b"".join(stamp + own for stamp, own in (known | new).items())
-        with contextlib.suppress(OSError), files.locked(_entry(source)):  # It only saves time.
+        with contextlib.suppress(OSError), files.cache_lock(_entry(source)):  # It only saves time.
             files.write_bytes(_entry(source), zlib.compress(rows))
 
 

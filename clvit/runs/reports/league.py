@@ -167,8 +167,8 @@ def _title(method: LeagueMethod, variant: Variant, twins: Sequence[Variant]) -> 
         return method.title
     key = method.search.key if method.search else None
     if key and len({one.runs[0].config[key] for one in twins}) == len(twins):
-        return f"{entrant.title} ({key}={variant.runs[0].config[key]:g})"
-    return f"{entrant.title} ({variant.label})"
+        return f"{method.title} ({key}={variant.runs[0].config[key]:g})"
+    return f"{method.title} ({variant.label})"
 
 
 def _method_of(variant: Variant) -> LeagueMethod | None:
@@ -187,7 +187,7 @@ def _identity(values: Mapping[str, Any]) -> list[Any]:
 @functools.cache
 def _identity_of(name: str, size: str) -> list[Any]:
     method = (LEAGUE_METHODS | ON_FEATURES)[name]
-    config = loading.load(f"{entrant.config}:{size}", method.overrides).config
+    config = loading.load(f"{method.config}:{size}", method.overrides).config
     return _identity(loading.values_of(config))
 
 

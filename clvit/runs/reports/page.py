@@ -4,8 +4,6 @@ import base64
 import dataclasses
 import io
 import itertools
-import json
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -38,21 +36,8 @@ def write_report(runs: Sequence[Run], out: Path, baseline: str = "") -> Path:
         )
     others: dict[str, bytes] = {}
     page = _render(protocols, baseline, others)
-    page += f"\n<!-- files: {json.dumps(outputs.digests(others))} -->\n"
-    with files.reading(out):
-        older = _older_files(out, [*others])
-    outputs.replace(out, {_INDEX: page.encode(errors="replace")} | others, older)
+    outputs.replace(out, "report", {_INDEX: page.encode(errors="replace")} | others)
     return out / _INDEX
-
-
-def _older_files(out: Path, names: Sequence[str]) -> list[str]:
-    """Returns the files of the report that is in `out`, if there is one."""
-    page = files.read_if_there(out / _INDEX) or b""
-    if b"<title>clvit report</title>" not in page:
-        return []
-    if noted := re.search(rb"<!-- files: (\{.*\}) -->", page):
-        return [_INDEX, *outputs.unchanged(out, json.loads(noted[1]))]
-    return [_INDEX, *(name for name in names if (out / name).exists())]  # Release 0.1 noted none.
 
 
 def run_page(workdir: Path) -> Path:

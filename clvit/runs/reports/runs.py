@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from clvit.config import unused_keys
 from clvit.config.loading import OPERATIONAL, flatten, recipe_values
-from clvit.config.scope import idle_keys
 from clvit.data.sources import scans
 from clvit.errors import UserError
 from clvit.learners.methods import METHODS
@@ -42,9 +42,8 @@ class Run:
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
-        """Its values by dotted key. A key that is newer than the run has its default."""
-        stored = flatten(self.results["config"])
-        return _values_of("") | stored | {"recipe": migrations.recipe(stored)}
+        """Its config's values, by dotted key."""
+        return flatten(migrations.results_config(self.results["config"]))
 
     @property
     def trial(self) -> str:
@@ -173,7 +172,7 @@ def _settings_of(run: Run) -> dict[str, Any]:
     """Returns what shaped the run, which another method's keys did not."""
     config = run.config
     ignored = ("data.", "model.", "measure.", "seed", "other_heads", "hc2d.diagnose", *OPERATIONAL)
-    idle = {"recipe", *idle_keys(config)}
+    idle = {"recipe", *unused_keys.find(config)}
     own = {key: config[key] for key in config if key not in idle and not key.startswith(ignored)}
     return own | {"precision": run.results["precision"]}
 

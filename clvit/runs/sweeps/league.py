@@ -195,7 +195,7 @@ def _row(name: str, method: LeagueMethod, variant: str, shared: Mapping[str, str
 
 def _on(method: LeagueMethod, embedding: str, note: str) -> LeagueMethod:
     overrides = {**method.overrides, "model.embedding": embedding}
-    return method._replace(title=f"{entrant.title}, {note}", overrides=overrides, published=None)
+    return method._replace(title=f"{method.title}, {note}", overrides=overrides, published=None)
 
 
 def _at(row: Row, search: Search, value: float) -> Row:

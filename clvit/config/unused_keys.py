@@ -1,4 +1,4 @@
-"""Which keys a config's method and heads leave unread."""
+"""Finds the keys of a config that its method and its heads do not read."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,7 @@ from clvit.heads import HEADS
 from clvit.learners.methods import METHODS
 
 
-def idle_keys(values: Mapping[str, Any]) -> dict[str, str]:
+def find(values: Mapping[str, Any]) -> dict[str, str]:
     """Returns the keys of a flat config that have no effect, each with the setting to blame."""
     if values["learner"] or values["method"] not in METHODS:  # It may read anything.
         return {}
@@ -20,7 +20,7 @@ def idle_keys(values: Mapping[str, Any]) -> dict[str, str]:
         "method": tuple(key for method in METHODS.values() for key in method.keys),
         "head": tuple(key for head in HEADS.values() for key in head.keys),
     }
-    idle = {
+    unused = {
         key: f"{setting}={values[setting]}"
         for setting, prefixes in optional.items()
         for key in values
@@ -28,10 +28,10 @@ def idle_keys(values: Mapping[str, Any]) -> dict[str, str]:
     }
     if values["hc2d.placement"] == "during":  # Phase II is then the `train` phase.
         own = (key for key in values if key.startswith("hc2d.consolidate."))
-        idle = dict.fromkeys(own, "hc2d.placement=during") | idle
+        unused = dict.fromkeys(own, "hc2d.placement=during") | unused
     if values["memory.per_class"]:
-        idle = {"memory.size": f"memory.per_class={values['memory.per_class']}"} | idle
+        unused = {"memory.size": f"memory.per_class={values['memory.per_class']}"} | unused
     if values["data.increment"] == "domains":
         cuts = ("data.num_tasks", "data.first_task_size", "data.task_sizes")
-        idle |= dict.fromkeys(cuts, "data.increment=domains")
-    return idle
+        unused |= dict.fromkeys(cuts, "data.increment=domains")
+    return unused

@@ -1,0 +1,87 @@
+"""The account of one call of `learn`."""
+
+import dataclasses
+import logging
+
+from clvit.data.sources import names
+
+
+@dataclasses.dataclass(frozen=True)
+class Lesson:
+    """What `learn` did. Printing it gives a few lines.
+
+    Attributes:
+        new_classes: The number of images of each class that the model did not have.
+        improved_classes: The number of new images of each class that it had.
+        known: How many images it had learned before.
+        skipped: How many files were broken, had moved class or stood in two.
+        method: What learned them, such as "frozen". Empty if there was nothing new.
+        accuracy: In percent, on images that the model was not fitted to. None if there were none.
+            On held-out images each class weighs the same, whatever its size.
+        calibration_error: In points, on the same images.
+        scored: How many images those were.
+        scored_on: Which they were, in words.
+        relabelled: How many images were moved to the class that they are in now.
+        gone: When relabelling, the paths of learned images that the source no longer has.
+        notes: In sentences, what else changed, what remains of a relabelled image's old class,
+            and whether training was kept.
+        withdrawn: How many images were left out because they had been forgotten or removed.
+        warnings: In sentences, what looks wrong with the images or with the model.
+    """
+
+    new_classes: dict[str, int]
+    improved_classes: dict[str, int]
+    known: int
+    skipped: int
+    method: str = ""
+    accuracy: float | None = None
+    calibration_error: float | None = None
+    scored: int = 0
+    scored_on: str = ""
+    relabelled: int = 0
+    gone: list[str] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+    withdrawn: int = 0
+    warnings: list[str] = dataclasses.field(default_factory=list)
+
+    def log_warnings(self) -> None:
+        """Writes `warnings` to the log."""
+        for warning in self.warnings:
+            logging.getLogger(__name__).warning("%s", warning)
+
+    def __str__(self) -> str:
+        kinds = {
+            "New classes": self.new_classes,
+            "New images of known classes": self.improved_classes,
+        }
+        lines = [f"{kind}: {_listed(counts)}." for kind, counts in kinds.items() if counts]
+        if self.relabelled:
+            lines.append(f"Relabelled {self.relabelled:,} image(s).")
+        if not lines:
+            outcome = "" if self.notes else ", so the model is unchanged"
+            lines.append(f"There was nothing new to learn{outcome}.")
+        elif self.accuracy is None:
+            lines.append("There were too few images or classes to say how well it does.")
+        else:
+            lines.append(
+                f"Accuracy is {self.accuracy:.1f}% and the calibration error "
+                f"{self.calibration_error:.1f} points, on {self.scored:,} {self.scored_on}."
+            )
+        left = {"already learned": self.known, "skipped": self.skipped}
+        if counts := [f"{count:,} {reason}" for reason, count in left.items() if count]:
+            lines.append(f"Other images: {', '.join(counts)}.")
+        if self.withdrawn:
+            lines.append(
+                f"Left out {self.withdrawn:,} image(s) that were forgotten or removed. --relearn "
+                "learns them again."
+            )
+        if self.gone:
+            lines.append(
+                f"{len(self.gone):,} learned image(s) are gone from the source, and still in the "
+                "model. `clvit forget MODEL_DIR PATH...` withdraws them."
+            )
+        return "\n".join([*lines, *self.notes])
+
+
+def _listed(counts: dict[str, int]) -> str:
+    return names.listed((f"{name} ({count:,})" for name, count in counts.items()), 10)

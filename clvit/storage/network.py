@@ -1,0 +1,40 @@
+"""A network's architecture as plain data. `models.networks` builds the Flax model from it."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Network:
+    """All that is needed to build a classifier, apart from its parameters.
+
+    Attributes:
+        kind: The backbone's family.
+        spec: The sizes of the backbone, as the arguments of the family's `Spec`.
+        columns: The number of outputs of the last layer, which may exceed the number of classes.
+        image_size: The side of the square input, in pixels.
+        mean: Each channel's mean, for pixels in [0, 1].
+        std: Each channel's standard deviation.
+        task_tokens: For DyTox, the number of classes that each task token serves.
+        weights: The pretrained checkpoint as NAME@COMMIT, if it came from the Hugging Face Hub.
+        is_joined: Whether the embedding is the class token followed by the mean patch token.
+        adapters: The description of each adapter.
+    """
+
+    kind: str
+    spec: dict[str, Any]
+    columns: int
+    image_size: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    task_tokens: tuple[int, ...] = ()
+    weights: str = ""
+    is_joined: bool = False
+    adapters: tuple[dict[str, Any], ...] = ()
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Network":
+        """Reads what `dataclasses.asdict` gave, after JSON has turned its tuples into lists."""
+        values: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()}
+        return cls(**values)
