@@ -42,5 +42,5 @@ def get_config() -> ConfigDict:
     config.model.update(image_size=8, patch_size=4, width=32, heads=2, depth=1, drop_path=0)
     config.train.update(epochs=8, learning_rate=3e-3, schedule="cosine", warmup_epochs=1, repeats=1)
     config.memory.size = 200
-    config.hc2d.separate.epochs = config.hc2d.consolidate.epochs = config.balance.epochs = 2
+    config.hc2d.separate.epochs = config.balance.epochs = 2
     return config

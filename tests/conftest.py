@@ -4,6 +4,7 @@ import logging
 import multiprocessing.util
 import os
 import signal
+from pathlib import Path
 
 # Before JAX starts. The tests' programs are tiny, so compiling them well costs more than it saves.
 os.environ["JAX_PLATFORMS"] = os.environ.get("CLVIT_TEST_PLATFORM", "cpu")
@@ -39,6 +40,14 @@ def _private_folders(tmp_path_factory):
         patch.setenv("CLVIT_CACHE", str(base / "cache"))
         patch.setenv("TFDS_DATA_DIR", str(base / "no-tfds"))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _bounded_programs():
+    """Each compiled program maps memory, and XLA crashes at Linux's limit of 65,530 mappings."""
+    yield
+    if (maps := Path("/proc/self/maps")).exists() and maps.read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()
 
 
 @pytest.fixture

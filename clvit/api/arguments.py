@@ -1,4 +1,4 @@
-"""Turns whatever a caller hands to `api` into the paths, sources and pictures of the lifecycle."""
+"""Turns the arguments of `Model`'s methods into paths, sources and pictures."""
 
 import os
 from collections.abc import Collection, Iterable, Iterator
@@ -30,6 +30,16 @@ def as_path(given: AnyPath) -> Path:
 def as_hints(layout: str, *others: AnyPath | int | None) -> Hints:
     """Takes them in the order of their fields. None is no hint."""
     return Hints(layout, *("" if value is None else str(value) for value in others))
+
+
+def as_sources(
+    given: AnySource, labels: Iterable[Any] | None, hints: Hints, known: Collection[str]
+) -> list[Source]:
+    """Opens one source, or each in a list of paths that has no `labels`."""
+    several = given if labels is None and isinstance(given, list | tuple) else ()
+    if several and all(isinstance(one, str | os.PathLike) for one in several):
+        return [as_source(one, None, hints, known) for one in several]
+    return [as_source(given, labels, hints, known)]
 
 
 def as_source(

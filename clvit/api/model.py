@@ -22,6 +22,7 @@ from clvit.api.arguments import (
     as_paths,
     as_picture,
     as_source,
+    as_sources,
     as_target,
     each_image,
 )
@@ -103,6 +104,10 @@ class Model:
         images: AnyPath | None = None,
         path_column: str | int | None = None,
         label_column: str | int | None = None,
+        group_column: str | int | None = None,
+        encoding: str | None = None,
+        label: str | None = None,
+        twins: str | None = None,
         pixel_range: _Range = None,
         relabel: bool = False,
         relearn: bool = False,
@@ -110,14 +115,18 @@ class Model:
         """Learns the images that are new to it. If that fails, nothing changes.
 
         Args:
-            folder: The path of a folder, an archive or a table. Or images in memory: any that
-                `predict` takes, with `labels`; (image, label) pairs; a dict from each class to its
-                images; or a Hugging Face data set.
+            folder: The path of a folder, an archive or a table, or a list of such paths. Or images
+                in memory: any that `predict` takes, with `labels`; (image, label) pairs; a dict
+                from each class to its images; or a Hugging Face data set.
             labels: Each image's class, as a name or a whole number.
             layout: What the folder's subfolders are, as `--layout` says it.
             images: The folder or archive of a table's images.
             path_column: The column of a table or a data set that holds the images.
             label_column: The column that holds their classes.
+            group_column: The column of their scenes or patients, each of which stays in one fold.
+            encoding: The code page of a table or of a zip's names, if that is not Unicode.
+            label: The class of all the images. A path may then be that of one image.
+            twins: Whether classes that are spelled nearly alike are the "same" or "different".
             pixel_range: The values of black and white in images that are not 8-bit, as a pair or
                 as "LOW:HIGH". The model remembers it.
             relabel: Whether a learned image that is in another class now moves to it.
@@ -126,9 +135,12 @@ class Model:
         with self._turn:
             before = self._model if self._version else None
             recipe = recipes.choose(before, self._config, {}, pixel_range)
-            hints = as_hints(layout, images, path_column, label_column)
-            source = as_source(folder, labels, hints, before.columns if before else ())
-            model, lesson = pipeline.learn(before, recipe, source, relabel=relabel, relearn=relearn)
+            columns = path_column, label_column, group_column
+            hints = as_hints(layout, images, *columns, encoding, label, twins)
+            sources = as_sources(folder, labels, hints, before.columns if before else ())
+            model, lesson = pipeline.learn(
+                before, recipe, sources, relabel=relabel, relearn=relearn, twins=hints.twins
+            )
             self._set(model)
         lesson.log_warnings()
         return lesson
@@ -184,6 +196,7 @@ class Model:
         images: AnyPath | None = None,
         path_column: str | int | None = None,
         label_column: str | int | None = None,
+        encoding: str | None = None,
         pixel_range: _Range = None,
         unknown_rate: float | None = None,
         coverage: float | None = None,
@@ -195,7 +208,10 @@ class Model:
         Images that it has learned, and their copies, are left out and counted. The folder `report`
         takes a page that shows the mistakes.
         """
-        now, hints = self._now(), as_hints(layout, images, path_column, label_column)
+        now, hints = (
+            self._now(),
+            as_hints(layout, images, path_column, label_column, None, encoding),
+        )
         source = as_source(folder, labels, hints, evaluation.known_names(now.predictor, now.model))
         predictor = now.predictor.with_pixel_range(pixel_range).fast(fast)
         return mistakes.evaluate(
@@ -211,6 +227,7 @@ class Model:
         images: AnyPath | None = None,
         path_column: str | int | None = None,
         label_column: str | int | None = None,
+        encoding: str | None = None,
         pixel_range: _Range = None,
         report: AnyPath | None = None,
     ) -> list[Finding]:
@@ -218,7 +235,10 @@ class Model:
 
         The folder `report` takes a page that shows them.
         """
-        now, hints = self._now(), as_hints(layout, images, path_column, label_column)
+        now, hints = (
+            self._now(),
+            as_hints(layout, images, path_column, label_column, None, encoding),
+        )
         source = as_source(folder, labels, hints, evaluation.known_names(now.predictor, now.model))
         predictor = now.predictor.with_pixel_range(pixel_range)
         return audits.audit(predictor, source, now.model, as_folder(report))
@@ -293,6 +313,7 @@ class Model:
         images: AnyPath | None = None,
         path_column: str | int | None = None,
         label_column: str | int | None = None,
+        encoding: str | None = None,
         pixel_range: _Range = None,
         drop_missing: bool = False,
     ) -> Lesson:
@@ -302,7 +323,10 @@ class Model:
         it raises, unless it may `drop_missing`. The other arguments are `learn`'s.
         """
         with self._turn:
-            before, hints = self._model, as_hints(layout, images, path_column, label_column)
+            before, hints = (
+                self._model,
+                as_hints(layout, images, path_column, label_column, None, encoding),
+            )
             recipe = rebuilding.recipe_for(before, config or self._config, {}, pixel_range)
             sources = [as_source(folder, None, hints, before.columns) for folder in folders]
             model, lesson = rebuilding.rebuild(before, recipe, sources, drop_missing=drop_missing)

@@ -17,7 +17,7 @@ _MOST_IN_ALL, _PER_CLASS = 4096, (4, 200)
 
 
 def of(images: ImageTable, groups: Grouping) -> Features:
-    """Returns a fair sample of each class: the groups of lowest digest that nothing trained on.
+    """Returns a fair sample of each class: whole groups of lowest digest that nothing trained on.
 
     It is in the order of those digests, so its first entries are a random sample too. Neither the
     sample nor its order depends on the order of the images or of the classes.
@@ -27,11 +27,16 @@ def of(images: ImageTable, groups: Grouping) -> Features:
         return unseen
     order = np.lexsort([*images.digests[unseen.rows].T, *groups.keys[unseen.rows].T])
     labels = images.labels[unseen.rows[order]]
-    return unseen.take(order[rank_in_class(labels) < per_class(len(np.unique(labels)))])
+    # A class's groups are taken until its quota is reached, but enough of them to fill the folds.
+    cells = groups.firsts(unseen.rows[order]) * (labels.max() + 1) + labels
+    _, starts, cell = np.unique(cells, return_index=True, return_inverse=True)
+    is_taken = rank_in_class(labels)[starts] < per_class(len(np.unique(labels)))
+    is_taken |= rank_in_class(labels[starts]) < _PER_CLASS[0]
+    return unseen.take(order[is_taken[cell]])
 
 
 def per_class(classes: int) -> int:
-    """Returns the most images that the set has of each of so many classes."""
+    """Returns the quota of images for each of so many classes."""
     return int(np.clip(_MOST_IN_ALL // classes, *_PER_CLASS))
 
 

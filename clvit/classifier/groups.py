@@ -1,24 +1,31 @@
 """Groups the images that must stay on one side of whatever is held out.
 
-A model that is scored on the mirror image of one that it learned is only asked to remember it.
+A model that is scored on the next frame of a clip that it learned is only asked to remember it. Two
+images are in one group if the source's group column says so, if their pixels are near-duplicates,
+or if they are of one class and their embeddings are far closer than that class's usually are.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
+from scipy import sparse
 
 from clvit.classifier.image_table import Digests, ImageTable, Mask, Rows, as_digests
-from clvit.data.examples import Examples, Indices, split_each_class
+from clvit.data.examples import Examples, Indices, positions_by_class, split_each_class
 from clvit.data.images import near_duplicates
+from clvit.heads.statistics import unit_length
 
+_Pairs = Int[np.ndarray, "2 pairs"]
 _MOST_COPIES = 16  # A larger group that is most of a class shows how the class looks.
+_NEAR = 0.2  # As a fraction of the upper quartile of a class's cosine distances.
+_WINDOW = 2048  # A larger class is compared in windows, so that the cost stays linear.
 
 
 @dataclasses.dataclass(frozen=True)
 class Grouping:
-    """The groups of near-duplicates in a table of images.
+    """The groups in a table of images.
 
     Attributes:
         keys: For each image, the least pixel digest in its group. It depends neither on the order
@@ -31,15 +38,24 @@ class Grouping:
 
     @classmethod
     def of(cls, images: ImageTable) -> "Grouping":
-        """Finds the groups. An image without a summary is a group of its own."""
-        keys = as_digests(images.pixel_keys).copy()
-        if not (known := images.summaries):
-            return cls(keys)
-        order = np.lexsort(known.pixel_digests.T)
-        rows, first = known.rows[order], near_duplicates.groups(known.fingerprints[order])
-        is_too_alike = _are_most_of_a_class(first, images.labels[rows])
-        keys[rows[~is_too_alike]] = keys[rows[first[~is_too_alike]]]
-        return cls(keys, int(is_too_alike.sum()))
+        """Finds the groups, from whichever columns each image has."""
+        keys, pairs, too_alike = as_digests(images.pixel_keys), [np.zeros((2, 0), int)], 0
+        if given := images.groups:
+            _, first, group = np.unique(given.digests, True, True, axis=0)
+            pairs.append(np.stack([given.rows, given.rows[first[group.ravel()]]]))
+        if known := images.summaries:
+            known = known.take(np.lexsort(known.pixel_digests.T))
+            first = near_duplicates.groups(known.fingerprints)
+            is_too_alike = _are_most_of_a_class(first, images.labels[known.rows])
+            pairs.append(np.stack([known.rows, known.rows[first]])[:, ~is_too_alike])
+            too_alike = int(is_too_alike.sum())
+        if near := [*_near_neighbours(images)]:
+            close = np.hstack(near)
+            is_chain = _are_most_of_a_class(_components(close, len(images)), images.labels)
+            pairs.append(close[:, ~is_chain[close[0]]])
+        groups, order = _components(np.hstack(pairs), len(images)), np.lexsort(keys.T)
+        least = order[np.unique(groups[order], return_index=True)[1]]
+        return cls(keys[least[groups]], too_alike)
 
     def sizes(self) -> Int[np.ndarray, " images"]:
         """Returns the size of each image's group."""
@@ -74,6 +90,36 @@ def are_copies_of(images: ImageTable, fingerprints: Sequence[np.ndarray]) -> Mas
     together = near_duplicates.groups(np.vstack([known.fingerprints, *fingerprints]))
     own, others = np.split(together, [len(known)])
     return np.isin(others, own[~_are_most_of_a_class(own, images.labels[known.rows])])
+
+
+def _near_neighbours(images: ImageTable) -> Iterator[_Pairs]:
+    """Yields pairs of rows of one class whose embeddings are near. The group column overrules."""
+    features = images.features.take(~images.has(images.groups)[images.features.rows])
+    labels = images.labels[features.rows]
+    for own in positions_by_class(labels, labels.max(initial=-1) + 1):
+        if len(own) < 3:
+            continue
+        directions = unit_length(features.embeddings[own])
+        # Near neighbours are also near along any one axis, so they fall into one window.
+        order = np.argsort(directions @ np.random.default_rng(0).normal(size=directions.shape[1]))
+        for start in range(0, max(len(own) - _WINDOW // 2, 1), _WINDOW // 2):
+            window = order[start : start + _WINDOW]
+            yield features.rows[own[window]][_near_pairs(directions[window])]
+
+
+def _near_pairs(directions: Float[np.ndarray, "images width"]) -> _Pairs:
+    """Joins each image to its few nearest, if they are near. That bounds the number of pairs."""
+    distances = 1 - directions @ directions.T
+    limit = _NEAR * np.quantile(distances[:: len(distances) // 256 + 1], 0.75)
+    near = np.flatnonzero((distances < limit).sum(axis=1) > 1)  # Each is near itself.
+    nearest = np.argsort(distances[near], axis=1)[:, :_MOST_COPIES]
+    rows, ranks = np.nonzero(np.take_along_axis(distances[near], nearest, axis=1) < limit)
+    return np.stack([near[rows], nearest[rows, ranks]])
+
+
+def _components(pairs: _Pairs, count: int) -> Indices:
+    graph = sparse.coo_array((np.ones(pairs.shape[1], bool), tuple(pairs)), (count, count))
+    return sparse.csgraph.connected_components(graph, directed=False)[1].astype(int)
 
 
 def _are_most_of_a_class(groups: Indices, labels: Indices) -> Mask:

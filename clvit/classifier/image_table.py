@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -172,6 +172,17 @@ class ImageTable:
         """Each file's digest, by its stamp."""
         pairs = zip(self.locations.stamps, self.locations.rows, strict=True)
         return {stamp: self.keys[row] for stamp, row in pairs if stamp}
+
+    @functools.cached_property
+    def group_of(self) -> dict[bytes, bytes]:
+        """The digest of each image's group, by its file digest, if the source gave one."""
+        pairs = zip(self.groups.rows, self.groups.digests, strict=True)
+        return {self.keys[row]: group.tobytes() for row, group in pairs}
+
+    def with_groups(self, groups: Mapping[bytes, bytes]) -> "ImageTable":
+        """Sets the groups of the images that have these file digests."""
+        rows = np.array([self.row_of[key] for key in groups], int)
+        return self.with_columns(Groups(rows, as_digests(groups.values())))
 
     def has(self, columns: Columns) -> Mask:
         """Returns which images have an entry in one of the table's optional columns."""

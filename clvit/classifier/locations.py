@@ -52,7 +52,8 @@ def updated(
             depths = (
                 k for k, above in enumerate(_with_parents(paths[key])) if k and above in roots
             )
-            source, *inner = paths[key].rsplit("/", next(depths, _USUAL_DEPTH))
+            usual = min(_USUAL_DEPTH, paths[key].rpartition("://")[2].count("/"))
+            source, *inner = paths[key].rsplit("/", next(depths, usual))
             stamp = found[key].stamp if found[key].file_digest == key else b""
             entries.append((row, source, "/".join(inner), stamp))
     if not entries:

@@ -8,21 +8,30 @@ from clvit.commands import accelerators, options
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares `learn`."""
     options.add_model(parser)
-    options.add_source(parser)
+    parser.add_argument(
+        "sources",
+        nargs="+",
+        type=options.path,
+        metavar="SOURCE",
+        help="a folder or archive of class folders, or a table",
+    )
+    parser.add_argument(
+        "--label", metavar="NAME", help="the class of all SOURCEs, which may be single images"
+    )
     options.add_config(
         parser,
-        "auto, frozen, recommended, arcl, hc2d or a config file (default: the model's own, or "
-        "auto, which takes frozen or recommended by the device and the number of images)",
+        "auto, frozen, recommended, arcl, hc2d or a file (default: the model's own, or auto)",
     )
     parser.add_argument(
         "--relabel",
         action="store_true",
-        help="give each learned image that has moved its new class, and name those that are gone",
+        help="give learned images that have moved their new class",
     )
     parser.add_argument(
         "--relearn", action="store_true", help="also learn images that were forgotten or removed"
     )
     options.add_hints(parser)
+    options.add_twins(parser)
     options.add_pixel_range(parser)
     parser.add_argument(
         "--slim",
@@ -45,9 +54,13 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError(
             f"{target} is a file or an export. MODEL_DIR is a model's folder, or a new one."
         )
+    if models := [*filter(workdir.has_save, arguments.sources)]:
+        raise UserError(f"{models[0]} is a model. It comes first: clvit learn MODEL_DIR SOURCE")
     known = saved.load(target, only=()).columns if workdir.has_save(target) else {}
-    source = reader.source_at(arguments.folder, options.hints(arguments), known)
-    reader.refuse_among_classes(target, source)
+    hints = options.hints(arguments)
+    sources = [reader.source_at(path, hints, known) for path in arguments.sources]
+    for source in sources:
+        reader.refuse_among_classes(target, source)
     accelerators.warn_if_unused()
     with workdir.claim(target), attempts.tidying(scratch):
         before = saved.load(target) if workdir.has_save(target) else None
@@ -59,10 +72,11 @@ def run(arguments: argparse.Namespace) -> None:
         model, lesson = pipeline.learn(
             before,
             recipe,
-            source,
+            sources,
             scratch,
             relabel=arguments.relabel,
             relearn=arguments.relearn,
+            twins=hints.twins,
         )
         flips_slim = before and arguments.slim not in (None, saved.is_slim(target))
         if model is not before or flips_slim:

@@ -2,12 +2,13 @@
 
 import argparse
 import contextlib
+import dataclasses
 import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from clvit.data.sources.hints import LAYOUTS, Hints
+from clvit.data.sources.hints import LAYOUTS, TWINS, Hints
 
 _OVERRIDE = "--config."
 
@@ -74,8 +75,20 @@ def add_hints(parser: argparse.ArgumentParser) -> None:
         ("--images", "DIR", "the folder or archive of a table's images"),
         ("--path-column", "C", "the column that names them"),
         ("--label-column", "C", "the column of their classes"),
+        ("--group-column", "C", "the column of scenes or patients, held out whole"),
+        ("--encoding", "NAME", "the code page of a table or a zip, such as cp1251"),
     ):
         parser.add_argument(flag, default="", metavar=metavar, help=purpose)
+
+
+def add_twins(parser: argparse.ArgumentParser) -> None:
+    """Adds --twins, which `hints` also gathers."""
+    parser.add_argument(
+        "--twins",
+        choices=TWINS,
+        default="",
+        help="whether names such as Roses and roses are one class",
+    )
 
 
 def add_pixel_range(parser: argparse.ArgumentParser) -> None:
@@ -123,8 +136,11 @@ def add_fast(parser: argparse.ArgumentParser) -> None:
 
 
 def hints(arguments: argparse.Namespace) -> Hints:
-    """Returns what the flags of `add_hints` say."""
-    return Hints(arguments.layout, arguments.images, arguments.path_column, arguments.label_column)
+    """Returns what the flags of `add_hints` say, with --label and --twins if they are declared."""
+    given = {
+        field.name: getattr(arguments, field.name, None) for field in dataclasses.fields(Hints)
+    }
+    return Hints(**{name: value for name, value in given.items() if value is not None})
 
 
 def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:

@@ -108,7 +108,10 @@ def as_json(config: ConfigDict) -> dict[str, Any]:
 
 def from_json(stored: Mapping[str, Any]) -> ConfigDict:
     """Undoes `as_json`, except that a user's learner stays a name."""
-    return with_values(default_config(), flatten(stored))
+    values = {k: tuple(one) if isinstance(one, list) else one for k, one in flatten(stored).items()}
+    with (config := default_config()).unlocked():  # A user's config may have keys of its own.
+        config.update(trees.nested(values, "."))
+    return config
 
 
 def as_stored(config: ConfigDict) -> ConfigDict:

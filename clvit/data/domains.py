@@ -13,9 +13,15 @@ from clvit.storage import files
 _EXPECTED = "Expected FOLDER/<domain>/<class>/<image> or FOLDER/<domain>/<split>/<class>/<image>."
 
 
-def load(source: str, read: Callable[[str], Dataset], listed: Sequence[str], seed: int) -> Dataset:
+def load(
+    source: str,
+    read: Callable[[str], Dataset],
+    listed: Sequence[str],
+    seed: int,
+    encoding: str = "",
+) -> Dataset:
     """Reads the `listed` subfolders of `source`, or else all of them in a shuffled order."""
-    root = archives.enter(files.as_path(source))
+    root = archives.enter(files.as_path(source), encoding)
     if not root.is_dir():
         raise UserError(f"data.source={source} is not a folder of domains. {_EXPECTED}")
     if len(inside := scans.subfolders(root)) == 1:  # As in an archive of one folder.

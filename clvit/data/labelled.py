@@ -31,6 +31,8 @@ class ImageRef:
             A copy that differs only in metadata has its own, and its original's `digest`.
         stamp: Changes whenever its file does. See `scans`.
         decoded: Returns its pixels under a decoding, if they were kept from an earlier reading.
+        group: A digest of the scene or patient that it belongs to, if a table says so.
+        pages: More than 1 if a scan found a TIFF of several pages. Only the first is decoded.
     """
 
     name: str
@@ -39,6 +41,8 @@ class ImageRef:
     file_digest: bytes = b""
     stamp: bytes = b""
     decoded: Callable[[decoder.Decoding], Pixels | None] | None = None
+    group: bytes = b""
+    pages: int = 1
 
     def picture(self) -> decoder.Picture:
         """Returns what `images.read` takes."""
@@ -116,7 +120,8 @@ class Source:
         reading: Where the labels come from, as words that follow "Reading".
         train: The images to learn.
         test: Those to score on, if it sets any apart.
-        warnings: Other possible readings, and what this one leaves out.
+        warnings: What this reading leaves out.
+        layout: The `--layout` that reads its folders in this way, or "" under `--label`.
     """
 
     name: str
@@ -124,6 +129,7 @@ class Source:
     train: Split
     test: Split | None = None
     warnings: tuple[str, ...] = ()
+    layout: str = "classes"
 
 
 def as_examples(

@@ -59,13 +59,15 @@ def open_dataset(config: ConfigDict) -> Dataset:
     layout = (
         "auto" if data.layout == "domains" and (has_domain_tasks or any(lists)) else data.layout
     )
-    hints = Hints(layout, data.images, data.path_column, data.label_column)
+    hints = Hints(layout, data.images, data.path_column, data.label_column, encoding=data.encoding)
 
     def read(source: str) -> Dataset:
         return datasets.load(source, decoder.Decoding.of(config), lists, hints, only)
 
     if has_domain_tasks:
-        dataset = domains.load(data.source, read, [*map(str, data.domain_order)], config.seed)
+        dataset = domains.load(
+            data.source, read, [*map(str, data.domain_order)], config.seed, hints.encoding
+        )
     else:
         dataset = read(data.source)
     if data.largest_classes:

@@ -28,6 +28,16 @@ def with_features_as_asked(
     return _keeping(after, True), notes
 
 
+def with_groups(model: SavedModel, present: Present) -> tuple[SavedModel, Notes]:
+    """Notes the groups that the source gives to learned images, if the model lacks them."""
+    known = model.images.group_of
+    new = {key: i.group for key, i in present.items() if i.group and i.group != known.get(key)}
+    if not new:
+        return model, []
+    note = f"It has noted the groups of {len(new):,} learned image(s)."
+    return model.replace(images=model.images.with_groups(new)), [note]
+
+
 def without_moved(model: SavedModel, decision: Decision) -> tuple[SavedModel, Notes]:
     """Takes out the images that have moved, so that they can be learned under their new class."""
     moved = {image.digest for image in decision.moved}

@@ -135,7 +135,8 @@ def decide(model: SavedModel | None, classes: Classes) -> Decision:
         elif learned[digest] == name:
             known += len(own)
         else:
-            moved[image] = name
+            groups = model.images.group_of if model else {}
+            moved[dataclasses.replace(image, group=image.group or groups.get(digest, b""))] = name
     present = {digest: own[0][0] for digest, own in copies.items() if digest in learned}
     return Decision(new, present, known, moved, doubled)
 

@@ -78,7 +78,7 @@ class Lesson:
         if self.gone:
             lines.append(
                 f"{len(self.gone):,} learned image(s) are gone from the source, and still in the "
-                "model. `clvit forget MODEL_DIR PATH...` withdraws them."
+                f"model: {names.few(self.gone)}. `clvit forget MODEL_DIR PATH...` withdraws them."
             )
         return "\n".join([*lines, *self.notes])
 

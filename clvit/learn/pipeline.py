@@ -14,7 +14,7 @@ from clvit.classifier.predictor import predictor_of
 from clvit.classifier.scores import Scores
 from clvit.config import loading
 from clvit.data.labelled import Source, Split
-from clvit.data.sources import reader
+from clvit.data.sources import names, reader
 from clvit.errors import UserError
 from clvit.learn import corrections, intake, recipes, train_task, training_gate, warnings
 from clvit.learn.intake import Decision, Decoded
@@ -28,20 +28,23 @@ log = logging.getLogger(__name__)
 def learn(
     before: SavedModel | None,
     recipe: ConfigDict,
-    source: Source,
+    sources: Sequence[Source],
     scratch: Path | None = None,
     *,
     relabel: bool = False,
     relearn: bool = False,
+    twins: str = "",
 ) -> tuple[SavedModel, Lesson]:
-    """Learns what is new in `source` as one task. If nothing changes, it returns `before`.
+    """Learns what is new in `sources` as one task. If nothing changes, it returns `before`.
 
-    Training saves its checkpoints under `scratch`, if that is given.
+    Training saves its checkpoints under `scratch`, if that is given. `twins` is as in `Hints`.
     """
-    source = reader.without_placeholders(source, before.classes if before else ())
+    source = reader.without_placeholders(reader.pooled(sources), before.classes if before else ())
+    source = reader.refuse_twins(source, before.columns if before else (), twins)
     reader.announce(source)
     decoded = intake.decode(before, recipe, source.train, relearn)
-    return learn_decoded(before, decoded, [source.name], source.test, scratch, relabel)
+    paths = [one.name for one in sources]
+    return learn_decoded(before, decoded, paths, source.test, scratch, relabel)
 
 
 def learn_decoded(
@@ -60,9 +63,7 @@ def learn_decoded(
     if model:
         gone = locations.missing(model.images, decision.present, sources) if relabel else []
         model, notes = _corrected(model, decoded.recipe, decision, bool(moves))
-        lost = [f"{path} was learned, and is gone." for path in gone]
         lesson = dataclasses.replace(lesson, relabelled=moves, gone=gone, notes=notes)
-        lesson.warnings.extend(lost)
     if moves:
         decoded, decision = intake.with_moved_as_new(decoded, decision)
     known = model.columns if model else {}
@@ -75,7 +76,7 @@ def learn_decoded(
     model, held_out, lesson = _fitted(model, decoded, decision, scratch, lesson)
 
     # Make the new version, and score it.
-    origin = ", ".join(Path(name).resolve().name for name in sources)
+    origin = names.few(Path(name).resolve().name for name in sources)
     change = f"learning {sum(sizes.values()):,} images from {origin}"
     model = model.replace(config=loading.as_stored(decoded.recipe), change=change)
     model = calibration_set.trimmed(_with_paths(model, decision, sources))
@@ -105,8 +106,9 @@ def _corrected(
     model, notes = corrections.with_features_as_asked(model, keeps_features, present)
     if not keeps_features and (decision.new or relabels):
         model = backfill.for_calibration(model, present)
-    model, more = corrections.without_moved(model, decision) if relabels else (model, [])
-    return model, notes + more
+    model, of_groups = corrections.with_groups(model, present)
+    model, of_moves = corrections.without_moved(model, decision) if relabels else (model, [])
+    return model, notes + of_groups + of_moves
 
 
 def _without_new_images(
@@ -118,7 +120,7 @@ def _without_new_images(
 ) -> tuple[SavedModel, Lesson]:
     if not model:
         raise UserError(
-            f"Every image in {', '.join(sources)} stands in two classes, such as "
+            f"Every image in {names.few(sources)} stands in two classes, such as "
             f"{' and '.join(decision.doubled[0])}. Keep each in one."
         )
     if model is not before:

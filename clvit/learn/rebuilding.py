@@ -1,6 +1,7 @@
 """Learns a model's images again from the start, under another backbone, head or method."""
 
 import collections
+import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -59,7 +60,11 @@ def rebuild(
         )
         images += [one for own in listing.classes.values() for one in own]
     digest_of = intake.recognised(model, images)
-    present = {key: image for image, key in reversed(digest_of.items())}
+    groups = model.images.group_of
+    present = {
+        key: dataclasses.replace(image, group=image.group or groups.get(key, b""))
+        for image, key in reversed(digest_of.items())
+    }
     classes = _by_class(model, present, drop_missing)
     if others := len(images) - len(digest_of):
         log.info("Left out %s image(s) that it has not learned. `learn` adds them.", f"{others:,}")
@@ -67,9 +72,8 @@ def rebuild(
     rebuilt, lesson = pipeline.learn_decoded(None, decoded, paths, None, scratch)
     columns, once = rebuilt.columns, model.present_names
     former = {old: columns[now] for old, now in once.items() if old != now and now in columns}
-    rebuilt = rebuilt.replace(former_names=former, change="rebuilding").with_markers(
-        model.withdrawn
-    )
+    rebuilt = rebuilt.replace(former_names=former, change="rebuilding")
+    rebuilt = rebuilt.with_markers(model.withdrawn)
     if rebuilt.classes == model.classes and rebuilt.head.can("solve") and not rebuilt.has_trained:
         rebuilt = rebuilt.replace(task_sizes=[*map(len, model.additions)])
     return rebuilt, lesson

@@ -12,7 +12,13 @@ from ml_collections import ConfigDict
 
 from clvit.classifier import calibration, calibration_set
 from clvit.classifier.groups import Grouping
-from clvit.classifier.image_table import Features, ImageTable, Mask, Rows, Summaries
+from clvit.classifier.image_table import (
+    Features,
+    ImageTable,
+    Mask,
+    Rows,
+    Summaries,
+)
 from clvit.classifier.model import SavedModel
 from clvit.config import loading
 from clvit.data import labelled
@@ -37,7 +43,7 @@ from clvit.training.phase import Stage, State, Update
 
 log = logging.getLogger(__name__)
 
-_MOST_HELD_OUT = 20  # Of one class, in one addition.
+_MOST_HELD_OUT = 20  # Groups of one class, in one addition.
 
 
 def learn(
@@ -70,6 +76,7 @@ def learn(
     added, rows = ImageTable.of(examples), len(model.images) + np.arange(len(examples))
     found = Summaries.of(rows, [summaries[key] for key in added.keys])
     images = model.images.extended(added).with_columns(found)
+    images = images.with_groups({i.digest: i.group for own in new.values() for i in own if i.group})
     # If nothing trains, a closed-form head can hold out every image, by cross-validation.
     is_held_out, taught = np.ones(len(examples), bool), examples
     if trains or not head.can("solve"):
@@ -229,8 +236,8 @@ def _identity(model: SavedModel, examples: Examples) -> str:
     """Digests all that training depends on."""
     values = loading.values_of(model.config).items()
     config = {key: value for key, value in values if key not in loading.OPERATIONAL}
-    digest = hashlib.sha256(repr([config, model.names, model.task_sizes]).encode())
+    hashed = hashlib.sha256(repr([config, model.names, model.task_sizes]).encode())
     for table in (model.images, ImageTable.of(examples)):
-        digest.update(table.digests.tobytes() + table.labels.tobytes())
-    digest.update(model.images.features.rows.tobytes())
-    return digest.hexdigest()[:16]
+        hashed.update(table.digests.tobytes() + table.labels.tobytes())
+    hashed.update(model.images.features.rows.tobytes())
+    return hashed.hexdigest()[:16]

@@ -1,8 +1,7 @@
 """Finds what would make a model worse than its accuracy suggests. Each finding is a sentence."""
 
 import collections
-import shlex
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
@@ -16,13 +15,12 @@ from clvit.learn.intake import Decision, Decoded
 
 _FEWEST_IMAGES = 5
 _FEWEST_MISTAKES, _OFTEN = 2, 0.3
-_MOST_NAMED = 5
+_MOST_NAMED = 3
 
 
 def of_images(model: SavedModel | None, decoded: Decoded, decision: Decision) -> list[str]:
     """Returns all warnings about the images that `model` is given."""
     return [
-        *_of_names(model, sorted(decoded.classes)),
         *_of_pictures(decoded),
         *_of_copies(model, decoded, decision),
         *_of_conflicts(model, decision),
@@ -53,7 +51,7 @@ def of_model(model: SavedModel, taught: Collection[str], scores: Scores | None) 
     ]
     if confused:
         yield (
-            f"On held-out images the model often takes {names.listed(confused, _MOST_NAMED)}. Add "
+            f"On held-out images the model often takes {names.listed(confused)}. Add "
             "images of these classes, check their labels, or merge them."
         )
 
@@ -65,15 +63,6 @@ def of_groups(groups: Grouping) -> Iterator[str]:
             f"{groups.too_alike:,} images are so alike that they cannot be held out apart. If they "
             "are copies, the held-out accuracy is too high: `evaluate` on other images to be sure."
         )
-
-
-def _of_names(model: SavedModel | None, given: Sequence[str]) -> Iterator[str]:
-    """Names each new class that is spelled nearly as another. It may be meant, as A beside a."""
-    known = model.present_names if model else {}
-    for name, twin in names.twins(given, [*known]).items():
-        twin = known.get(twin, twin)
-        merge = shlex.join(["clvit", "classes", "MODEL_DIR", "merge", twin, name, f"--into={twin}"])
-        yield f"{name!r} is a class of its own, beside {twin!r}. If they are one, run: {merge}"
 
 
 def _of_pictures(decoded: Decoded) -> Iterator[str]:
@@ -127,14 +116,13 @@ def _of_copies(model: SavedModel | None, decoded: Decoded, decision: Decision) -
 
 
 def _of_conflicts(model: SavedModel | None, decision: Decision) -> Iterator[str]:
-    for copies in decision.doubled:
-        yield f"Skipped one image that is in two classes: {' and '.join(copies)}."
+    if doubled := [" and ".join(copies) for copies in decision.doubled]:
+        yield f"Skipped {len(doubled):,} image(s) that are in two classes: {names.few(doubled)}."
     if model and decision.moved:
         learned = model.class_of_image
-        for image in decision.moved:
-            was = learned[image.digest]
-            yield f"Skipped {image.name}, which has moved class: it was learned as {was}."
+        moved = names.few(f"{i.name} (learned as {learned[i.digest]})" for i in decision.moved)
         yield (
-            "If a class has a new name, use `clvit classes MODEL_DIR rename`. To correct these "
-            "images' labels, learn again with --relabel."
+            f"Skipped {len(decision.moved):,} image(s) that have moved class: {moved}. If a class "
+            "has a new name, use `clvit classes MODEL_DIR rename`. To correct these images' "
+            "labels, learn again with --relabel."
         )

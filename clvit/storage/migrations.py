@@ -88,6 +88,9 @@ def entries(stored: Entries, record: Json) -> Entries:
         stored = _entries_from_format_1(stored, record)
     if record["format"] < 3 and "paths" in stored.get("learned", {}):
         stored = stored | {"learned": _with_relative_paths(stored["learned"])}
+    if record["format"] < 3 and "statistics" in stored:
+        heads = stored["statistics"].items()
+        stored = stored | {"statistics": {name: _with_triangles(own) for name, own in heads}}
     return with_weights(stored)
 
 
@@ -104,9 +107,7 @@ def _entries_from_format_1(stored: Entries, record: Json) -> Entries:
     stored = dict(stored)
     if probes := stored.pop("probes", None):  # These were images that nothing had trained on.
         stored["features"] = probes | {"was_trained_on": np.zeros(len(probes["labels"]), bool)}
-    # The heads shared their statistics, and a triangular factor was stored with its zeros.
-    squares = stored.pop("covariances", {}).items()
-    factors = {label: square[np.tri(len(square), dtype=bool)] for label, square in squares}
+    factors = stored.pop("covariances", {})  # The heads shared these and their statistics.
     if shared := stored.get("statistics"):
         moments = {name: shared[name] for name in ("means", "counts")}
         by_head = {
@@ -119,9 +120,21 @@ def _entries_from_format_1(stored: Entries, record: Json) -> Entries:
     return stored
 
 
+def _with_triangles(stats: Entries) -> Entries:
+    """Format 1 stored a triangular factor with its zeros, and format 2 kept those that it found."""
+    if "covariances" not in stats:
+        return stats
+    factors = {
+        label: own[np.tri(len(own), dtype=bool)] if own.ndim == 2 else own
+        for label, own in stats["covariances"].items()
+    }
+    return stats | {"covariances": factors}
+
+
 def _with_relative_paths(learned: Entries) -> Entries:
     """Paths were absolute, and did not say where their source began. Most are CLASS/IMAGE."""
-    parts = [row.tobytes().rstrip(b"\0").rsplit(b"/", 2) for row in learned["paths"]]
+    whole = (row.tobytes().rstrip(b"\0") for row in learned["paths"])
+    parts = [path.rsplit(b"/", min(2, path.rpartition(b"://")[2].count(b"/"))) for path in whole]
     routes, sources = np.unique([source or b"/" for source, *_ in parts], return_inverse=True)
     paths = np.array([b"/".join(inner) for _, *inner in parts])
     return learned | {

@@ -20,7 +20,7 @@ def flattened(tree: Any, separator: str = "/") -> dict[str, Any]:
     return flat
 
 
-def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
+def nested(flat: Mapping[str, Any], separator: str = "/") -> dict[str, Any]:
     """Undoes `flattened`.
 
     >>> nested({"head/bias": 0, "step": 1})
@@ -28,7 +28,7 @@ def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
     """
     tree: dict[str, Any] = {}
     for path, leaf in flat.items():
-        *parents, name = path.split("/")
+        *parents, name = path.split(separator)
         branch = tree
         for parent in parents:
             branch = branch.setdefault(parent, {})

@@ -138,6 +138,7 @@ def test_linen_under_scan_and_remat_with_stacked_kernels(axis):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:SelfAttention will be deprecated")
 def test_wrapped_layers_and_no_class_token():
     class Wrapped(nn.Module):

@@ -109,7 +109,7 @@ def test_a_copy_of_a_learned_image_is_reported(tmp_path, run):
     ImageOps.mirror(Image.open(tmp_path / "first/a/1.png")).save(later / "mirror.png")
     assert "or copies of them" in run("evaluate", model, later.parent, status=2)
     said = run("learn", model, later.parent)
-    assert "comment.png, which has moved class: it was learned as a" in said
+    assert "comment.png (learned as a)" in said
     assert "mirror.png, in class b, looks like a copy of an image that was learned as a" in said
     assert len(saved.load(model).images.labels) == 19
 

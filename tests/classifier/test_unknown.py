@@ -63,7 +63,7 @@ def test_predict_adds_its_columns(model_dir, mixed, capsys):
     is_unknown = np.array([not row["label"] for row in rows])
     novelty = np.array([float(row["novelty"]) for row in rows])
     assert is_unknown[:20].mean() + 0.3 < is_unknown[20:].mean()
-    assert novelty[is_unknown].min() > novelty[~is_unknown].max()
+    assert novelty[is_unknown].min() >= novelty[~is_unknown].max()  # The CSV rounds them.
 
     assert main([*words, "--format=jsonl"]) == 0
     objects = [*map(json.loads, capsys.readouterr().out.splitlines())]

@@ -46,9 +46,9 @@ def test_learn_twice_move_and_predict(tmp_path):
 def test_a_model_is_never_written_among_images(model_dir, tmp_path, capsys):
     photos, more = (write_digits(tmp_path / name, {"0": 2, "1": 2}) for name in ("old", "more"))
     before = sorted(photos.rglob("*"))
-    for folder in (more, model_dir):  # MODEL_DIR is forgotten, or comes second.
+    for folder, cause in ((more, f"{photos} holds images"), (model_dir, "It comes first")):
         assert main(["learn", str(photos), str(folder)]) == 2
-        assert f"{photos} holds images" in capsys.readouterr().err
+        assert cause in capsys.readouterr().err
     with pytest.raises(clvit.UserError, match="holds images"):
         clvit.load(model_dir).save(photos)
     assert sorted(photos.rglob("*")) == before

@@ -32,6 +32,7 @@ def test_a_grids_values_stay_inside_one_folder_name():
     assert all(len(job.workdir.parts) == 3 and len(str(job.workdir)) < 200 for job in planned)
 
 
+@pytest.mark.slow
 def test_printed_commands(tmp_path):
     flags = "--only=dytox*-10", "--seeds=0,2", "--config.data.source=my data", "--print"
     out, err = run_clvit("sweep", "hc2d_table1:cpu", *flags, cwd=tmp_path)
@@ -47,12 +48,14 @@ def test_printed_commands(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_rows_that_a_flag_makes_the_same_are_named(tmp_path):
     flags = "--only=dytox-*", "--config.data.num_tasks=2", "--print"
     _, err = run_clvit("sweep", "hc2d_table1:cpu", *flags, cwd=tmp_path)
     assert "dytox-10, dytox-20, dytox-50 are one and the same run" in err
 
 
+@pytest.mark.slow
 def test_a_mistake_in_the_last_run_stops_the_first(tmp_path):
     _, err = run_clvit(
         "sweep", "--config=demo", "--grid=method=replay,hcd2", cwd=tmp_path, status=2
@@ -60,6 +63,7 @@ def test_a_mistake_in_the_last_run_stops_the_first(tmp_path):
     assert "method=hcd2" in err and not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_grid_of_methods_is_refused_where_a_learner_replaces_them(tmp_path):
     config = f"--config={ROOT / 'examples/weight_aligning.py'}"
     _, err = run_clvit("sweep", config, "--grid=method=replay,hc2d", cwd=tmp_path, status=2)

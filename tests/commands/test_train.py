@@ -12,6 +12,7 @@ from tests.helpers import ROOT, TINY, cifar_archive, run_clvit, write_images
 from tests.small_models import FLAGS, write_digits
 
 
+@pytest.mark.slow
 def test_a_folder_of_images_to_results(tmp_path):
     write_images(tmp_path / "my photos", {"a": 5, "b": 5, "ç, d": 5}, size=(30, 50))
     source = [
@@ -28,6 +29,7 @@ def test_a_folder_of_images_to_results(tmp_path):
     assert f"last {results['last_accuracy']:.1f}%" in out and "runs/tiny/results.json" in out
 
 
+@pytest.mark.slow
 def test_a_mistake_exits_with_2(tmp_path):
     _, err = run_clvit("--config=demo", "--config.data.num_tasks=11", cwd=tmp_path, status=2)
     assert "data.num_tasks=11 is more than the 10 classes" in err

@@ -2,7 +2,7 @@
 
 import pytest
 
-from clvit.data.sources import names, reader, scans
+from clvit.data.sources import archives, names, reader
 from clvit.data.sources.hints import Hints
 from clvit.errors import UserError
 from tests.helpers import write_images
@@ -19,6 +19,12 @@ def read(path, known=(), **hints):
 
 def tree(root, *folders):
     return write_images(root, dict.fromkeys(folders, 1))
+
+
+def stop(path, known=()):
+    with pytest.raises(UserError) as raised:
+        read(path, known)
+    return str(raised.value)
 
 
 def warnings(caplog):
@@ -63,34 +69,29 @@ def test_classes_that_only_look_like_something_else(tmp_path, caplog, folders):
 @pytest.mark.parametrize("inside", ["", "/images"])
 def test_domains_are_never_classes_in_silence(tmp_path, caplog, inside):
     tree(tmp_path, *(f"{one}{inside}/{name}" for one in ("art", "photo") for name in "abc"))
-    assert read(tmp_path) == [{"art": 3, "photo": 3}]
-    assert "--layout=classes: the classes are art, photo" in warnings(caplog)
-    assert "--layout=domains: the classes are a, b, c" in warnings(caplog)
-    caplog.clear()
+    assert "--layout=classes: the classes are art, photo" in stop(tmp_path)
+    assert "--layout=domains: the classes are a, b, c" in stop(tmp_path)
     assert read(tmp_path, layout="classes") == [{"art": 3, "photo": 3}]
     pooled = [dict.fromkeys("abc", 2)]
     assert read(tmp_path, layout="domains") == read(tmp_path, known="ab") == pooled
     assert not warnings(caplog)
 
 
-def test_domains_inside_splits_and_around_them(tmp_path, caplog):
+def test_domains_inside_splits_and_around_them(tmp_path):
     places = [(s, d, c) for s in ("train", "val") for d in ("art", "photo") for c in "ab"]
     inside = tree(tmp_path / "inside", *map("/".join, places))
     around = tree(tmp_path / "around", *(f"{d}/{s}/{c}" for s, d, c in places))
     for root in (inside, around):
-        caplog.clear()
-        assert [*read(root)[0]] == ["art", "photo"] and "--layout=domains" in warnings(caplog)
+        assert "--layout=domains" in stop(root)
         assert read(root, layout="domains") == [{"a": 2, "b": 2}] * 2
 
 
-def test_splits_of_unknown_names_and_inside_classes(tmp_path, caplog):
+def test_splits_of_unknown_names_and_inside_classes(tmp_path):
     write_images(tmp_path / "es", {"ensayo/a": 1, "ensayo/b": 1, "entreno/a": 2, "entreno/b": 3})
-    read(tmp_path / "es")
-    assert "--layout=splits:" in warnings(caplog)
+    assert "--layout=splits:" in stop(tmp_path / "es")
     assert read(tmp_path / "es", layout="splits") == [{"a": 2, "b": 3}, {"a": 1, "b": 1}]
     write_images(tmp_path / "in", {"a/train": 2, "a/test": 1, "b/train": 3, "b/test": 1})
-    assert read(tmp_path / "in") == [{"a": 3, "b": 4}]
-    assert "--layout=splits-in-classes" in warnings(caplog)
+    assert "--layout=splits-in-classes" in stop(tmp_path / "in")
     assert read(tmp_path / "in", layout="splits-in-classes") == [{"a": 2, "b": 3}, {"a": 1, "b": 1}]
 
 
@@ -104,10 +105,12 @@ def test_splits_of_unknown_names_and_inside_classes(tmp_path, caplog):
         (["lily/red", "lily/white"], ["lily"], True),
     ],
 )
-def test_one_folder_added_to_a_model(tmp_path, caplog, folders, classes, is_in_doubt):
-    assert [*read(tree(tmp_path, *folders), known=["daisy", "rose"])[0]] == classes
-    assert ("--layout=domains" in warnings(caplog)) == is_in_doubt
-    if is_in_doubt:
+def test_one_folder_added_to_a_model(tmp_path, folders, classes, is_in_doubt):
+    tree(tmp_path, *folders)
+    if not is_in_doubt:
+        assert [*read(tmp_path, known=["daisy", "rose"])[0]] == classes
+    else:
+        assert "--layout=domains" in stop(tmp_path, ["daisy", "rose"])
         assert [*read(tmp_path, ["rose"], layout="domains")[0]] == ["red", "white"]
         assert [*read(tmp_path, ["rose"], layout="classes")[0]] == classes
 
@@ -140,7 +143,7 @@ def test_splits_without_labels_are_not_classes(tmp_path, splits):
 
 def test_limits(tmp_path, monkeypatch):
     with pytest.raises(UserError, match="more than 100 deep"):
-        read(tree(tmp_path / "deep", "b", "a" + "/c" * (scans.MAX_DEPTH + 1)))
+        read(tree(tmp_path / "deep", "b", "a" + "/c" * (archives.MAX_DEPTH + 1)))
     monkeypatch.setattr(reader, "MAX_CLASSES", 2)
     with pytest.raises(UserError, match="3 classes, and the limit is 2"):
         read(tree(tmp_path / "wide", *"abc"))

@@ -10,6 +10,7 @@ from clvit.errors import UserError
 from tests.helpers import shared_data, tiny_config, write_images
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "sizes", "first_class"),
     [("imagenet_r", (24_000, 6_000), "n01443537"), ("domainnet", (47_532, 20_450), "pickup_truck")],
@@ -79,7 +80,7 @@ def test_labels_order_the_classes_in_a_list_from_windows(tmp_path):
         ("c/0.png", "c/0.png", "in both lists"),
         ("c/0.png", "a b/0.png", "lacks: a b"),
         ("", "c/0.png", "is empty"),
-        ("c/0.png", None, "Cannot read the file list"),
+        ("c/0.png", None, "Cannot read .*test.txt"),
     ],
 )
 def test_bad_lists(tmp_path, train, test, message):

@@ -9,7 +9,7 @@ from clvit.data.images.decoder import Decoding
 from clvit.data.sources import datasets, reader, sheets
 from clvit.data.sources.hints import Hints
 from clvit.errors import UserError
-from tests.data.test_layouts import read, warnings
+from tests.data.test_layouts import read, stop, warnings
 from tests.helpers import write_images
 
 PLAIN = "file,label\n0.png,café\n1.png,wild rose\n2.png,café\n"
@@ -73,7 +73,16 @@ def test_other_formats(root, caplog):
         sheet.append(row)
     book.save(root / "labels.xlsx")
     assert labels(root, None, "labels.xlsx") == RIGHT and not warnings(caplog)
-    assert labels(root, PLAIN.encode("cp1252")) == RIGHT and "save it as UTF-8" in warnings(caplog)
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"), [("café", "cp1252"), ("роза", "cp1251"), ("玫瑰", "gbk")]
+)
+def test_a_code_page_is_asked_for_and_never_guessed(root, name, encoding):
+    content = f"file,label\n0.png,{name}\n1.png,{name}\n".encode(encoding)
+    with pytest.raises(UserError, match="--encoding"):
+        labels(root, content)
+    assert [*labels(root, content, encoding=encoding)] == [name]
 
 
 @pytest.mark.parametrize("cells", [("3", "10"), ("3.0", "10.0"), ("3.000e+00", "1.000e+01")])
@@ -87,9 +96,9 @@ def test_numbers_are_one_class_however_they_are_written(root, cells):
     [
         ("3.png,", "that have no label: 5 (3.png)"),
         ("3.png,#DIV/0!", "that have no label: 5 (3.png)"),
-        ("9.png,café", "whose image is not under"),
+        ("9.png,café", "whose image is missing"),
         ("3.png,a\n3.png,b", "several labels: 5 (3.png), 6 (3.png)"),
-        ("", "1 image(s) beside those of"),
+        ("", "1 image(s) have no row"),
     ],
 )
 def test_rows_that_are_left_out_are_named(tmp_path, caplog, row, message):
@@ -102,7 +111,7 @@ def test_rows_that_are_left_out_are_named(tmp_path, caplog, row, message):
     [
         (PLAIN.replace("wild rose", "rose, wild"), "row 3, has 3 cells"),
         (PLAIN.replace("wild", '"wild'), "row 3: .* quotes"),
-        (PLAIN.replace("wild rose", '"[""a"", ""b""]"'), "row 3, has the label"),
+        (PLAIN.replace("wild rose", '"[""a"", ""b""]"'), "row 3, has several labels"),
         ("file,colour,shape\n0.png,a,x\n1.png,a,y\n2.png,b,y\n", "--label-column=colour"),
         ("left,right,label\n0.png,1.png,a\n1.png,2.png,b\n", "--path-column=left"),
         ("file,label,side\n0.png,,a\n1.png,,b\n", "has no labels"),
@@ -117,10 +126,10 @@ def test_what_cannot_be_read_safely_is_refused(root, content, message):
 
 
 def test_hints_settle_it(root):
-    write_images(root, {"masks": 3})
+    write_images(root, {"other": 3})
     content = "a,b,colour,shape\n1,0,x,café\n2,1,x,wild rose\n0,2,y,café\n"
     hints = {"path_column": "b", "label_column": "4"}
-    with pytest.raises(UserError, match=r"could be .*images/0.png or .*masks/0.png"):
+    with pytest.raises(UserError, match=r"could be .*images/0.png or .*other/0.png"):
         labels(root, content, **hints)
     assert labels(root, content, images=str(root / "images"), **hints) == RIGHT
     with pytest.raises(UserError, match="Did you mean shape"):
@@ -145,13 +154,13 @@ def test_splits_by_column_and_by_folder(tmp_path):
     assert read(root) == read(hub) == [{"a": 1, "b": 1}, {"a": 1}]
 
 
-def test_class_folders_win_but_a_table_that_disagrees_is_named(tmp_path, caplog):
+def test_a_table_that_disagrees_with_the_folders_stops_it(tmp_path, caplog):
     write_images(tmp_path, {"north": 2, "south": 1})
     table = tmp_path / "labels.csv"
     table.write_text("file,label\nnorth/0.png,0\nnorth/1.png,0\nsouth/0.png,1\n")
     assert read(tmp_path) == [{"north": 2, "south": 1}] and not warnings(caplog)
     table.write_text("file,label\nnorth/0.png,a\nnorth/1.png,b\nsouth/0.png,b\n")
-    assert read(tmp_path) == [{"north": 2, "south": 1}] and "--layout=table" in warnings(caplog)
+    assert "--layout=table" in stop(tmp_path)
     assert read(tmp_path, layout="table") == [{"a": 1, "b": 2}]
 
 

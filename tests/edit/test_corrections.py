@@ -90,9 +90,9 @@ def test_relabelling_names_what_is_gone_and_drops_an_emptied_class(tmp_path, cap
     assert command("learn", model, folder) == 0
     assert "--relabel" in capsys.readouterr().err and clvit.load(model).classes == ["0", "1", "4"]
     assert command("learn", model, folder, "--relabel") == 0
-    out, err = capsys.readouterr()
+    out = capsys.readouterr().out
     assert "Relabelled 1 image(s)" in out and "1 learned image(s) are gone" in out
-    assert f"{tmp_path}/all/0/3.png was learned, and is gone" in err
+    assert f"{tmp_path}/all/0/3.png" in out
     assert clvit.load(model).classes == ["0", "1"]
 
 

@@ -79,6 +79,7 @@ def test_editing_from_python_is_what_the_command_does(copy, held_out):
     )
 
 
+@pytest.mark.slow
 def test_a_merged_class_keeps_exemplars_of_both_parts(runner):
     model = saved.load(runner(TINY)[1])
     first = model.learner_state["memory"]["labels"]

@@ -53,8 +53,9 @@ def both_ways(head, operation):
 @pytest.mark.parametrize("name", [name for name, head in HEADS.items() if head.can("solve")])
 def test_a_closed_form_head_needs_no_trained_layer_and_can_be_edited(name):
     head = make(name)
-    fitted = head.fit(head.add(None, INPUTS, LABELS), {}, 0)
-    assert np.mean(head.logits(fitted, INPUTS).argmax(axis=1) == LABELS) > 0.5
+    stats = head.add(None, head.inputs(INPUTS), LABELS)
+    served = head.served(head.fit(stats, {}, 0), range(4), 1)
+    assert np.mean(head.logits(served, INPUTS).argmax(axis=1) == LABELS) > 0.5
     assert {*head.cannot} <= {"carry"}
 
 

@@ -67,6 +67,7 @@ def test_a_damaged_shard_never_gives_a_wrong_row(cache, place):
     assert computed_for([1, 2]) in ([], [1, 2])
 
 
+@pytest.mark.slow
 def test_damage_to_any_byte_of_a_shards_headers_is_a_miss(cache):
     computed_for([1])
     (shard,) = (cache / "features").iterdir()

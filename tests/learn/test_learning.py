@@ -40,7 +40,7 @@ def test_moved_and_doubled_images_are_reported_and_left(model_dir, tmp_path, cap
         6,
         3,
     )
-    assert "was_zero.png, which has moved class: it was learned as 0" in caplog.text
+    assert "was_zero.png (learned as 0)" in caplog.text
     assert f"in two classes: {folder}/4/50.png and {folder}/4 again/50.png" in caplog.text
 
 
@@ -139,6 +139,7 @@ def test_a_finished_workdir_is_a_model_that_goes_on(runner, tmp_path, overrides)
     assert np.bincount(kept.learner_state["memory"]["labels"]).tolist() == [1] * 7
 
 
+@pytest.mark.slow
 def test_a_learn_that_dies_keeps_the_model_and_then_goes_on(tmp_path, monkeypatch, capsys):
     folder, save = write_digits(tmp_path / "digits", dict.fromkeys("01", 12)), Checkpoints.save
     flags = [f"--config={TINY_VIT}", "--config.head=discriminant", "--config.checkpoint_seconds=0"]

@@ -32,6 +32,7 @@ def test_the_choice(monkeypatch, caplog, has_accelerator, sizes, overrides, meth
     assert said in caplog.text if said else not caplog.text
 
 
+@pytest.mark.slow
 def test_a_model_alternates_until_the_user_chooses(tmp_path, monkeypatch, held_out):
     monkeypatch.setattr(recipes, "_has_accelerator", lambda: True)
     folder = tmp_path / "model"
@@ -80,7 +81,8 @@ def test_a_runs_keys_are_refused():
         recipes.choose(None, None, {"data.train_per_class": "5"})
 
 
-def test_probes_are_carried_with_the_statistics_and_not_scored(tmp_path):
+def test_features_are_carried_with_the_statistics_and_not_scored(tmp_path, monkeypatch):
+    monkeypatch.setattr("clvit.classifier.groups._NEAR", 0)  # This backbone embeds digits alike.
     model = small_model("method=seq_ft", "train.temperature=1e4", "train.learning_rate=1e-2")
     for names in ("01", "46"):
         model._config.method = "frozen" if names == "01" else "seq_ft"

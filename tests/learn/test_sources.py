@@ -8,8 +8,10 @@ import shutil
 
 import numpy as np
 import openpyxl
+import pyarrow
 import pytest
 from PIL import Image
+from pyarrow import parquet
 
 import clvit
 from clvit.classifier import saved
@@ -96,6 +98,51 @@ def layouts(root, images, rng):
         book.active.append(row)
     book.save(flat / "labels.xlsx")
     yield flat / "labels.xlsx", {}
+    yield from exports(root, images, write)
+
+
+def exports(root, images, write):
+    """Yields the images as other tools and the classic benchmarks ship them."""
+    order = sorted({name for name, _, _ in images})
+
+    def lines(path, rows, delimiter=","):
+        path.parent.mkdir(exist_ok=True)
+        with path.open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file, delimiter=delimiter).writerows(rows)
+
+    marks = [(file, *(int(name == one) for one in order)) for name, file, _ in images]
+    lines(write("roboflow", "train") / "train/_classes.csv", [("filename", *order), *marks])
+    yield root / "roboflow", {}
+    tasks = [
+        {
+            "data": {"image": f"/data/upload/1/{k:08x}-{file}"},
+            "annotations": [{"result": [{"from_name": "choice", "value": {"choices": [name]}}]}],
+        }
+        for k, (name, file, _) in enumerate(images)
+    ]
+    (write("studio", "images") / "export.json").write_text(json.dumps(tasks))
+    yield root / "studio", {}
+    listed = "".join(f"{file.removesuffix('.png')} {name}\n" for name, file, _ in images)
+    (write("pets", "images") / "annotations").mkdir()
+    (root / "pets/annotations/trainval.txt").write_text(listed, "utf-8")
+    yield root / "pets", {}
+    numbered = {
+        "images": [file for _, file, _ in images],
+        "image_class_labels": [order.index(name) + 1 for name, _, _ in images],
+        "classes": order,
+    }
+    for stem, cells in numbered.items():
+        text = "".join(f"{k} {cell}\n" for k, cell in enumerate(cells, start=1))
+        (write("cub", "images") / f"{stem}.txt").write_text(text, "utf-8")
+    yield root / "cub", {}
+    records = [{"image": {"bytes": png}, "label": order.index(name)} for name, _, png in images]
+    about = {"info": {"features": {"label": {"names": order, "_type": "ClassLabel"}}}}
+    table = pyarrow.Table.from_pylist(records, metadata={"huggingface": json.dumps(about)})
+    parquet.write_table(table, root / "train-00000-of-00001.parquet")
+    yield root / "train-00000-of-00001.parquet", {}
+    for name, file, _ in images:
+        (write("shard", ".") / file).with_suffix(".cls").write_text(name, "utf-8")
+    yield shutil.make_archive(str(root / "shard"), "tar", root / "shard"), {}
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(k, marks=pytest.mark.slow) for k in (1, 2))])
@@ -106,6 +153,7 @@ def test_every_layout_gives_the_same_model(tmp_path, seed):
     rows = [{"img": {"bytes": png}, "kind": order.index(name)} for name, _, png in images]
     ways = [
         *layouts(tmp_path, images, rng),
+        ([tmp_path / "plain", tmp_path / "roboflow"], {}),
         (contents, {"labels": names}),
         (zip(contents, names, strict=True), {}),
         ({key: [png for name, _, png in images if name == key] for key in order}, {}),
@@ -182,15 +230,16 @@ def test_json_has_all_that_the_text_has(model_dir, held_out, tmp_path, capsys):
     assert result["by_addition"]["2"] == pytest.approx(100 * right / 41)
 
 
-def test_twins_are_named_first_with_a_fix_that_works(tmp_path, capsys):
+@pytest.mark.parametrize(("twins", "classes"), [("same", 1), ("different", 2)])
+def test_twins_stop_it_until_a_flag_says_what_they_are(tmp_path, capsys, twins, classes):
     model = str(tmp_path / "model")
     assert main(["learn", model, str(write_digits(tmp_path / "a", {"0 rose": 3})), *FLAGS]) == 0
     assert "only one class, 0 rose" in capsys.readouterr().err
-    assert main(["learn", model, str(write_digits(tmp_path / "b", {"0 Rose ": 3}, start=9))]) == 0
-    err = capsys.readouterr().err
-    assert err.index("merge '0 rose' '0 Rose ' '--into=0 rose'") < err.index("Learning")
-    assert main(["classes", model, "merge", "0 rose", "0 Rose ", "--into=0 rose"]) == 0
-    assert saved.load(tmp_path / "model").classes == ["0 rose"]
+    assert main(["learn", model, str(write_digits(tmp_path / "b", {"0\xa0rose ": 3}, 3))]) == 0
+    more = str(write_digits(tmp_path / "c", {"0 Roses": 3}, start=9))
+    assert main(["learn", model, more]) == 2 and f"--twins={twins}" in capsys.readouterr().err
+    assert main(["learn", model, more, f"--twins={twins}"]) == 0
+    assert saved.load(tmp_path / "model").classes == ["0 rose", "0 Roses"][:classes]
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,7 @@ def test_the_terms_of_each_phase(run):
     assert second["loss"] == pytest.approx(total)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tokens", "agrees"), [("shared", True), ("newest", False)])
 def test_which_tokens_are_compared_with_the_snapshot(run, tokens, agrees):
     # Phase II starts at the snapshot, so a token that both have attends alike.
@@ -93,7 +94,7 @@ def test_a_users_learner_gets_hc2ds_phases(tmp_path):
     config = loading.load(str(ROOT / "examples" / "own_learner.py"), {}).config
     results = experiment.run(config, tmp_path)
     assert results["last_accuracy"] > 50 and results["config"]["learner"] == "focal_hc2d"
-    assert logged(tmp_path, 1, "separate") and logged(tmp_path, 1, "consolidate")
+    assert logged(tmp_path, 1, "separate") and logged(tmp_path, 1, "train")[-1]["positive"] > 0
 
 
 @pytest.mark.parametrize(

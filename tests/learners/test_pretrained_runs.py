@@ -60,6 +60,7 @@ def test_seq_ft_differs_from_the_second_task_on(run):
     assert "masks" not in final(workdir)
 
 
+@pytest.mark.slow
 def test_the_papers_reading_with_masks_per_head(run):
     _, workdir, starts = run(
         "arcl.reading=paper", "arcl.per_head=true", "arcl.regions=random", "head=concatenated"
@@ -69,6 +70,7 @@ def test_the_papers_reading_with_masks_per_head(run):
     assert sorted(final(workdir)) == ["drift", "gallery", "learned", "masks", "params"]
 
 
+@pytest.mark.slow
 def test_frozen_under_every_head(run):
     results, workdir, starts = run(
         "method=frozen", "other_heads=concatenated,class_mean,discriminant", "frozen.views=1"
@@ -83,6 +85,7 @@ def test_frozen_under_every_head(run):
     assert alone["last_accuracy"] > 100 / 3  # Twice chance, even on random weights.
 
 
+@pytest.mark.slow
 def test_tasks_of_one_class_leave_the_backbone_alone(run):
     results, _, starts = run("data.num_tasks=6", "head=class_mean")
     assert not starts and results["attention_drift"] == [0] * 6
@@ -109,6 +112,7 @@ def test_the_heads_serve_convit_too(runner):
     assert results["last_accuracy"] > 100 / 3 and list(results["other_heads"]) == ["refined"]
 
 
+@pytest.mark.slow
 def test_resuming_a_masked_phase_is_exact(run, tmp_path):
     with dying_after_save(1, 2):
         experiment.run(tiny_config("checkpoint_seconds=0", spec=TINY_VIT), tmp_path)

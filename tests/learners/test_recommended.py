@@ -122,6 +122,7 @@ def test_the_average_weighs_uneven_tasks_by_their_images(runner):
     assert not np.allclose(right, np.mean(weights, axis=0), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_drift_compensation_brings_old_means_nearer_to_the_truth(runner):
     def error(*more):
         overrides = "method=seq_ft", *ALL, *more
@@ -195,6 +196,7 @@ def test_a_lone_class_trains_against_the_discriminant_of_all_classes(runner):
     assert not same(kernel(start["params"]), kernel(final["unaveraged"]))
 
 
+@pytest.mark.slow
 def test_resuming_inside_a_task_is_exact(runner, options, tmp_path):
     config = functools.partial(tiny_config, *options, spec=TINY_VIT)
 

@@ -107,7 +107,7 @@ def test_they_are_saved_and_adding_them_again_changes_nothing():
     assert reopened.adapters == ALL and hash(reopened.adapters) == hash(ALL)
     assert with_adapters(reopened, *ALL) == reopened
     assert len(with_adapters(reopened, LoRA(4, name="second")).adapters) == 4
-    assert "adapters" not in networks.describe(PLAIN)
+    assert not networks.describe(PLAIN).adapters
 
 
 class Mine(LoRA):

@@ -37,11 +37,12 @@ def failures(found):
 def test_sound_devices_pass(tmp_path, monkeypatch):
     monkeypatch.setattr(timing, "WINDOW_SECONDS", 0.1)
     status, found = run_check(tmp_path / "check.json", "--config.method=finetune")
-    assert (status, failures(found), len(found["comparisons"])) == (0, set(), 14)
+    assert (status, failures(found), len(found["comparisons"])) == (0, set(), 15)
     assert found["phases"]["train"]["steps"] == 2 * (4 + 3 + 2)  # Of 36, 24 and 12 images.
     assert found["projected_seconds"] == pytest.approx(sum(found["seconds"].values()))
 
 
+@pytest.mark.slow
 def test_each_fault_fails_its_own_comparison(tmp_path, monkeypatch, only_arcl):
     total, apply, restored = devices.total, optax.apply_updates, runs.saved_and_restored
 

@@ -141,9 +141,9 @@ def test_every_domain_trains_and_is_scored(styles, runner, tmp_path, spec, metho
         assert "2 classes in 3 domain(s)" in (tmp_path / "report/index.html").read_text()
 
 
-def test_domains_as_classes_draw_a_warning_that_names_the_runs_keys(styles, caplog):
-    tasks.open_dataset(tiny_config(f"data.source={styles}", "data.class_order="))
-    assert "--config.data.increment=domains" in caplog.text
+def test_domains_as_classes_stop_a_run_with_its_own_keys(styles):
+    with pytest.raises(UserError, match=r"--config\.data\.layout=domains"):
+        tasks.open_dataset(tiny_config(f"data.source={styles}", "data.class_order="))
 
 
 @pytest.mark.parametrize(

@@ -144,6 +144,7 @@ def test_text_stays_text_in_tables():
     assert formats.as_markdown(made).splitlines()[2] == r"| \<b\> | -1.2 ± 0.5 |"
 
 
+@pytest.mark.slow
 def test_the_page_stands_alone_and_text_stays_text(tmp_path):
     for seed, name in enumerate(NAMES[:2]):
         workdir = write_run(tmp_path / "runs" / name, f"seed={seed}", data_sha256="0")

@@ -78,6 +78,7 @@ def test_who_teaches_and_what_trains(run):
         assert (np.subtract(*new_rows) != 0).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("placement", "encoder_moves"), [("only", False), ("whole", True)])
 def test_other_placements(run, placement, encoder_moves):
     _, workdir, starts = run(
@@ -95,6 +96,7 @@ def test_other_placements(run, placement, encoder_moves):
     assert first["positive"] == pytest.approx(0, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_streaming_gives_the_same_parameters(run):
     assert run("data.cache_mb=0")[0]["params_sha256"] == run()[0]["params_sha256"]
 

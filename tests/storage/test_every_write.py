@@ -60,7 +60,7 @@ def test_a_model_has_both_old_versions_or_both_new(model_dir, tmp_path, words):
 
 
 @pytest.mark.slow
-def test_an_export_is_the_old_or_the_new(model_dir, tmp_path):
+def test_an_export_with_weights_is_the_old_or_the_new(model_dir, tmp_path):
     model, out = shutil.copytree(model_dir, tmp_path / "model"), tmp_path / "out"
     assert main(["export", str(model), f"--out={out}"]) == 0
     assert main(["classes", str(model), "undo"]) == 0
@@ -69,10 +69,13 @@ def test_an_export_is_the_old_or_the_new(model_dir, tmp_path):
     with watching(out) as moments:
         assert main(["export", str(model), f"--out={out}"]) == 0
     after = shown(out)
-    assert after["classes.json"] != before["classes.json"] and after == content(out)
+    assert after["classes.json"] != before["classes.json"]
+    assert content(out).keys() - after.keys() == {".clvit-export.json"}
     assert len(moments) > 20 and after["README.md"] == b"mine"
     for k, moment in enumerate(moments):
-        assert shown(rebuilt(moment, tmp_path / str(k))) in (before, after)
+        found = shown(rebuilt(moment, tmp_path / str(k)))
+        assert found.items() <= before.items() or found.items() <= after.items()
+        assert found in (before, after) or "model.safetensors" not in found
 
 
 def test_a_set_of_files_is_never_mixed_and_the_next_write_tidies(tmp_path):

@@ -3,7 +3,9 @@
 Pillow keeps only the top 8 bits of such colour images, and opens few kinds of TIFF.
 """
 
+import contextlib
 import dataclasses
+import io
 from typing import IO
 
 import einops
@@ -73,6 +75,19 @@ def of_tiff(stream: IO[bytes]) -> Deep | None:
             orientation=page.tags.valueof(ExifTags.Base.Orientation, 1),
             profile=page.iccprofile,
         )
+
+
+def count_pages(content: bytes) -> int:
+    """Returns how many full-size pages a TIFF has, up to 2. Any other file has 1."""
+    if content[:4] not in _TIFF_MAGIC:
+        return 1
+    import tifffile
+
+    # The first page has decoded already, so damage behind it is no reason to fail.
+    with contextlib.suppress(Exception), tifffile.TiffFile(io.BytesIO(content)) as file:
+        later = file.pages[1:16]
+        return 1 + any(not (page.aspage().is_reduced or page.aspage().is_mask) for page in later)
+    return 1
 
 
 def of_pillow(image: Image.Image, stream: IO[bytes] | None = None) -> Deep | None:

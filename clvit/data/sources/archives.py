@@ -1,4 +1,4 @@
-"""Makes a zip or tar file pass for a folder. No member is ever written out under its own name."""
+"""Reads a zip or tar file as a folder. No member is ever written out under its own name."""
 
 import contextlib
 import dataclasses
@@ -9,20 +9,26 @@ import logging
 import lzma
 import os
 import posixpath
+import re
 import shutil
 import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path, PurePosixPath
-from typing import IO, Self, cast
+from pathlib import Path
+from typing import IO, Any, Self, cast
 
+import zipp
+
+from clvit.data.sources import names, text
+from clvit.data.sources.rows import Ambiguous
 from clvit.data.spool import Spool
 from clvit.errors import UserError
 from clvit.storage import files
 
 log = logging.getLogger(__name__)
 
+MAX_DEPTH = 100
 MAX_ENTRIES = 2_000_000
 MAX_BYTES = 200 * 10**9  # Unpacked.
 MAX_MEMBER_BYTES = 10**9  # A member is read into memory whole.
@@ -32,106 +38,53 @@ _SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", 
 _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError)
 _UTF8_FLAG, _ENCRYPTED_FLAG = 0x800, 0x1
 
-_Parts = tuple[str, ...]
-_Reader = Callable[[], bytes]
+_Entry = tuple[str | bytes, Callable[[], bytes] | None]  # A folder has no function to read it.
 
 
 @dataclasses.dataclass(eq=False)
 class _Index:
-    """What an archive holds. It can be pickled, so that worker processes read from it too."""
+    """An archive's contents, which `zipp.Path` reads as a zip file. Workers can unpickle it."""
 
-    path: Path
+    filename: Path
     version: str
-    readers: dict[_Parts, _Reader] = dataclasses.field(default_factory=dict)
-    folders: dict[_Parts, set[str]] = dataclasses.field(default_factory=lambda: {(): set()})
-    entries: int = 0
-    size: int = 0
+    readers: dict[str, Callable[[], bytes]] = dataclasses.field(default_factory=dict)
+    folders: dict[str, set[str]] = dataclasses.field(default_factory=lambda: {"": set()})
+    has_legacy_names: bool = False
 
-    def count(self, size: int, packed_size: int) -> None:
-        """Holds one more entry against the limits."""
-        self.entries, self.size = self.entries + 1, self.size + size
-        if self.entries > MAX_ENTRIES:
-            excess = f"has more than {MAX_ENTRIES:,} entries"
-        elif self.size > MAX_BYTES:
-            excess = f"unpacks to more than {MAX_BYTES / 1e9:g} GB"
-        elif self.size > max(MAX_MEMBER_BYTES, MAX_EXPANSION * packed_size):
-            excess = f"unpacks to more than {MAX_EXPANSION} times its size"
-        else:
-            return
-        raise UserError(f"{self.path} {excess}, which is the limit. Unpack it and give the folder.")
+    def resolve_dir(self, name: str) -> str:
+        name = posixpath.normpath(name)
+        return "" if name == "." else f"{name}/" if f"{name}/" in self.folders else name
 
-    def add(self, name: str, reader: _Reader | None) -> None:
-        """Adds a file, or with no `reader` a folder."""
-        parts = _parts(name)
-        for depth, part in enumerate(parts):
-            self.folders.setdefault(parts[:depth], set()).add(part)
-        if reader:
-            self.readers[parts] = reader
-        else:
-            self.folders.setdefault(parts, set())
-
-
-@dataclasses.dataclass(frozen=True)
-class Member:
-    """A place in an archive, with those methods of `Path` that reading needs."""
-
-    index: _Index
-    inner: _Parts = ()
-
-    def __fspath__(self) -> str:
-        return "/".join((str(self.index.path), *self.inner))
-
-    __str__ = __fspath__
-
-    def __truediv__(self, name: str) -> "Member":
-        return Member(self.index, _parts(posixpath.normpath("/".join((*self.inner, name)))))
-
-    @property
-    def name(self) -> str:
-        return self.inner[-1] if self.inner else self.index.path.name
-
-    @property
-    def stem(self) -> str:
-        return PurePosixPath(self.name).stem
-
-    @property
-    def suffix(self) -> str:
-        return PurePosixPath(self.name).suffix
-
-    @property
-    def parent(self) -> "Member":
-        return Member(self.index, self.inner[:-1])
-
-    def is_dir(self) -> bool:
-        return self.inner in self.index.folders
-
-    def is_file(self) -> bool:
-        return self.inner in self.index.readers
-
-    def exists(self) -> bool:
-        return self.is_dir() or self.is_file()
-
-    def iterdir(self) -> Iterator["Member"]:
-        return (Member(self.index, (*self.inner, name)) for name in self.index.folders[self.inner])
-
-    def resolve(self) -> Path:
-        """Returns the absolute path that would name it if the archive were a folder."""
-        return self.index.path.resolve().joinpath(*self.inner)
-
-    def stat(self) -> str:
-        """Returns a value that changes whenever the archive does."""
-        return f"{self.inner} {self.index.version}"
-
-    def read_bytes(self) -> bytes:
-        if not self.is_file():
-            raise FileNotFoundError("the archive has no such file")
+    def open(self, name: str, mode: str, pwd: None) -> IO[bytes]:
         try:
-            return self.index.readers[self.inner]()
+            return io.BytesIO(self.readers[name]())
         except (*_DAMAGE, NotImplementedError) as error:
             raise OSError(f"the archive does not give it: {error}") from error
 
-    def open(self, mode: str = "rb") -> IO[bytes]:
-        return io.BytesIO(self.read_bytes())
+
+class Member(zipp.Path):
+    """A path in an archive. It lists a folder from the index, where zipp would scan every name."""
+
+    def __init__(self, root: _Index, at: str = ""):
+        self.root, self.at = root, at
+
+    def __fspath__(self) -> str:
+        return f"{self.root.filename}/{self.at}".rstrip("/")
+
+    __str__ = __fspath__
+
+    def exists(self) -> bool:
+        return self.at in self.root.readers or self.at in self.root.folders
+
+    def iterdir(self) -> Iterator["Member"]:
+        return (Member(self.root, at) for at in self.root.folders[self.at])
+
+    def resolve(self) -> Path:
+        return self.root.filename.resolve() / self.at
+
+    def stat(self) -> str:
+        """Returns a value that changes whenever the archive does."""
+        return f"{tuple(self.at.split('/'))} {self.root.version}"
 
 
 def is_named_as_archive(path: Path) -> bool:
@@ -146,7 +99,7 @@ def is_member(path: Path) -> bool:
 
 def is_root(path: Path) -> bool:
     """Whether `path` is an opened archive."""
-    return isinstance(path, Member) and not path.inner
+    return isinstance(path, Member) and not path.at
 
 
 def around(path: Path) -> Path | None:
@@ -155,20 +108,26 @@ def around(path: Path) -> Path | None:
     return next((one for one in places if is_named_as_archive(one) and one.is_file()), None)
 
 
-def enter(path: Path) -> Path:
+def enter(path: Path, encoding: str = "") -> Path:
     """Returns the `Member` that `path` names, or `path` itself if it is in no archive."""
-    return enter_all([path])[0]
+    return enter_all([path], encoding)[0]
 
 
-def enter_all(paths: Iterable[Path]) -> list[Path]:
-    """Does the same for several paths, and opens each archive once."""
-    indexed = functools.cache(_indexed)
+def enter_all(paths: Iterable[Path], encoding: str = "") -> list[Path]:
+    """Enters several paths, and opens each archive once."""
+    root = functools.cache(lambda archive: Member(_indexed(archive, encoding)))
     return [
-        cast(Path, Member(indexed(archive), path.relative_to(archive).parts))
+        root(archive).joinpath(*path.relative_to(archive).parts)
         if (archive := around(path))
         else path
         for path in paths
     ]
+
+
+def refuse_legacy_names(path: Path) -> None:
+    """Raises if `path` is in an archive whose names are in an unknown code page."""
+    if isinstance(path, Member) and path.root.has_legacy_names:
+        raise Ambiguous(f"The names in {path.root.filename} are not in Unicode. {text.ADVICE}")
 
 
 def first_names(path: Path) -> list[str]:
@@ -184,7 +143,7 @@ def first_names(path: Path) -> list[str]:
     return found
 
 
-def _indexed(path: Path) -> _Index:
+def _indexed(path: Path, encoding: str) -> _Index:
     try:
         status = path.stat()
         is_remote = files.is_remote(path)
@@ -192,31 +151,81 @@ def _indexed(path: Path) -> _Index:
         index = _Index(path, str(version))
         with path.open("rb") as file:
             is_zip, size = file.read(2) == b"PK", file.seek(0, os.SEEK_END)
-        (_add_zip if is_zip or path.suffix.lower() == ".zip" else _add_tar)(index, size)
+        read = _zip_entries if is_zip or path.suffix.lower() == ".zip" else _tar_entries
+        entries = [*read(index, size)]
     except (*_DAMAGE, OSError, ValueError, NotImplementedError) as error:
         reason = getattr(error, "strerror", None) or "it is cut short, or no tar file or zip file"
         raise UserError(
             f"Cannot read {path}: {reason}. Copy it again, or unpack it and give the folder."
         ) from error
+    raw = b"\0".join(name for name, _ in entries if isinstance(name, bytes))
+    decoded = text.decode(raw, encoding)
+    index.has_legacy_names = decoded is None
+    # Until the code page is known, the names serve only to tell files apart.
+    spelled = iter((decoded or raw.decode("cp437")).split("\0"))
+    for name, reader in entries:
+        _add(index, next(spelled) if isinstance(name, bytes) else name, reader)
     return index
 
 
-def _add_zip(index: _Index, packed_size: int) -> None:
-    location = index.path.resolve(), index.version
-    for entry in _open_zip(*location).infolist():
-        index.count(entry.file_size, packed_size)
+def _add(index: _Index, name: str, reader: Callable[[], bytes] | None) -> None:
+    """Adds a file or a folder under its normal name. Some Windows tools write backslashes."""
+    slashed = name.replace("\\", "/")
+    parts = [*filter(None, posixpath.normpath(f"/{slashed}").split("/"))]
+    if len(parts) > MAX_DEPTH:
+        raise _over_limit(index, f"has folders that are nested more than {MAX_DEPTH} deep")
+    at = ""
+    for depth, part in enumerate(parts, start=1):
+        parent, at = at, at + part + ("" if reader and depth == len(parts) else "/")
+        index.folders.setdefault(parent, set()).add(at)
+    if not reader or not at:
+        index.folders.setdefault(at, set())
+    elif (first := index.readers.setdefault(at, reader)) is not reader and first() != reader():
+        raise UserError(f"{index.filename} has two different files named {at}. Rename one.")
+
+
+def _check_limits(index: _Index, entries: int, size: int, packed_size: int) -> None:
+    if entries > MAX_ENTRIES:
+        raise _over_limit(index, f"has more than {MAX_ENTRIES:,} entries")
+    if size > MAX_BYTES:
+        raise _over_limit(index, f"unpacks to more than {MAX_BYTES / 1e9:g} GB")
+    if size > max(MAX_MEMBER_BYTES, MAX_EXPANSION * packed_size):
+        raise _over_limit(index, f"unpacks to more than {MAX_EXPANSION} times its size")
+
+
+def _over_limit(index: _Index, excess: str) -> UserError:
+    advice = "Unpack it and give the folder."
+    return UserError(f"{index.filename} {excess}, which is the limit. {advice}")
+
+
+def _zip_entries(index: _Index, packed_size: int) -> Iterator[_Entry]:
+    with index.filename.open("rb") as file:
+        # A large zip states its number of entries at its end. `zipfile` would first load them all.
+        file.seek(max(0, packed_size - 2**17))
+        for count in re.findall(rb"PK\x06\x06,\0{7}.{20}(.{8})", file.read(), re.DOTALL):
+            _check_limits(index, int.from_bytes(count, "little"), 0, packed_size)
+    location = index.filename.resolve(), index.version
+    entries = _open_zip(*location).infolist()
+    _check_limits(index, len(entries), sum(entry.file_size for entry in entries), packed_size)
+    for entry in entries:
         if entry.flag_bits & _ENCRYPTED_FLAG:
-            raise UserError(f"{index.path} needs a password. Unpack it and give the folder.")
-        name = entry.filename
-        if not entry.flag_bits & _UTF8_FLAG:  # macOS writes UTF-8 too, but does not say so.
-            with contextlib.suppress(UnicodeError):
-                name = name.encode("cp437").decode()
-        if name.endswith(("/", "\\")):
-            index.add(name, None)
-        elif entry.file_size > MAX_MEMBER_BYTES:
-            index.add(name, _too_large)
-        else:
-            index.add(name, functools.partial(_read_zip, *location, entry))
+            raise UserError(f"{index.filename} needs a password. Unpack it and give the folder.")
+        read = functools.partial(_read_zip, *location, entry)
+        is_folder = not entry.file_size and entry.filename.endswith(("/", "\\"))
+        too_large = entry.file_size > MAX_MEMBER_BYTES
+        yield _zip_name(entry), None if is_folder else _too_large if too_large else read
+
+
+def _zip_name(entry: zipfile.ZipInfo) -> str | bytes:
+    """Returns the name, or its bytes if the zip does not say how it is encoded."""
+    if entry.flag_bits & _UTF8_FLAG or entry.orig_filename.isascii():
+        return entry.filename
+    raw = entry.orig_filename.encode("cp437").partition(b"\0")[0]
+    # Python reads the Unicode Path field only from 3.12 on. It holds the raw name's checksum.
+    checksum = re.escape(zlib.crc32(raw).to_bytes(4, "little"))
+    if field := re.search(b"up(..)\x01" + checksum + b"(.+)", entry.extra, re.DOTALL):
+        return field[2][: int.from_bytes(field[1], "little") - 5].decode()
+    return raw
 
 
 @functools.lru_cache(maxsize=8)
@@ -242,36 +251,36 @@ class _StrictHeader(tarfile.TarInfo):
             raise tarfile.ReadError(str(error)) from error
 
 
-def _add_tar(index: _Index, packed_size: int) -> None:
+def _tar_entries(index: _Index, packed_size: int) -> Iterator[_Entry]:
     """A compressed tar has no random access, so its members are copied into a temporary file."""
-    links = {}
-    with contextlib.ExitStack() as stack:
-        file = stack.enter_context(index.path.open("rb"))
-        tar = stack.enter_context(tarfile.open(fileobj=file, tarinfo=_StrictHeader))
+    path, links, size = index.filename, {}, 0
+    readers: dict[str, Any] = {}
+    with path.open("rb") as file, tarfile.open(fileobj=file, tarinfo=_StrictHeader) as tar:
         copy = None if tar.fileobj is file else Spool()
-        read = copy.read if copy else functools.partial(_read_span, index.path.resolve())
-        for entry in tar:
-            index.count(entry.size, packed_size)
+        read = copy.read if copy else functools.partial(_read_span, path.resolve())
+        for count, entry in enumerate(tar, start=1):
+            _check_limits(index, count, size := size + entry.size, packed_size)
             if entry.isdir():
-                index.add(entry.name, None)
-            elif entry.issym() or entry.islnk():
-                start = posixpath.dirname(entry.name) if entry.issym() else ""
-                links[entry.name] = posixpath.normpath(posixpath.join(start, entry.linkname))
+                readers[entry.name] = None
             elif entry.size > MAX_MEMBER_BYTES:
-                index.add(entry.name, _too_large)
-            elif entry.issparse() and not copy:
-                log.warning("Passed over %s/%s: it is a sparse file.", index.path, entry.name)
-            elif entry.isfile():
+                readers[entry.name] = _too_large
+            elif entry.isfile() and (copy or not entry.issparse()):
                 offset = copy.size if copy else entry.offset_data
                 if copy:
                     shutil.copyfileobj(cast(IO[bytes], tar.extractfile(entry)), copy)
-                index.add(entry.name, functools.partial(read, offset, entry.size))
+                # As on unpacking, a file that was appended replaces the earlier one of its name.
+                readers[entry.name] = functools.partial(read, offset, entry.size)
+            else:
+                start = posixpath.dirname(entry.name) if entry.issym() else ""
+                links[entry.name] = posixpath.normpath(posixpath.join(start, entry.linkname))
         cast(IO[bytes], tar.fileobj).read(2**20)  # The compression's checksum follows the padding.
-    for name, target in links.items():
-        if not target.startswith(("/", "../")) and (reader := index.readers.get(_parts(target))):
-            index.add(name, reader)
-        else:
-            log.warning("Passed over %s/%s: it links to no file in the archive.", index.path, name)
+    targets = {posixpath.normpath(name): reader for name, reader in readers.items() if reader}
+    readers |= {name: targets[target] for name, target in links.items() if target in targets}
+    if lost := [name for name in links if name not in readers]:
+        log.warning("Passed over sparse files or broken links in %s: %s.", path, names.few(lost))
+    yield from (
+        (name if name.isascii() else os.fsencode(name), one) for name, one in readers.items()
+    )
 
 
 def _read_span(path: Path, offset: int, size: int) -> bytes:
@@ -282,8 +291,3 @@ def _read_span(path: Path, offset: int, size: int) -> bytes:
 
 def _too_large() -> bytes:
     raise OSError(f"it is larger than {MAX_MEMBER_BYTES / 1e9:g} GB")
-
-
-def _parts(name: str) -> _Parts:
-    """Splits a member's name. Some Windows tools separate folders by backslashes."""
-    return tuple(part for part in name.replace("\\", "/").split("/") if part not in ("", ".", ".."))

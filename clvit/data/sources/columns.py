@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import re
+import shlex
 import unicodedata
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -10,8 +11,9 @@ from pathlib import Path
 from clvit.data.sources import names, scans
 from clvit.data.sources.hints import Hints
 from clvit.data.sources.lookup import Lookup
-from clvit.data.sources.sheets import NoLabels, Sheet
-from clvit.errors import UserError, did_you_mean
+from clvit.data.sources.rows import ONE_LABEL, Ambiguous, NoLabels
+from clvit.data.sources.sheets import Sheet
+from clvit.errors import did_you_mean
 
 # Headings, without case, spaces or punctuation. An earlier pattern wins.
 _PATH_HEADINGS = (
@@ -20,17 +22,19 @@ _PATH_HEADINGS = (
 )
 _LABEL_HEADINGS = (
     "(label|class)(name|id|index|idx)?s?|classes",
-    "(category|target|species|breed|diagnosis|tag|type)(name|id)?s?|categories|dx|y|(ground)?truth",
+    "(category|target|species|breed|diagnosis|tag|type)(name|id)?s?|categories|dx|(ground)?truth",
+    "y",
     ".+(label|class|category|species|kind)(name)?",
 )
-_SPLIT_HEADING = "split|set|subset|dataset|partition|usage|phase"
+_SPLIT_HEADINGS = (
+    "(data|train|traintest)?split|partition|is(train|test|val|valid)(ing|ation)?(img|image|set)?",
+    "set|subset|dataset|usage|phase",  # These may also mean something else.
+)
+_MARKS = {"": False, "0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 _INDEX_HEADING = r"|unnamed\d+|index|id|no|row"  # Row numbers, such as pandas adds.
+_CAPTION_HEADING = "captions?|text|description|prompt"
 _MOST_ABOVE_HEADER = 20
 _SAMPLE = 200
-
-
-class Ambiguous(UserError):
-    """A table of images that can be read in several ways."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +94,10 @@ def table_of(path: Path, sheet: Sheet, lookup: Lookup, hints: Hints) -> Table:
     if header is None:  # The widest row above the first image, if that is not the first row.
         above = []
         for number, row in top.items():
-            if not could_be_header(number) or any(map(lookup.like, filter(None, row))):
+            # After file_name, a heading may be a class's number that is also an image's.
+            is_headed = re.fullmatch("(image|file)(name|path|id)", _key(row[0]))
+            names_image = not is_headed and any(map(lookup.like, filter(None, row)))
+            if names_image or not could_be_header(number):
                 break
             above.append(number)
         else:
@@ -138,69 +145,114 @@ def path_column(table: Table, lookup: Lookup, hints: Hints) -> int:
     return found[0]
 
 
-def split_column(table: Table) -> int | None:
+def split_column(table: Table, taken: Collection[int]) -> int | None:
     """Returns the column that puts rows into train, test or validation, if there is one."""
-    for place in table.headed([_SPLIT_HEADING], range(table.width)):
-        if names.TRAIN in map(names.split_of, set(table.column(place))):
+    rest = [k for k in range(table.width) if k not in taken]
+    for place in (k for k in rest if k not in table.headed(_LABEL_HEADINGS[:2], rest)):
+        cells = {*table.column(place)} - {""}
+        if len(cells) > _SAMPLE or not cells:
+            continue
+        unknown = sorted(cell for cell in cells if not names.split_of(cell))
+        is_headed = table.headed(_SPLIT_HEADINGS[: 1 + (len(unknown) < len(cells))], [place])
+        kinds = {names.split_of(cell) for cell in cells if not names.subject(cell)} - {None}
+        if unknown and (is_headed or (len(rest) > 1 and len(kinds) > 1)):
+            raise Ambiguous(
+                f"{table.path}: the column {table.title(place)} has {names.few(unknown)}, which "
+                "is no split that clvit knows. Write train, val or test there. If the column "
+                "holds no splits, give it another heading."
+            )
+        if is_headed or (len(rest) > 1 and not unknown and not any(map(names.subject, cells))):
             return place
     return None
 
 
-def labels(table: Table, taken: Collection[int | None], hints: Hints) -> tuple[list[str], str]:
-    """Returns each row's label, and in words where it stands. The `taken` columns hold none."""
+def labels(table: Table, taken: Collection[int | None], hints: Hints) -> list[int]:
+    """Returns the column of the labels, or one column for each class, or none."""
     if hints.label_column:
-        found = [table.place(hints.label_column)]
-        if found[0] in taken:
-            raise Ambiguous(f"{table.path}: {hints.label_column} cannot be the labels' column too.")
-        return table.column(found[0]), f"the column {table.title(found[0])}"
+        return [table.place(hints.label_column)]
     rest = [k for k in range(table.width) if k not in taken]
-    found = table.headed(_LABEL_HEADINGS, rest)
-    if found:  # If these are empty, as in a table of test images, no other column stands in.
-        found = [k for k in found if any(table.column(k))]
-    else:
-        rest = [k for k in rest if any(table.column(k))]
-        numbering = table.headed([_INDEX_HEADING], rest)
-        found = [k for k in rest if k not in numbering or len(rest) == 1]
-        if table.header and (marked := _one_hot(table, found)):
-            return marked, "a column for each class"
-        # Remarks fill only a few rows.
-        found = [k for k in found if 2 * _filled(table.column(k)) > len(table.rows)] or found
-        if not table.header:  # As in Tiny-ImageNet's, where a box follows the label.
-            found = [k for k in found if not _is_numeric(table.column(k))] or found
+    named, rest = table.headed(_LABEL_HEADINGS, rest), [k for k in rest if any(table.column(k))]
+    numbering = table.headed([_INDEX_HEADING], rest)
+    captions = [k for k in table.headed([_CAPTION_HEADING], rest) if _is_varied(table.column(k))]
+    rest = [k for k in rest if k not in captions and (k not in numbering or len(rest) == 1)]
+    if one_hot := _one_hot_columns(table, rest, named):
+        return one_hot
+    # If the named columns are empty, as in a table of test images, no other stands in for them.
+    found = [k for k in named if any(table.column(k))]
+    if not named:  # Remarks fill only a few rows.
+        found = [k for k in rest if 2 * _filled(table.column(k)) > len(table.rows)] or rest
+    if not table.header:  # As in Tiny-ImageNet's, where a box follows the label.
+        found = [k for k in found if not _is_numeric(table.column(k))] or found
     if not found:
-        raise NoLabels(f"{table.path} has no labels. Add a column of them, headed label.")
+        return []
     values = [table.column(place) for place in found]
-    if len(set(zip(*values, strict=True))) != min(len(set(own)) for own in values):
+    sizes, combinations = [len({*own}) for own in values], len({*zip(*values, strict=True)})
+    # The columns may all say the same, as a class's number and its name do. In a benchmark's list,
+    # coarser groups may follow the class, as the species follows the breed.
+    if combinations != (min(sizes) if table.header else sizes[0]):
         raise _choose("could be the labels", "--label-column", table, found)
-    # They all say the same, as a class's number and its name do.
+    found = [k for k, size in zip(found, sizes, strict=True) if size == combinations]
     place = min(found, key=lambda k: _is_numeric(table.column(k)))
     _refuse_what_are_no_classes(table, place)
-    return table.column(place), f"the column {table.title(place)}"
+    return [place]
 
 
-def _one_hot(table: Table, places: Sequence[int]) -> list[str] | None:
-    """Reads columns that are headed by the classes, and hold a 1 for each image's own."""
-    rows = [*zip(*map(table.column, places), strict=True)]
-    if len(places) < 2 or not all(re.fullmatch(r"[01](\.0+)?", c) for row in rows for c in row):
-        return None
-    marked = [
-        [table.title(k) for k, cell in zip(places, row, strict=True) if float(cell)] for row in rows
+def marked(table: Table, places: Sequence[int]) -> list[list[str]]:
+    """Returns, for each row, the headings of the columns in which it has a 1."""
+    return [
+        [table.title(k) for k, cell in zip(places, row, strict=True) if _MARKS[cell.lower()]]
+        for row in zip(*map(table.column, places), strict=True)
     ]
-    return [own[0] if own else "" for own in marked] if max(map(len, marked)) == 1 else None
+
+
+def refuse_tag_lists(table: Table, place: int, is_given: bool) -> None:
+    """Raises if the cells are lists of tags, each combination of which would become a class."""
+    cells, title = sorted({*table.column(place)} - {""}), table.title(place)
+    tags = {cell: frozenset(re.split(r"[\s,;|]+", cell)) for cell in cells}
+    sets, counts = {*tags.values()}, collections.Counter(t for own in tags.values() for t in own)
+    longer = [cell for cell, own in tags.items() if any(own - {tag} in sets for tag in own)]
+    sharing = [c for c, own in tags.items() if len(own) > 1 and any(counts[t] > 1 for t in own)]
+    lists = [cell for cell in cells if re.search(r"""^\[(["']|\d+[, ])|^\{|[\0-\x1f]""", cell)]
+    lists += [cell for cell in sharing if re.search("[;|]", cell) or _key(title) == "tags"]
+    if not lists and not is_given:  # Spaces and commas also occur within one name.
+        lists = [cell for cell in longer if all(frozenset([tag]) in sets for tag in tags[cell])]
+        lists += longer if len(longer) >= max(2, len(cells) / 3) else []
+        advice = (
+            f" If each cell is one class's name, say so with --label-column={shlex.quote(title)}."
+        )
+    else:
+        advice = ""
+    if lists:
+        number = [*table.rows][table.column(place).index(lists[0])]
+        raise Ambiguous(
+            f"{table.path}, row {number}, has several labels for one image: {lists[0][:60]!r}. "
+            f"{ONE_LABEL}{advice}"
+        )
+
+
+def _one_hot_columns(table: Table, places: Sequence[int], named: Sequence[int]) -> list[int]:
+    """Returns the columns of 0 and 1 that the classes head. A class may be called Y or Species."""
+    binary = [k for k in places if {*map(str.lower, table.column(k))} <= _MARKS.keys()]
+    is_labelled = table.headed(_LABEL_HEADINGS[:1], named) or not {*named} <= {*binary}
+    if len(binary) < 2 or not table.header or is_labelled or not (named or binary == places):
+        return []
+    is_one_hot = sum(len(own) == 1 for own in marked(table, binary)) >= 0.8 * len(table.rows)
+    is_unnamed = binary == places and not table.headed(_LABEL_HEADINGS[:2], named)
+    return binary if is_one_hot or is_unnamed else []
 
 
 def _refuse_what_are_no_classes(table: Table, place: int) -> None:
     cells = [*filter(None, table.column(place))]
     is_named = table.headed(_LABEL_HEADINGS, [place])
-    if not is_named and len(set(cells)) == len(cells) > 3:
-        problem = "has another value in each row"
+    if not is_named and _is_varied(cells):
+        problem = "has another value in almost every row"
     elif _is_numeric(cells) and not all(float(cell).is_integer() for cell in set(cells)):
         problem = "holds fractions"
     else:
         return
     raise Ambiguous(
         f"{table.path}: the column {table.title(place)} {problem}, so it hardly names classes. "
-        f"If it does, say so with --label-column={table.title(place)}."
+        f"If it does, say so with --label-column={shlex.quote(table.title(place))}."
     )
 
 
@@ -220,7 +272,7 @@ def _choose(what: str, flag: str, table: Table, places: Sequence[int]) -> Ambigu
     titles = [*map(table.title, places)]
     return Ambiguous(
         f"Several columns of {table.path} {what}: {names.listed(titles, 12)}. "
-        f"Choose one, as in {flag}={titles[0]}."
+        f"Choose one, as in {flag}={shlex.quote(titles[0])}."
     )
 
 
@@ -230,6 +282,10 @@ def _key(heading: str) -> str:
 
 def _sample(cells: list[str]) -> set[str]:
     return set(cells[:: max(1, len(cells) // _SAMPLE)]) - {""}
+
+
+def _is_varied(cells: Sequence[str]) -> bool:
+    return len(set(cells)) > max(3, 0.95 * len(cells))  # Captions and boxes may recur by chance.
 
 
 def _is_numeric(cells: Sequence[str]) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import re
 from collections.abc import Collection
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from clvit.data import image_summary
 from clvit.data.examples import Dataset, Examples, with_seeded_test_split
 from clvit.data.images import decoder, pixel_ranges
 from clvit.data.labelled import Classes, Source, Split, as_examples
-from clvit.data.sources import archives, listings, names, reader, scan_cache
+from clvit.data.sources import archives, listings, names, reader, rows, scan_cache
 from clvit.data.sources.hints import Hints
 from clvit.errors import UserError
 from clvit.storage import files
@@ -20,6 +21,11 @@ log = logging.getLogger(__name__)
 
 _NO_HINTS = Hints()
 _CIFAR_FILES = {"train.bin", "test.bin", "fine_label_names.txt", "coarse_label_names.txt"}
+# A run takes the reader's flags as config keys.
+_KEYS = {
+    flag: f"--config.data.{flag.replace('-', '_')}"
+    for flag in ("layout", "images", "path-column", "label-column", "encoding")
+}
 
 
 def load(
@@ -39,16 +45,21 @@ def load(
     path = files.as_path(source)
     path = path if files.is_remote(path) else path.absolute()
     is_cifar = not _CIFAR_FILES.isdisjoint(archives.first_names(path))
-    place = path if is_cifar else archives.enter(path)
+    place = path if is_cifar else archives.enter(path, hints.encoding)
     if (any(lists) or hints.layout == "domains") and not place.is_dir():
         raise UserError(
             f"data.source={source} does not exist as a folder. Set it to the images' root."
         )
-    if any(lists):
-        train, test = (archives.enter(files.as_path(name)) for name in lists)
-        return listings.load(place, train, test, hints, decoding)
-    if place.exists() and not is_cifar and not _is_prepared(place):
-        return _dataset(reader.source_at(place, hints), decoding, only)
+    try:
+        if any(lists):
+            archives.refuse_legacy_names(place)
+            train, test = archives.enter_all(map(files.as_path, lists), hints.encoding)
+            return listings.load(place, train, test, hints, decoding)
+        if place.exists() and not is_cifar and not _is_prepared(place):
+            return _dataset(reader.source_at(place, hints), decoding, only)
+    except (rows.Ambiguous, rows.NoLabels) as error:
+        keys = re.sub(r"--([a-z-]+)", lambda flag: _KEYS.get(flag[1], flag[0]), str(error))
+        raise UserError(keys) from error
     if source == "digits":
         return _digits()
     is_path = source.startswith(("/", ".", "~")) or source.endswith((".gz", "/")) or "://" in source
@@ -72,11 +83,6 @@ def _is_prepared(path: Path) -> bool:
 def _dataset(source: Source, decoding: decoder.Decoding, only: Collection[str]) -> Dataset:
     """Reads the source's images, and makes a test split if it has none."""
     reader.announce(source)
-    if any("--layout=domains" in warning for warning in source.warnings):
-        log.warning(
-            "A run takes that as --config.data.layout. To learn one domain after another, add "
-            "--config.data.increment=domains."
-        )
     for name, other in names.twins(sorted(source.train.classes), ()).items():
         log.warning("%r and %r are two classes. If they are one, spell them alike.", other, name)
     train = _listed(source.train, only)

@@ -24,8 +24,8 @@ _EXPECTED = (
 
 def source_in_memory(data: Any, labels: Iterable[Any] | None, hints: Hints) -> Source:
     """Reads images with `labels`, or anything that `_EXPECTED` lists, without copying images."""
-    if hints.layout != "auto" or hints.images:
-        raise UserError("layout and images are for a path. Images in memory need neither.")
+    if hints.layout != "auto" or hints.images or hints.group_column or hints.label:
+        raise UserError("layout, images, group_column and label are for a source on the disk.")
     if not isinstance(data, Iterable) and not hasattr(data, "__getitem__"):
         raise UserError(f"Cannot read images from a {type(data).__name__}. {_EXPECTED}")
     if labels is None and _is_hugging_face(data):

@@ -6,19 +6,16 @@ A list may also be any table of images and labels.
 
 import collections
 import contextlib
-import gzip
-import io
 import logging
-import re
-import zlib
 from pathlib import Path
 from typing import NamedTuple
 
 from clvit.data import image_summary
 from clvit.data.examples import Dataset
 from clvit.data.images import decoder
-from clvit.data.labelled import Classes, ImageRef, as_examples
-from clvit.data.sources import names, scans, sheets, tables
+from clvit.data.labelled import Classes, as_examples
+from clvit.data.sources import names, rows, scans, sheets
+from clvit.data.sources.formats import tables
 from clvit.data.sources.hints import Hints
 from clvit.data.sources.lookup import Lookup
 from clvit.errors import UserError
@@ -58,60 +55,36 @@ def load(
 def _read(root: Path, listing: Path, hints: Hints) -> _Entries:
     if hints.is_for_table or listing.suffix.lower() in (".xlsx", ".jsonl", ".ndjson", ".json"):
         return _table(root, listing, hints)
-    lines = [line.strip() for line in io.StringIO(_text(listing), newline=None)]
-    entries: _Entries = {}
-    missing: list[Path] = []
-    for line in filter(None, lines):
-        labelled = re.fullmatch(r'(.+?)[\s,;]+"?(\d+)"?', line)
-        path = root / (labelled[1] if labelled else line).strip('"').replace("\\", "/")
-        entry = _Entry(names.class_name(path.parent.name), int(labelled[2]) if labelled else None)
-        if not _is_file(path):
-            is_heading = not (entries or missing or labelled or scans.is_named_as_image(path))
-            if not line.startswith("#") and not (is_heading and "." not in line):
-                missing.append(path)
-        elif entries.setdefault(path, entry) != entry:
-            raise UserError(f"{listing} gives {path} two labels. Keep one of its lines.")
-    if not entries and not missing:
-        raise UserError(
-            f"The file list {listing} is empty. It should have one image's path a line."
-        )
+    lookup, entries, missing = Lookup(root), _Entries(), []
+    lines = [*sheets.read(listing, hints.encoding, as_list=True)[0].rows.values()]
+    for place, (cell, *rest) in enumerate(lines):
+        if len(rest) > 1 or not all(map(str.isdecimal, rest)) or not (paths := lookup.at(cell)):
+            is_heading = cell.startswith("#") or (not place and "." not in cell)
+            missing += [] if is_heading else [root / cell]
+            continue
+        entry = _Entry(names.class_name(paths[0].parent.name), *map(int, rest))
+        if entries.setdefault(paths[0], entry) != entry:
+            raise UserError(f"{listing} gives {paths[0]} two labels. Keep one of its lines.")
+    if not lines:
+        raise UserError(f"The file list {listing} is empty. Write one image's path on each line.")
     if not entries:
-        with contextlib.suppress(sheets.NoLabels):
+        with contextlib.suppress(rows.NoLabels):
             return _table(root, listing, hints)
-    if missing:
+    if missing or not entries:
         raise UserError(
             f"{len(missing):,} of the {len(missing) + len(entries):,} files in {listing} are "
-            f"missing, such as {missing[0]}.\n"
+            f"missing, such as {names.few(missing)}.\n"
             "Set data.source to the folder that its paths start from."
         )
     return entries
 
 
-def _text(listing: Path) -> str:
-    try:
-        content = sheets.read_bytes(listing)
-        if listing.suffix.lower() == ".gz":
-            content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(sheets.MAX_BYTES + 1)
-        text, warnings = sheets.decode(listing, content)
-    except (sheets.NoLabels, OSError, EOFError, zlib.error) as error:
-        reason = error.__cause__ or error
-        raise UserError(
-            f"Cannot read the file list {listing}: {reason}".rstrip(".") + "."
-        ) from error
-    for warning in warnings:
-        log.warning("%s", warning)
-    return text
-
-
 def _table(root: Path, listing: Path, hints: Hints) -> _Entries:
-    source = tables.read(listing, Lookup(root), hints)
+    source = rows.source_of(tables.read(listing, Lookup(root), hints))
     for warning in (*source.warnings, *source.train.warnings):
         log.warning("%s", warning)
-    return {
-        image.origin: _Entry(name)  # type: ignore[misc, union-attr]
-        for name, own in source.train.classes.items()
-        for image in own
-    }
+    classes = source.train.classes.items()
+    return {image.origin: _Entry(name) for name, own in classes for image in own}  # type: ignore
 
 
 def _numbers_disagree(entries: _Entries, listing: Path) -> bool:
@@ -137,12 +110,6 @@ def _named_by_number(entries: _Entries, listing: Path) -> _Entries:
 
 def _classes(entries: _Entries) -> Classes:
     classes = collections.defaultdict(list)
-    for path in sorted(entries, key=scans.walking_order):
-        classes[entries[path].name].append(ImageRef(str(path), path))
+    for path in sorted(entries, key=lambda path: str(path).split("/")):
+        classes[entries[path].name].append(scans.reference(path))
     return dict(classes)
-
-
-def _is_file(path: Path) -> bool:
-    with contextlib.suppress(OSError):  # A line may be too long for a name.
-        return path.is_file()
-    return False

@@ -6,10 +6,9 @@ import dataclasses
 import functools
 import itertools
 import re
-import unicodedata
 from pathlib import Path
 
-from clvit.data.sources import scans, sheets
+from clvit.data.sources import names, scans
 from clvit.errors import UserError
 
 MAX_FILES = 5_000_000
@@ -37,37 +36,48 @@ class Lookup:
         """
         if found := self.at(cell):
             return found
-        *folders, name = [part for part in re.split(r"[\\/]", cell) if part != "."] or [""]
+        *folders, name = [x for x in re.split(r"[\\/]", cell) if x not in ("", ".")] or [""]
+        wanted, key = [*map(names.loose, reversed(folders))], names.loose(name)
         found = [
             path
-            for path, own_folders in self._index.get(_loose(name), ())
-            if all(map(str.__eq__, map(_loose, reversed(folders)), reversed(own_folders)))
+            for path in self.index.get("/".join([*wanted[:1], key])) or self.index.get(key, ())
+            if not wanted or all(map(str.__eq__, wanted, map(names.loose, self.route(path)[::-1])))
         ]
-        exact = [path for path in found if _normal(name) in map(_normal, (path.name, path.stem))]
-        return exact or found
+        if found[1:]:  # A mask has its photograph's name.
+            found = [p for p in found if not any(map(names.is_annotation, self.route(p)))] or found
+        name = names.class_name(name)
+        return [p for p in found if name in map(names.class_name, (p.name, p.stem))] or found
+
+    def route(self, path: Path) -> list[str]:
+        """Returns the names of the folders between the root and `path`."""
+        return str(path).split("/")[len(str(self.root / "x").split("/")) - 1 : -1]
 
     @functools.cached_property
-    def _index(self) -> dict[str, list[tuple[Path, list[str]]]]:
-        """Each image with the folders that lead to it, under its name and under its stem."""
+    def files(self) -> list[Path]:
+        """Every file under the root."""
         paths = [*itertools.islice(scans.walk(self.root, quietly=True), MAX_FILES + 1)]
         if len(paths) > MAX_FILES:
             raise UserError(
                 f"{self.root} holds more than {MAX_FILES:,} files, which is the limit of a search. "
                 "Name the images' own folder with --images."
             )
-        index, depth = collections.defaultdict(list), len(Path(self.root).parts)
-        for path in filter(scans.is_named_as_image, paths):
-            folders = [*map(_loose, Path(path).parts[depth:-1])]
-            for key in (path.name, path.stem):
-                index[_loose(key)].append((path, folders))
+        return paths
+
+    @functools.cached_property
+    def images(self) -> list[Path]:
+        """The files that are named as images."""
+        return [*filter(scans.is_named_as_image, self.files)]
+
+    @functools.cached_property
+    def index(self) -> dict[str, list[Path]]:
+        """The images, by the loose form of their names and of their stems, alone and in a folder.
+
+        Places365 numbers each class's images from 1, so a name alone has hundreds of matches.
+        """
+        index = collections.defaultdict(list)
+        for path in self.images:
+            folders = [*map(names.loose, self.route(path)[-1:])]
+            for key in map(names.loose, (path.name, path.stem)):
+                for spelled in {key, "/".join([*folders, key])}:
+                    index[spelled].append(path)
         return dict(index)
-
-
-def _normal(text: str) -> str:
-    return unicodedata.normalize("NFC", text)
-
-
-def _loose(text: str) -> str:
-    """A spreadsheet turns the id 007 into 7, and pandas may write that as 7.0."""
-    number = sheets.whole_number(text)
-    return (number.lstrip("0") or "0") if number else _normal(text).casefold()

@@ -11,15 +11,13 @@ from pathlib import Path
 
 from clvit.data import threads
 from clvit.data.examples import digest
-from clvit.data.images import decoder, pixel_ranges
+from clvit.data.images import bit_depth, decoder, pixel_ranges
 from clvit.data.labelled import ImageRef
 from clvit.data.sources import archives, names
 from clvit.errors import UserError
 from clvit.storage import files
 
 log = logging.getLogger(__name__)
-
-MAX_DEPTH = 100
 
 Stamps = Mapping[bytes, bytes]  # The digests of files that are known to decode, by their stamps.
 Examine = Callable[[ImageRef], object]  # It raises `images.Unreadable` for a broken image.
@@ -46,7 +44,7 @@ def links_back(folder: Path) -> list[str]:
 
 def unwrapped(folder: Path) -> Path:
     """Descends through folders that only wrap another, as in train/train/ and train/images/."""
-    for _ in range(MAX_DEPTH):
+    for _ in range(archives.MAX_DEPTH):
         inner = subfolders(folder)
         is_wrapper = len(inner) == 1 and (
             names.is_generic(inner[0].name) or inner[0].name == folder.name
@@ -64,7 +62,7 @@ def branches(folder: Path) -> list[Path]:
 
 def walk(folder: Path, quietly: bool = False, depth: int = 0) -> Iterator[Path]:
     """Yields the files at any depth. It follows links, but names and leaves those that go back."""
-    if depth > MAX_DEPTH:
+    if depth > archives.MAX_DEPTH:
         raise too_deep(folder)
     for path in children(folder):
         if not path.is_dir():
@@ -76,16 +74,11 @@ def walk(folder: Path, quietly: bool = False, depth: int = 0) -> Iterator[Path]:
             log.warning("%s", _link_warning(path))
 
 
-def walking_order(path: Path) -> list[str]:
-    """Sorts paths as `walk` yields them, so that the order of a table's rows changes nothing."""
-    return str(path).split("/")
-
-
 def too_deep(folder: Path) -> UserError:
     """Returns the error for folders that are nested beyond the limit."""
     return UserError(
-        f"Folders are nested more than {MAX_DEPTH} deep at {str(folder)[:200]}, which is the "
-        "limit. Move the images up."
+        f"Folders are nested more than {archives.MAX_DEPTH} deep at {str(folder)[:200]}, which is "
+        "the limit. Move the images up."
     )
 
 
@@ -101,13 +94,15 @@ def is_named_as_image(path: Path) -> bool:
 
 def files_under(folder: Path) -> list[ImageRef]:
     """Returns the files at any depth that may be images."""
-    found = []
-    for path in walk(folder):
-        if archives.is_named_as_archive(path):
-            log.warning("Passed over %s: an archive inside a folder is not opened.", path)
-        else:
-            found.append(ImageRef(str(path), path))
-    return found
+    found = [*walk(folder)]
+    if packed := [*filter(archives.is_named_as_archive, found)]:
+        log.warning("Passed over %s: an archive inside a folder is not opened.", names.few(packed))
+    return [reference(path) for path in found if not archives.is_named_as_archive(path)]
+
+
+def reference(path: Path) -> ImageRef:
+    """Returns the image at `path`, unopened."""
+    return ImageRef(str(path), path)
 
 
 def probe(image: ImageRef) -> None:
@@ -140,8 +135,9 @@ def scan(
             examine(dataclasses.replace(loaded, digest=own))
         except decoder.Unreadable as error:
             return decoder.Unreadable(error.name, error.problem)  # Its traceback holds the file.
+        pages = bit_depth.count_pages(content) if isinstance(content, bytes) else 1
         return dataclasses.replace(
-            image, digest=own, file_digest=own if is_file else b"", stamp=stamp
+            image, digest=own, file_digest=own if is_file else b"", stamp=stamp, pages=pages
         )
 
     return [found for _, found in threads.ahead(inspect, candidates, 4 * threads.cores())]
@@ -157,8 +153,10 @@ def readable(
         if isinstance(one, decoder.Unreadable)
         and (not may_be_notes or is_named_as_image(Path(one.name)))
     ]
-    for error in broken:
+    for error in broken[:3]:
         log.warning("Skipped %s: %s.", error.name, error.problem)
+    if broken[3:]:
+        log.warning("Skipped %d more file(s) that give no picture.", len(broken) - 3)
     return [one for one in outcomes if isinstance(one, ImageRef)], len(broken)
 
 

@@ -67,9 +67,16 @@ def by_name(root: Path) -> Splits | None:
     return found if is_sure else None
 
 
+def kinds(root: Path) -> dict[Path, str | None]:
+    """Returns the split that each of the split folders in `root` stands for."""
+    found = by_name(root)
+    folders = (*found.train, *found.tests, *found.unlabelled) if found else ()
+    return {folder: names.split_of(folder.name) for folder in folders}
+
+
 def by_size(root: Path) -> Splits | None:
     """Takes the subfolders for splits whatever their names: the largest is for training."""
-    folders = [folder for folder in scans.subfolders(root) if scans.branches(folder)]
+    folders = [f for f in scans.subfolders(root) if scans.branches(f) and scans.holds_images(f)]
     if len(folders) < 2:
         return None
     folders.sort(key=lambda folder: -sum(1 for _ in scans.walk(folder, quietly=True)))

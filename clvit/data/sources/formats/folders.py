@@ -1,16 +1,16 @@
 """Works out what a folder's subfolders are: classes, splits, domains, or a wrapper around those.
 
-Structure decides, with names as further evidence. Where they leave a doubt, the subfolders are the
-classes, and a warning gives the `--layout` of each reading.
+Structure decides, with names as further evidence. Where they leave a doubt, it stops and gives the
+`--layout` of each reading.
 """
 
 import collections
 import dataclasses
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
-from clvit.data.labelled import ImageRef, Source, Split
-from clvit.data.sources import archives, discovery, names, scans, splits
+from clvit.data.labelled import Source, Split
+from clvit.data.sources import archives, names, rows, scans, splits
 from clvit.data.sources.hints import Hints
 from clvit.errors import UserError
 
@@ -20,16 +20,23 @@ EXPECTED = (
 )
 
 
-def read(root: Path, hints: Hints, known: Collection[str] = ()) -> Source:
+# It returns the labels that a table gives to the images in a test folder.
+Labeller = Callable[[Path], Split | None]
+
+
+def read(root: Path, hints: Hints, known: Collection[str], labeller: Labeller) -> Source:
     """Reads a folder or an opened archive. A model's `known` classes are evidence too."""
     likenesses, folder, passed = set(map(names.likeness, known)), root, []
-    for _ in range(scans.MAX_DEPTH):
-        if source := _by_splits(folder, hints, likenesses) or discovery.source(folder, hints):
+    for _ in range(archives.MAX_DEPTH):
+        if source := _by_splits(folder, hints, likenesses, labeller):
             break
         if not (inner := _wrapper(folder, hints, likenesses)):
-            source = _by_folders(folder, hints, likenesses)
+            source = _by_folders(folder, hints, likenesses, labeller)
             break
-        passed += _strays(folder)
+        beside = (
+            path for one in scans.subfolders(folder) if one != inner for path in scans.walk(one)
+        )
+        passed += [*_strays(folder), *filter(scans.is_named_as_image, beside)]
         folder = inner
     else:
         raise scans.too_deep(root)
@@ -37,9 +44,9 @@ def read(root: Path, hints: Hints, known: Collection[str] = ()) -> Source:
     return dataclasses.replace(source, name=str(root), warnings=warnings)
 
 
-def _by_splits(root: Path, hints: Hints, known: set[str]) -> Source | None:
+def _by_splits(root: Path, hints: Hints, known: set[str], labeller: Labeller) -> Source | None:
     """Reads folders of classes that are named as splits, or that the user has said to be."""
-    if hints.is_for_table or hints.layout in ("classes", "splits-in-classes"):
+    if hints.layout in ("classes", "splits-in-classes"):
         return None
     found = splits.by_name(root)
     if not found and hints.layout == "splits":
@@ -61,8 +68,12 @@ def _by_splits(root: Path, hints: Hints, known: set[str]) -> Source | None:
     train, test, notes = split(learned), None, []
     for folder in found.tests:
         labelled = split([scans.unwrapped(folder)]) if scans.branches(folder) else None
-        if not labelled or splits.is_placeholder(labelled.classes, train.classes):
-            labelled = discovery.split_for(folder, root, train.classes)
+        if (
+            not labelled
+            or not labelled.classes
+            or splits.is_placeholder(labelled.classes, train.classes)
+        ):
+            labelled = labeller(folder)
         if labelled and not test:
             test = labelled
         else:
@@ -72,16 +83,19 @@ def _by_splits(root: Path, hints: Hints, known: set[str]) -> Source | None:
     reading = [f"{train.name} as {pattern}", *([f"{test.name} is for scoring"] if test else [])]
     warnings = [f"Left out {folder}, which is not a split in use." for folder in found.others]
     if hints.layout == "auto" and not has_domains:
-        warnings += _doubts(learned[0], groups, known, "splits")
-    return Source(str(root), "; ".join([*reading, *notes]), train, test, tuple(warnings))
+        _refuse_doubts(learned[0], groups, known, "splits")
+    layout = "domains" if has_domains else "splits"
+    return Source(str(root), "; ".join([*reading, *notes]), train, test, tuple(warnings), layout)
 
 
 def _wrapper(root: Path, hints: Hints, known: set[str]) -> Path | None:
     """Returns the subfolder that holds everything, if it is no class."""
     folders = scans.subfolders(root)
     if len(folders) > 1:  # Data sets come with folders of annotations beside that of the images.
-        folders = [folder for folder in folders if scans.holds_images(folder)]
-        if len(folders) != 1 or names.subject(folders[0].name):
+        rest = [folder for folder in folders if not names.is_annotation(folder.name)]
+        folders = [*filter(scans.holds_images, rest)]
+        is_alone = len(rest) == 1 and len(scans.branches(rest[0])) > 1
+        if len(folders) != 1 or (names.subject(folders[0].name) and not is_alone):
             return None
     if not folders:
         return None
@@ -102,18 +116,15 @@ def _wrapper(root: Path, hints: Hints, known: set[str]) -> Path | None:
             or _are_known(inner, known)
             or _hold_known_classes(inner, known)
             or bool(splits.by_name(scans.unwrapped(folder)))
-            or discovery.has_labels(folder, hints)
             # A first model of one class would be of no use.
             or (not known and is_bare and (len(inner) > 1 or bool(scans.branches(inner[0]))))
         )
     return folder if is_wrapper else None
 
 
-def _by_folders(root: Path, hints: Hints, known: set[str]) -> Source:
+def _by_folders(root: Path, hints: Hints, known: set[str], labeller: Labeller) -> Source:
     """Reads a folder whose subfolders are classes or domains."""
     folders, name = scans.subfolders(root), str(root)
-    if hints.is_for_table:
-        raise discovery.no_table(root)
     if hints.layout == "splits":
         raise UserError(f"{root} holds no splits. Expected FOLDER/<split>/<class>/<image>.")
     if hints.layout == "splits-in-classes":
@@ -125,7 +136,7 @@ def _by_folders(root: Path, hints: Hints, known: set[str]) -> Source:
     if hints.layout == "domains" or (
         hints.layout == "auto" and _hold_known_classes(folders, known)
     ):
-        return _domains(root, folders)
+        return dataclasses.replace(_domains(root, folders, labeller), layout="domains")
     if hints.layout == "auto" and (found := splits.by_name(root)):
         raise UserError(
             f"{found.train[0]} holds no class folders, and no table gives its labels. {EXPECTED}\n"
@@ -133,15 +144,14 @@ def _by_folders(root: Path, hints: Hints, known: set[str]) -> Source:
             "say so with --layout=classes."
         )
     train = _class_folders([root], name)
-    warnings = []
     if hints.layout == "auto":
-        warnings = [*_doubts(root, folders, known, "classes"), *discovery.unused(root)]
-    return Source(name, f"{root} as <class>/<image>", train, None, tuple(warnings))
+        _refuse_doubts(root, folders, known, "classes")
+    return Source(name, f"{root} as <class>/<image>", train)
 
 
-def _domains(root: Path, domains: Sequence[Path]) -> Source:
+def _domains(root: Path, domains: Sequence[Path], labeller: Labeller) -> Source:
     """Pools the domains' classes, and their splits if each has its own."""
-    own = [_by_splits(scans.unwrapped(domain), Hints(), set()) for domain in domains]
+    own = [_by_splits(scans.unwrapped(domain), Hints(), set(), labeller) for domain in domains]
     pooled = f"with {names.listed(domain.name for domain in domains)} pooled"
     if not all(own):
         train = _class_folders([*map(scans.unwrapped, domains)], str(root))
@@ -151,8 +161,8 @@ def _domains(root: Path, domains: Sequence[Path]) -> Source:
     return Source(
         str(root),
         f"{root} as <domain>/<split>/<class>/<image>, {pooled}",
-        _pooled(str(root), [source.train for source in sources]),
-        _pooled(f"the test folders of {root}", tests) if tests else None,
+        rows.joined(str(root), [source.train for source in sources]),
+        rows.joined(f"the test folders of {root}", tests) if tests else None,
     )
 
 
@@ -186,23 +196,19 @@ def _class_folders(parents: Sequence[Path], name: str) -> Split:
             advice = f" To read an archive, give its path: {packed[0]}." if packed else ""
             raise UserError(f"{parent} holds no class folders. {EXPECTED}{advice}")
         for folder in folders:
-            classes[names.class_name(folder.name)].append(folder)
+            if names.means_unlabelled(folder.name):
+                warnings.append(f"Left out {folder}, whose name says that it has no labels.")
+            elif not names.is_for_lists(folder.name) or scans.holds_images(folder):
+                classes[names.class_name(folder.name)].append(folder)
         strays += _strays(parent)
         warnings += scans.links_back(parent)
     return Split(name, dict(classes), (*warnings, *_skipped(strays)), len(strays))
 
 
-def _pooled(name: str, parts: Sequence[Split]) -> Split:
-    classes: dict[str, list[Path | ImageRef]] = collections.defaultdict(list)
-    for part in parts:
-        for class_name, own in part.classes.items():
-            classes[class_name] += own
-    warnings = tuple(warning for part in parts for warning in part.warnings)
-    return Split(name, dict(classes), warnings, sum(part.skipped for part in parts))
-
-
-def _doubts(root: Path, folders: Sequence[Path], known: set[str], taken: str) -> list[str]:
-    """Says what else `folders` could be, which the layout `taken` reads as classes."""
+def _refuse_doubts(root: Path, folders: Sequence[Path], known: set[str], taken: str) -> None:
+    """Raises if `folders`, which the layout `taken` reads as classes, could be something else."""
+    if all(names.likeness(folder.name) in known for folder in folders):
+        return
     outer = names.listed(folder.name for folder in folders)
     inner = [own for folder in folders for own in scans.branches(folder)]
     repeated = _repeated(folders)
@@ -215,15 +221,26 @@ def _doubts(root: Path, folders: Sequence[Path], known: set[str], taken: str) ->
                 others = in_classes | (others if None in kinds or _repeated(inner) else {})
         elif taken == "classes":
             others["splits"] = "the same, but the largest folder is learned and the next scored on"
-    elif len(folders) == 1 and inner and names.likeness(folders[0].name) not in known:
+    elif len(folders) == 1 and inner:
         doubt = f"{root} holds one folder, which holds others"
-    elif all(names.is_generic(f.name) and names.likeness(f.name) not in known for f in folders):
-        return [f"{outer} would hardly be a class's name, but is taken as one. {EXPECTED}"]
+    elif len(inner) > len(folders) and all(map(_is_under_its_letter, inner)):
+        doubt = f"The folders in {root} sort others by their first letter"  # As SUN397's do.
+    elif any(names.is_generic(folder.name) for folder in folders) and all(
+        names.is_generic(folder.name) or names.is_annotation(folder.name) for folder in folders
+    ):
+        raise rows.NoLabels(
+            f"{root} holds {outer}, which would hardly name classes. {EXPECTED}\n"
+            f"If they do, say so with --layout={taken}."
+        )
     else:
-        return []
-    readings = {taken: f"the classes are {outer} (taken now)"} | others
+        return
+    readings = {taken: f"the classes are {outer}"} | others
     lines = [f"  --layout={layout}: {meaning}" for layout, meaning in readings.items()]
-    return ["\n".join([f"{doubt}, so it can be read in several ways:", *lines])]
+    raise rows.Ambiguous("\n".join([f"{doubt}, so it can be read in several ways:", *lines]))
+
+
+def _is_under_its_letter(folder: Path) -> bool:
+    return folder.name[0] == folder.parent.name and folder.name[:3].isalpha()
 
 
 def _repeated(folders: Sequence[Path]) -> list[str]:
@@ -256,4 +273,4 @@ def _strays(folder: Path) -> list[Path]:
 def _skipped(strays: Sequence[Path]) -> tuple[str, ...]:
     if not strays:
         return ()
-    return (f"Skipped {len(strays):,} image(s) in no class folder, such as {strays[0]}.",)
+    return (f"Skipped {len(strays):,} image(s) in no class folder, such as {names.few(strays)}.",)

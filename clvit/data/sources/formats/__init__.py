@@ -1,0 +1,1 @@
+"""The formats of labels, one in each file. `discovery` chooses among them."""
