@@ -38,9 +38,10 @@ class Lookup:
             return found
         *folders, name = [x for x in re.split(r"[\\/]", cell) if x not in ("", ".")] or [""]
         wanted, key = [*map(names.loose, reversed(folders))], names.loose(name)
+        namesakes = self.index.get("/".join([*wanted[:1], key])) or self.index.get(key) or []
         found = [
             path
-            for path in self.index.get("/".join([*wanted[:1], key])) or self.index.get(key, ())
+            for path in namesakes
             if not wanted or all(map(str.__eq__, wanted, map(names.loose, self.route(path)[::-1])))
         ]
         if found[1:]:  # A mask has its photograph's name.
