@@ -16,6 +16,7 @@ from clvit.storage import files
 
 _RESULTS = Path(__file__).parents[1] / "results"
 _SMALL = {"league_frozen": "all images, DINOv2-S", "league_quick": "`:quick`"}
+_IN_RANPACS_PROTOCOL = ("ranpac_frozen",)  # SimpleCIL's own figure has another preprocessing.
 _TEST_IMAGES = 10_000
 
 
@@ -35,7 +36,8 @@ def _verdict(ours: float, published: float) -> str:
 
 
 def _ours(name: str, published: Published | None, league: Path) -> tuple[str, str]:
-    if published and (runs := _runs(league, name)):
+    on_vit_b = _runs(_RESULTS / "league_vit_b", name) if name in _IN_RANPACS_PROTOCOL else []
+    if published and (runs := _runs(league, name) or on_vit_b):
         return f"{_last(runs):.1f}", _verdict(_last(runs), published.last)
     for folder, scale in _SMALL.items():
         if runs := _runs(_RESULTS / folder, name):
