@@ -183,8 +183,8 @@ def _scored(
         if test:
             scores = evaluation.score(predictor_of(model), test, model)
             images = f"images in {test.name}"
-        else:
-            found += warnings.of_groups(Grouping.of(model.images))
+        else:  # This warning needs only the fingerprints.
+            found += warnings.of_groups(Grouping.of(model.images.without_features()))
     except UserError as error:  # The learning is good, whatever is wrong with these.
         found.append(f"The test images were not scored: {error}")
     found += warnings.of_model(model, decision.new, scores)
