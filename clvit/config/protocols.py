@@ -28,15 +28,24 @@ def trained_on_cifar(variant: str, *, epochs: int, batch_size: int, schedule: st
     config = pretrained_cifar(variant)
     config.head = "concatenated"
     config.train.update(parameters="all", temperature=1, head_rate_factor=1, weight_decay=0)
-    if not variant:
+    if variant:
+        config.train.head_start = "zero"  # A few dozen steps cannot erase a random start.
+    else:
         config.batch_size = batch_size
         config.train.update(epochs=epochs, schedule=schedule)
     return config
 
 
-def as_l2p_is_published(config: ConfigDict, prompts: ConfigDict) -> None:
+def on_supervised_vit_small(config: ConfigDict) -> None:
+    """Moves a prompt method's variant, in place, to the kind of ViT that it was made for.
+
+    DINOv2's patch tokens are a seventh of the size, so that prompts overwhelm them.
+    """
+    config.model.update(weights="timm/vit_small_patch16_224.augreg_in21k", image_size=96)
+
+
+def as_l2p_is_published(config: ConfigDict) -> None:
     """Sets what the official code of L2P and DualPrompt has in common, in place."""
     config.model.weights = "google/vit-base-patch16-224-in21k"  # The original, and not AugReg's.
     config.data.class_order = LABEL_ORDER
     config.train.head_start = "zero"
-    prompts.update(spread=0.01, signed=False)

@@ -9,7 +9,7 @@ docs/rivals-pretrained.md says where it departs from its authors' code.
 
 from ml_collections import ConfigDict
 
-from clvit.config.protocols import trained_on_cifar
+from clvit.config.protocols import on_supervised_vit_small, trained_on_cifar
 
 VARIANTS = ("cpu", "quick")
 
@@ -19,4 +19,6 @@ def get_config(variant: str = "") -> ConfigDict:
     config.method = "coda_prompt"
     config.train.learning_rate = 1e-3
     config.augment.eval_crop = 1.0
+    if variant:
+        on_supervised_vit_small(config)
     return config

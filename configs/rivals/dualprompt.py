@@ -9,7 +9,7 @@ docs/rivals-pretrained.md says where it departs from its authors' code.
 
 from ml_collections import ConfigDict
 
-from clvit.config.protocols import as_l2p_is_published, trained_on_cifar
+from clvit.config.protocols import as_l2p_is_published, on_supervised_vit_small, trained_on_cifar
 
 VARIANTS = ("cpu", "quick")
 
@@ -18,9 +18,10 @@ def get_config(variant: str = "") -> ConfigDict:
     config = trained_on_cifar(variant, epochs=5, batch_size=24, schedule="constant")
     config.method = "dualprompt"
     config.train.learning_rate = 0.03 * config.batch_size / 256
+    config.dualprompt.update(spread=0.01, signed=False)
     if variant:
+        on_supervised_vit_small(config)
         config.train.learning_rate = 0.001875  # That of a batch of 16, for both variants.
-        config.dualprompt.spread = 0.01  # A short run cannot recover from a start of ±1.
     else:
-        as_l2p_is_published(config, config.dualprompt)
+        as_l2p_is_published(config)
     return config

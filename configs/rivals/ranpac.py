@@ -26,7 +26,9 @@ def get_config(variant: str = "") -> ConfigDict:
         weight_decay=5e-4,
         temperature=1,
     )
-    if not variant:
+    if variant:
+        config.train.head_start = "zero"  # A few dozen steps cannot erase a random start.
+    else:
         config.batch_size, config.train.epochs = 48, 20
         config.augment.eval_crop = 1.0
     return config

@@ -76,6 +76,9 @@ PRETRAINED = {
     "heads_only": LeagueMethod(
         "Task heads alone", "arcl_cifar", _FROZEN | {"head": "concatenated"}, Search(1e-4, 1e-4)
     ),
+    "prompts_control": LeagueMethod(
+        "Task heads alone, on the prompt methods' ViT", "l2p", _FROZEN, Search(0.015, 0.0056)
+    ),
     "seq_ft": LeagueMethod(
         "Seq-FT", "arcl_cifar", {"method": "seq_ft"}, Search(1e-4, 1e-4), _in21k(52.85)
     ),
@@ -151,6 +154,8 @@ PROBE = LeagueMethod(
 _TEST_SEEDS, _SEARCH_SEEDS = (0, 1, 2), (3,)
 _MEASURES = {"measure.drift": "false", "measure.pictures": "false", "measure.flops": "true"}
 _VIT_B = {"model.weights": "timm/vit_base_patch16_224.augreg_in21k"}
+# By config. The rivals' own variants start their heads at zero too.
+_AT_PAPER_SCALE, _WHEN_SMALL = {"recommended": _VIT_B}, {"arcl_cifar": {"train.head_start": "zero"}}
 # The heads of a sweep must read the same features, in batches of one size, to share one pass.
 _SHARED_PASS = {
     "augment.eval_crop": "1",
@@ -189,7 +194,7 @@ _CHOSEN: Mapping[str, Mapping[str, float]] = {
 
 
 def _row(name: str, method: LeagueMethod, variant: str, shared: Mapping[str, str]) -> Row:
-    own = _VIT_B if method.config == "recommended" and not variant else {}
+    own = (_WHEN_SMALL if variant else _AT_PAPER_SCALE).get(method.config, {})
     return Row(name, method.config + variant, {**method.overrides, **own, **shared, **_MEASURES})
 
 
@@ -232,6 +237,19 @@ def _with_search(
     }
 
 
+def _league(methods: Mapping[str, LeagueMethod], variant: str) -> dict[str, Sweep]:
+    """Returns the league, its search, and each trained rival's recipe on a frozen backbone."""
+    sweeps = _with_search("league", "Every method", methods, variant, {})
+    controls = [
+        dataclasses.replace(row, overrides={**row.overrides, **_FROZEN})
+        for row in sweeps[f"league{variant}"].rows
+        if row.name in _CONTROLLED
+    ]
+    title = "Each rival's head alone, on a frozen backbone"
+    return sweeps | {f"league_controls{variant}": Sweep(title, controls, _TEST_SEEDS)}
+
+
+_CONTROLLED = ("l2p", "dualprompt", "coda_prompt", "inflora", "sd_lora", "slca", "e2_lora", "arcl")
 LEAGUE_METHODS = CLOSED_FORM | PRETRAINED | FROM_SCRATCH
 # clvit's recipe appends the mean patch token to the class token, so rivals are run that way too.
 ON_FEATURES = {
@@ -243,10 +261,12 @@ ON_FEATURES = {
     "frozen_class": _on(CLOSED_FORM["frozen"], "class", "class token alone"),
     "probe": PROBE,
 }
+# At this size WA's weight norms hardly move, and DER's backbones are too small to add anything.
+_QUICK = {name: method for name, method in LEAGUE_METHODS.items() if name not in ("wa", "der")}
 SWEEPS = {
-    **_with_search("league", "Every method", LEAGUE_METHODS, "", {}),
-    **_with_search("league", "Every method", LEAGUE_METHODS, ":cpu", {}),
-    **_with_search("league", "Every method", LEAGUE_METHODS, ":quick", {}),
+    **_league(LEAGUE_METHODS, ""),
+    **_league(LEAGUE_METHODS, ":cpu"),
+    **_league(_QUICK, ":quick"),
     **_with_search(
         "league_frozen", "Heads on a frozen DINOv2-S", ON_FEATURES, "", _DINOV2_SMALL, seeds=(0,)
     ),
