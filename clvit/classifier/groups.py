@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
-from scipy import sparse
 
 from clvit.classifier.image_table import Digests, ImageTable, Mask, Rows, as_digests
 from clvit.data.examples import Examples, Indices, positions_by_class, split_each_class
@@ -51,11 +50,11 @@ class Grouping:
             too_alike = int(is_too_alike.sum())
         if near := [*_near_neighbours(images)]:
             close = np.hstack(near)
-            is_chain = _are_most_of_a_class(_components(close, len(images)), images.labels)
+            chains = near_duplicates.components(close.T, np.arange(len(images)))
+            is_chain = _are_most_of_a_class(chains, images.labels)
             pairs.append(close[:, ~is_chain[close[0]]])
-        groups, order = _components(np.hstack(pairs), len(images)), np.lexsort(keys.T)
-        least = order[np.unique(groups[order], return_index=True)[1]]
-        return cls(keys[least[groups]], too_alike)
+        least = near_duplicates.components(np.hstack(pairs).T, np.lexsort(keys.T))
+        return cls(keys[least], too_alike)
 
     def sizes(self) -> Int[np.ndarray, " images"]:
         """Returns the size of each image's group."""
@@ -115,11 +114,6 @@ def _near_pairs(directions: Float[np.ndarray, "images width"]) -> _Pairs:
     nearest = np.argsort(distances[near], axis=1)[:, :_MOST_COPIES]
     rows, ranks = np.nonzero(np.take_along_axis(distances[near], nearest, axis=1) < limit)
     return np.stack([near[rows], nearest[rows, ranks]])
-
-
-def _components(pairs: _Pairs, count: int) -> Indices:
-    graph = sparse.coo_array((np.ones(pairs.shape[1], bool), tuple(pairs)), (count, count))
-    return sparse.csgraph.connected_components(graph, directed=False)[1].astype(int)
 
 
 def _are_most_of_a_class(groups: Indices, labels: Indices) -> Mask:

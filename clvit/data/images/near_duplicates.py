@@ -57,10 +57,14 @@ def pairs(prints: Fingerprints) -> Pairs:
 
 def groups(prints: Fingerprints) -> Int[np.ndarray, " images"]:
     """Returns, for each image, the first place among it, its copies and their copies."""
-    first, second = pairs(prints).T
-    links = sparse.coo_array((np.ones(len(first)), (first, second)), (len(prints), len(prints)))
+    return components(pairs(prints), np.arange(len(prints)))
+
+
+def components(joined: Pairs, order: Int[np.ndarray, " images"]) -> Int[np.ndarray, " images"]:
+    """Returns, for each image, the one of its connected component that comes first in `order`."""
+    links = sparse.coo_array((np.ones(len(joined), bool), tuple(joined.T)), (len(order),) * 2)
     _, group = sparse.csgraph.connected_components(links, directed=False)
-    return np.unique(group, return_index=True)[1][group]
+    return order[np.unique(group[order], return_index=True)[1]][group]
 
 
 def _ways(square: np.ndarray) -> list[np.ndarray]:
