@@ -220,7 +220,7 @@ class Model:
 
     def audit(
         self,
-        folder: AnySource,
+        folder: AnySource | None = None,
         labels: Iterable[Any] | None = None,
         *,
         layout: str = "auto",
@@ -233,13 +233,15 @@ class Model:
     ) -> list[Finding]:
         """Finds likely wrong labels, copies and outliers in whatever `learn` takes.
 
-        The folder `report` takes a page that shows them.
+        Without a `folder`, it audits all that the model has learned. The folder `report` takes a
+        page that shows the images, on which their labels can be corrected.
         """
         now, hints = (
             self._now(),
             as_hints(layout, images, path_column, label_column, None, encoding),
         )
-        source = as_source(folder, labels, hints, evaluation.known_names(now.predictor, now.model))
+        known = evaluation.known_names(now.predictor, now.model)
+        source = None if folder is None else as_source(folder, labels, hints, known)
         predictor = now.predictor.with_pixel_range(pixel_range)
         return audits.audit(predictor, source, now.model, as_folder(report))
 
@@ -273,7 +275,7 @@ class Model:
             for one in map(as_picture, each_image(images))
         )
         stream = backbone.stream(named, lambda pair: pair[1])
-        return [explainer.explain(*pair, embedding) for pair, embedding in stream]
+        return explanations.Explanations(explainer.explain(*pair, one) for pair, one in stream)
 
     def rename(self, old: str, new: str) -> None:
         """Renames a class. A folder that has the old name goes on feeding it."""

@@ -1,17 +1,44 @@
-"""Lists the likely wrong labels, the copies and the outliers among labelled images, as CSV."""
+"""Finds likely wrong labels, copies and outliers, among a model's images or in a folder."""
 
 import argparse
 
 from clvit.commands import options
 from clvit.commands.printing import print_csv
+from clvit.data.sources.hints import Hints
+from clvit.errors import UserError
 from clvit.runs.reports.formats import csv_text
+
+_EPILOG = """\
+It changes nothing, and prints a CSV row for each finding, the most suspect first:
+  problem    suggestion              score
+  label      the likelier class      the odds against the label: 1 is 10 to 1, 2 is 100 to 1
+  duplicate  the image it copies     3 if their labels differ, 2 if one is a test image, else 1
+  outlier    none                    how unlike every class it is, from 3 upwards
+
+To correct labels:
+  clvit audit my_model --report=audit
+  (open audit/index.html in a browser, change the labels, and save the table)
+  clvit learn my_model ~/Downloads/clvit-labels.csv --relabel"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares `audit`."""
+    parser.epilog = _EPILOG
     options.add_model(parser, takes_exports=True)
-    options.add_source(parser)
-    options.add_report(parser)
+    parser.add_argument(
+        "folder",
+        nargs="?",
+        type=options.path,
+        metavar="SOURCE",
+        help="a folder or archive with a folder for each class, or a table of labels "
+        "(default: all the images that the model has learned)",
+    )
+    parser.add_argument(
+        "--report",
+        type=options.path,
+        metavar="DIR",
+        help="write DIR/index.html, a page on which to see the images and correct their labels",
+    )
     options.add_hints(parser)
     options.add_pixel_range(parser)
 
@@ -23,9 +50,12 @@ def run(arguments: argparse.Namespace) -> None:
     from clvit.data.sources import reader
     from clvit.review import audits
 
-    hints = options.hints(arguments)
+    folder, hints = arguments.folder, options.hints(arguments)
+    if not folder and hints != Hints():
+        raise UserError("These options say how to read images, so name a SOURCE after the model.")
     predictor, model = open_model(arguments.model, saved.FOR_REVIEW)
-    source = reader.source_at(arguments.folder, hints, evaluation.known_names(predictor, model))
+    known = evaluation.known_names(predictor, model)
+    source = reader.source_at(folder, hints, known) if folder else None
     predictor = predictor.with_pixel_range(arguments.pixel_range)
     findings = audits.audit(predictor, source, model, arguments.report)
     print_csv([["path", "label", "problem", "suggestion", "score"]])

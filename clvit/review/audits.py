@@ -15,7 +15,7 @@ from clvit.data.images import near_duplicates
 from clvit.data.images.decoder import Decoding
 from clvit.data.labelled import Source
 from clvit.data.sources import names
-from clvit.review import charts, inventory, pages, suspects
+from clvit.review import charts, inventory, notebooks, pages, suspects
 from clvit.review.inventory import LEARNED, Item
 from clvit.review.left_out import Mask
 from clvit.review.pages import Section, Shelf
@@ -46,6 +46,16 @@ class Finding:
     suggestion: str
     score: float
 
+    def _repr_html_(self) -> str:
+        return notebooks.html("finding", self)
+
+
+class Findings(list[Finding]):
+    """A list that a notebook shows as a table with thumbnails."""
+
+    def _repr_html_(self) -> str:
+        return notebooks.html("findings", self)
+
 
 @dataclasses.dataclass(frozen=True)
 class _Case:
@@ -57,12 +67,21 @@ class _Case:
 
 
 def audit(
-    predictor: Predictor, source: Source, model: SavedModel | None, report: Path | None = None
+    predictor: Predictor,
+    source: Source | None,
+    model: SavedModel | None,
+    report: Path | None = None,
 ) -> list[Finding]:
-    """Returns the findings by problem, the most suspect first, and writes any `report`."""
+    """Returns the findings by problem, the most suspect first, and writes any `report`.
+
+    Without a `source`, it audits all that the model has learned.
+    """
     if report:
         pages.prepare(report)
-    items = inventory.take(predictor, source, model)
+    if source:
+        items = inventory.take(predictor, source, model)
+    else:
+        items = inventory.take_learned(predictor, model)
     _warn_if_memorised(items, model)
     originals = inventory.originals(items)
     judged, scores = _judged(items, originals)
@@ -79,7 +98,7 @@ def audit(
     if report:
         decoding = predictor.backbone.decoding
         log.info("Wrote %s.", _page(report, source, count, by_problem, scores, decoding))
-    return [one.finding for own in by_problem.values() for one in own]
+    return Findings(one.finding for own in by_problem.values() for one in own)
 
 
 def _warn_if_memorised(items: Sequence[Item], model: SavedModel | None) -> None:
@@ -87,8 +106,8 @@ def _warn_if_memorised(items: Sequence[Item], model: SavedModel | None) -> None:
         learned = model.images.row_of
         if any(one.place != LEARNED and one.image.digest in learned for one in items):
             log.warning(
-                "The backbone has trained on images of this source, and may have learned their "
-                "wrong labels too. A model made with --config=frozen finds more of them."
+                "This model was fine-tuned on these images, so it may have memorised their wrong "
+                "labels. A model that is made with --config=frozen finds more of them."
             )
 
 
@@ -157,7 +176,7 @@ def _case(
 
 def _page(
     folder: Path,
-    source: Source,
+    source: Source | None,
     count: int,
     by_problem: dict[str, list[_Case]],
     scores: Scores | None,
@@ -195,7 +214,8 @@ def _page(
     shown = {name: f"{number:,}" for name, number in figures.items()}
     if scores:
         shown["Held-out accuracy"] = f"{scores.accuracy:.1f}%"
-    return pages.write(folder, f"Audit of {source.name}", shown, sections, decoding, scores)
+    title = f"Audit of {source.name if source else 'the learned images'}"
+    return pages.write(folder, title, shown, sections, decoding, scores)
 
 
 def _label_shelves(cases: Sequence[_Case], classes: Sequence[str]) -> Iterator[Shelf]:

@@ -10,10 +10,10 @@ import numpy as np
 from clvit.classifier import image_files, thresholds
 from clvit.classifier.predictor import Predictor
 from clvit.data.labelled import ImageRef
-from clvit.data.sources import placeholders, scans
+from clvit.data.sources import names, placeholders, scans
 from clvit.errors import UserError
 from clvit.heads.statistics import Features
-from clvit.review import pages, sorting
+from clvit.review import notebooks, pages, sorting
 from clvit.review.left_out import unit
 from clvit.storage import files
 
@@ -35,6 +35,20 @@ class Group:
     name: str
     paths: list[str]
     nearest: str
+
+    def __repr__(self) -> str:
+        paths = names.few(map(repr, self.paths))
+        return f"Group(name={self.name!r}, paths=[{paths}], nearest={self.nearest!r})"
+
+    def _repr_html_(self) -> str:
+        return notebooks.html("groups", [self])
+
+
+class Groups(list[Group]):
+    """A list that a notebook shows as rows of thumbnails."""
+
+    def _repr_html_(self) -> str:
+        return notebooks.html("groups", self)
 
 
 def discover(
@@ -70,7 +84,7 @@ def discover(
     inputs = np.concatenate([*map(predictor.head.inputs, pieces)])
     found = grouping.candidates(inputs, is_unknown, count)
 
-    groups, members = [], {}
+    groups, members = Groups(), {}
     for number in range(found.max() + 1):
         own = _typical_first(np.flatnonzero(found == number), inputs)
         name = placeholders.group_name(number + 1, found.max() + 1)

@@ -30,7 +30,7 @@ def draw(
             axes.imshow(np.full_like(pixels, 235) if image is None else image, extent=(0, 1, 0, 1))
             if image is None:
                 axes.text(0.5, 0.5, "Moved or changed\nsince it was learned", ha="center")
-        titles = [name, f"{answer}\nRed spoke for it, blue against", "The last block's attention"]
+        titles = [name, f"{answer}\nRed spoke for it, blue against", "Where the model looked"]
         for axes, title in zip(panels, [*titles, *nearest], strict=True):
             lines = title.encode(errors="replace").decode().splitlines()
             axes.set_title("\n".join(map(style.wrapped, lines)))

@@ -15,6 +15,7 @@ from clvit.classifier.predictor import Predictor
 from clvit.data.examples import Pixels
 from clvit.data.sources.placeholders import numbered
 from clvit.errors import UserError
+from clvit.review import notebooks
 from clvit.review.neighbours import Index
 from clvit.storage import files
 
@@ -45,6 +46,16 @@ class Explanation:
     nearest: list[dict[str, Any]]
     png: bytes = dataclasses.field(repr=False)
 
+    def _repr_png_(self) -> bytes:
+        return self.png
+
+
+class Explanations(list[Explanation]):
+    """A list that a notebook shows as pictures."""
+
+    def _repr_html_(self) -> str:
+        return notebooks.html("explanations", self)
+
 
 class Explainer:
     """Explains one model's answers. An export has no `model`, and so no learned images to show."""
@@ -56,7 +67,7 @@ class Explainer:
         self._images, self._names = (model.images, model.names) if model else (ImageTable(), [])
         self._index, self._finder = Index(self._images), Finder(self._images)
         if not self._images.locations:
-            log.info("This model keeps no paths of its images, so it cannot show the nearest.")
+            log.info("This model does not record where its images are, so none is shown.")
 
     def explain(
         self, name: str, pixels: Pixels, embedding: Float[np.ndarray, " width"]

@@ -1,11 +1,11 @@
 """Lays a source's images and a model's side by side, reading only those that it has not learned."""
 
 import dataclasses
+import logging
 import os
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import sparse
 
 from clvit.classifier import evaluation, locations
 from clvit.classifier.finder import Finder, is_there
@@ -16,8 +16,11 @@ from clvit.data.examples import Indices, Pixels
 from clvit.data.images import near_duplicates
 from clvit.data.labelled import ImageRef, Source
 from clvit.data.sources import reader
+from clvit.errors import UserError
 from clvit.heads.statistics import Features
 from clvit.training import progress
+
+log = logging.getLogger(__name__)
 
 LEARNED, TRAIN, TEST = "learned", "train", "test"
 
@@ -27,9 +30,10 @@ class Item:
     """An image, with its class as the model names it.
 
     Attributes:
-        place: `TRAIN` or `TEST` in the source, or `LEARNED` if only the model has it.
+        place: `TRAIN` or `TEST` if it is audited, or `LEARNED` if it only helps to judge those.
         inputs: What the head reads of it. Of a `LEARNED` image, only if the model kept that.
         fingerprint: What `near_duplicates` compares. Of a `LEARNED` image, likewise.
+        is_from_model: Whether `image` is from a `Finder`, so that its file may be gone.
     """
 
     image: ImageRef
@@ -37,6 +41,7 @@ class Item:
     place: str
     inputs: np.ndarray | None = None
     fingerprint: np.ndarray | None = None
+    is_from_model: bool = False
 
 
 def take(predictor: Predictor, source: Source, model: SavedModel | None) -> list[Item]:
@@ -55,26 +60,57 @@ def take(predictor: Predictor, source: Source, model: SavedModel | None) -> list
     return [*others, *items]
 
 
+def take_learned(predictor: Predictor, model: SavedModel | None) -> list[Item]:
+    """Returns the model's images, under the labels that it has for them now.
+
+    Files are read only where the model has no features of them, or only estimates.
+    """
+    if not model or not model.images.locations:
+        kind = "This model" if model else "An export"
+        raise UserError(
+            f"{kind} does not record where its images are. Name the folder or the table to audit."
+        )
+    images, lost = model.images, []
+    items = _with_what_is_kept([], model)
+    carried = {*images.features.rows[images.features.is_carried]}
+    for row, (item, path) in enumerate(zip(items, images.paths, strict=True)):
+        is_complete = item.inputs is not None and item.fingerprint is not None
+        if path and (row in carried or not is_complete) and is_there(item.image):
+            item.place, item.inputs = TRAIN, None if row in carried else item.inputs
+        elif path and is_complete:
+            item.place = TRAIN
+        else:
+            lost.append(item.image.name)
+    if len(lost) == len(items):
+        raise UserError(
+            f"The model's images are not where it learned them, such as {lost[0]}. Name the "
+            "folder or the table that has them now."
+        )
+    if lost:
+        log.warning("%s image(s) have no file, and are not audited.", f"{len(lost):,}")
+    _complete([one for one in items if one.place == TRAIN], predictor)
+    return items
+
+
 def originals(items: Sequence[Item]) -> Indices:
     """Returns, for each item, the place of the one that it is taken to be a copy of, or its own."""
     firsts: dict[bytes, int] = {}  # A flat picture has no near-copies, but may have exact ones.
     exact = [(firsts.setdefault(one.image.digest, k), k) for k, one in enumerate(items)]
-    ends = np.vstack([near_duplicates.pairs(fingerprints_of(items)), exact]).T
-    links = sparse.coo_array((np.ones(ends.shape[1]), tuple(ends)), (len(items), len(items)))
-    _, group = sparse.csgraph.connected_components(links, directed=False)
-    in_source = np.isin(group, group[[one.place != LEARNED for one in items]])
+    joined = np.vstack([near_duplicates.pairs(fingerprints_of(items)), exact])
+    group = near_duplicates.components(joined, np.arange(len(items)))
+    is_audited = np.isin(group, group[[one.place != LEARNED for one in items]])
+    has_copies = is_audited & (np.bincount(group)[group] > 1)
     # A learned image whose file has gone is no original, or the last copy would seem spare. Within
     # a place the shortest name leads, since a copy's is mostly the original's and more.
     ranks = [
         (
-            one.place == LEARNED and is_shared and not is_there(one.image),
+            one.is_from_model and is_copied and not is_there(one.image),
             (LEARNED, TRAIN, TEST).index(one.place),
             len(one.image.name),
         )
-        for one, is_shared in zip(items, in_source, strict=True)
+        for one, is_copied in zip(items, has_copies, strict=True)
     ]
-    order = np.lexsort(np.transpose(ranks)[::-1])
-    return order[np.unique(group[order], return_index=True)[1]][group]
+    return near_duplicates.components(joined, np.lexsort(np.transpose(ranks)[::-1]))
 
 
 def fingerprints_of(items: Sequence[Item]) -> near_duplicates.Fingerprints:
@@ -95,7 +131,7 @@ def _with_what_is_kept(items: Sequence[Item], model: SavedModel) -> list[Item]:
     keys = (images.keys[row] for row in images.summaries.rows)
     prints = dict(zip(keys, images.summaries.fingerprints, strict=True))
     others = [
-        Item(finder.image(row), model.names[images.labels[row]] or "", LEARNED)
+        Item(finder.image(row), model.names[images.labels[row]] or "", LEARNED, is_from_model=True)
         for row in _apart_from(items, images, finder)
     ]
     for item in (*others, *items):

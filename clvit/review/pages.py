@@ -20,6 +20,7 @@ from clvit.version import __version__
 
 NAME = "index.html"
 MOST_CARDS = 400  # In a section. They take about 2 MB.
+TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True)
 
 _SIGNATURE = b'<meta name="generator" content="clvit review">'
 _SIDE = 128
@@ -61,17 +62,14 @@ def write(
 ) -> Path:
     """Writes the page and returns its path. `figures` head it, and `scores` give it charts."""
     prepare(folder)
-    kept, small = [*map(_cut, sections)], dataclasses.replace(decoding, short_side=_SIDE)
+    kept = [*map(_cut, sections)]
     shelves = [shelf for section in kept for shelf in section.shelves]
     images = [*{image for shelf in shelves for image, _ in shelf.cards}]
-    with ThreadPoolExecutor() as threads:
-        jpegs = [*threads.map(lambda image: _thumbnail(image, small), images)]
-    templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
-    page = templates.get_template("page.html").render(
+    page = TEMPLATES.get_template("page.html").render(
         title=title,
         figures=figures,
         sections=kept,
-        jpegs=dict(zip(images, jpegs, strict=True)),
+        jpegs=dict(zip(images, thumbnails(images, decoding, _SIDE), strict=True)),
         shortened=_shortened,
         anchors={shelf.anchor for shelf in shelves},
         matrix=charts.matrix(scores) if scores else None,
@@ -95,13 +93,19 @@ def _cut(section: Section) -> Section:
     return section
 
 
+def thumbnails(images: Iterable[ImageRef], decoding: Decoding, side: int) -> list[str]:
+    """Returns each as a JPEG in base 64, or as "" if it cannot be read."""
+    small = dataclasses.replace(decoding, short_side=side)
+    with ThreadPoolExecutor() as threads:
+        return [*threads.map(lambda image: _thumbnail(image, small), images)]
+
+
 def _thumbnail(image: ImageRef, decoding: Decoding) -> str:
-    """Returns a JPEG in base 64, or nothing if the file has gone since it was read."""
     try:
         picture = Image.fromarray(image.read(decoding))
     except UserError:
         return ""
-    picture.thumbnail((_SIDE, _SIDE))
+    picture.thumbnail((decoding.short_side, decoding.short_side))
     picture.save(jpeg := io.BytesIO(), "jpeg", quality=80)
     return base64.b64encode(jpeg.getvalue()).decode()
 

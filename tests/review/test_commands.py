@@ -73,6 +73,34 @@ def test_audit_finds_what_was_planted(flawed, capsys, monkeypatch):
     assert [(one.path, one.problem) for one in found] == [(r["path"], r["problem"]) for r in rows]
 
 
+def test_without_a_source_all_that_was_learned_is_audited(flawed, tmp_path, capsys):
+    rows = rows_of(capsys, "audit", flawed / "model")
+    named = clvit.load(flawed / "model").audit(flawed / "data/train")
+    for problem in ("label", "outlier"):
+        assert of_kind(rows, problem) == [
+            (one.path, one.suggestion) for one in named if one.problem == problem
+        ]
+    assert (f"{flawed}/data/train/4/was 0.png", "0") in of_kind(rows, "label")
+    assert run("audit", flawed / "model", "--layout=classes") == 2
+    assert "name a SOURCE" in capsys.readouterr().err
+
+    # It needs no files, and goes by the model's own names and labels.
+    model, more = clvit.load(flawed / "model"), write_digits(tmp_path, {"0": 2, "6": 1}, start=90)
+    wrong = (more / "6/90.png").rename(more / "0/a six.png")
+    (more / "6").rmdir()
+    model.learn(more)
+    model.rename("6", "six")
+    shutil.rmtree(more)
+    found = {(one.path, one.suggestion) for one in model.audit() if one.problem == "label"}
+    assert {(str(wrong), "six"), (f"{flawed}/data/train/4/was 0.png", "0")} <= found
+
+
+def test_a_model_without_paths_asks_for_a_source(tmp_path):
+    (model := small_model("heads.keep_features=false")).learn(write_digits(tmp_path, {"0": 3}))
+    with pytest.raises(clvit.UserError, match="Name the folder or the table"):
+        model.audit()
+
+
 def test_a_few_new_images_are_judged_by_the_learned_ones(flawed, tmp_path):
     folder = write_digits(tmp_path / "new", {"0": 2, "6": 1}, start=90)
     (folder / "6/90.png").rename(folder / "0/a six.png")
