@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import logging
+import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,10 +11,10 @@ import numpy as np
 
 from clvit.classifier import answers, groups, unknowns
 from clvit.classifier.answers import Prediction
+from clvit.classifier.metrics import Evaluation, per_class
 from clvit.classifier.model import SavedModel
 from clvit.classifier.predictor import Predictor
 from clvit.classifier.scores import Scores
-from clvit.classifier.unknowns import Unknowns
 from clvit.data.examples import Pixels
 from clvit.data.image_summary import Inspector, Summary
 from clvit.data.labelled import ImageRef, Source, Split
@@ -22,42 +23,6 @@ from clvit.errors import UserError
 from clvit.training import progress
 
 log = logging.getLogger(__name__)
-
-
-@dataclasses.dataclass(frozen=True)
-class Evaluation:
-    """How a model did on labelled images.
-
-    Attributes:
-        accuracy: In percent.
-        calibration_error: The mean gap between confidence and accuracy, in points.
-        images: How many of known classes were scored.
-        by_class: The accuracy on each class that had any.
-        by_addition: The same for the classes that each `learn` added, by its number from "1".
-        images_by_class: How many images each figure of `by_class` is of.
-        images_by_addition: The same for `by_addition`.
-        confusions: Each kind of mistake, the commonest first, as `label`, `taken_for` and `images`.
-        unknown: How well it told classes that it does not know from the others, if there were any.
-        known_rejected: The percentage of known images that it called unknown, if there were unknown
-            classes or a rate was given.
-        coverage: If one was asked for, the percentage of known images whose class was a candidate.
-        candidates: How many candidates those images had, on average.
-        learned: How many images were left out, because the model has learned them or their copies.
-    """
-
-    accuracy: float
-    calibration_error: float
-    images: int
-    by_class: dict[str, float]
-    by_addition: dict[str, float] = dataclasses.field(default_factory=dict)
-    images_by_class: dict[str, int] = dataclasses.field(default_factory=dict)
-    images_by_addition: dict[str, int] = dataclasses.field(default_factory=dict)
-    confusions: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    unknown: Unknowns | None = None
-    known_rejected: float | None = None
-    coverage: float | None = None
-    candidates: float | None = None
-    learned: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -210,11 +175,13 @@ def summary(observed: Observed, model: SavedModel | None) -> Evaluation:
     right = np.bincount(scores.truth, scores.answers == scores.truth).tolist()
     scored = [(scores.classes[k], size, right[k]) for k, size in enumerate(sizes) if size]
     by_task = {str(k): own for k, task in enumerate(tasks, start=1) if (own := scores.of(task))}
+    precision, recall, f1 = per_class(scores)
+    by_class = {name: 100 * (count / size) for name, size, count in scored}
     return Evaluation(
         scores.accuracy,
         scores.calibration_error,
         len(scores),
-        by_class={name: 100 * (count / size) for name, size, count in scored},
+        by_class=by_class,
         by_addition={number: own.accuracy for number, own in by_task.items()},
         images_by_class={name: size for name, size, _ in scored},
         images_by_addition={number: len(own) for number, own in by_task.items()},
@@ -223,5 +190,12 @@ def summary(observed: Observed, model: SavedModel | None) -> Evaluation:
             for label, answer, count in scores.confusions(len(scores))
         ],
         learned=observed.learned,
+        balanced_accuracy=statistics.fmean(by_class.values()),
+        precision=statistics.fmean(precision.values()),
+        recall=statistics.fmean(recall.values()),
+        f1=statistics.fmean(f1.values()),
+        precision_by_class=precision,
+        recall_by_class=recall,
+        f1_by_class=f1,
         **extras,
     )

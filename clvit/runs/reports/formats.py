@@ -1,11 +1,13 @@
-"""A table, and its Markdown, CSV and LaTeX forms. Text is escaped for each format."""
+"""A table's Markdown, CSV and LaTeX forms. Text is escaped for each format."""
 
 import csv
-import dataclasses
 import io
 import re
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+
+from clvit.classifier.tables import Cell, Number, Table
+from clvit.classifier.tables import as_text as as_text
 
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
@@ -20,63 +22,10 @@ _LATEX = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class Number:
-    """A value, its standard deviation if it has one, and the format that shows both."""
-
-    value: float
-    deviation: float | None = None
-    style: str = ".1f"
-
-    def __str__(self) -> str:
-        spread = "" if self.deviation is None else f" ± {self.deviation:{self.style}}"
-        return f"{self.value:{self.style}}{spread}"
-
-
 def mean(values: Sequence[float], style: str = ".1f") -> Number:
     """Returns the mean and, of more than one value, the sample standard deviation."""
     deviation = statistics.stdev(values) if len(values) > 1 else None
     return Number(statistics.fmean(values), deviation, style)
-
-
-Cell = str | Number | None
-
-
-@dataclasses.dataclass(frozen=True)
-class Table:
-    """Rows that map a column's heading to a cell. `name` is the stem of its files."""
-
-    name: str
-    caption: str
-    rows: list[dict[str, Cell]]
-
-    @property
-    def columns(self) -> list[str]:
-        """The headings under which some row has a cell."""
-        headings = dict.fromkeys(heading for row in self.rows for heading in row)
-        return [name for name in headings if any(row.get(name) is not None for row in self.rows)]
-
-    @property
-    def numeric(self) -> list[bool]:
-        """Whether each column holds numbers, which are set to the right."""
-        return [any(isinstance(row.get(key), Number) for row in self.rows) for key in self.columns]
-
-    def lines(self, escape: Callable[[str], str] = str) -> list[list[str]]:
-        """Returns the headings and then each row, as text on one line a cell."""
-        columns = self.columns
-        texts = [[str(row.get(column) or "") for column in columns] for row in self.rows]
-        return [[escape(" ".join(text.split())) for text in line] for line in (columns, *texts)]
-
-
-def as_text(table: Table) -> str:
-    """Returns aligned columns, for a terminal."""
-    lines = table.lines()
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    pads = [str.rjust if is_numeric else str.ljust for is_numeric in table.numeric]
-    padded = (zip(pads, line, widths, strict=True) for line in lines)
-    return "\n".join(
-        "  ".join(pad(text, width) for pad, text, width in line).rstrip() for line in padded
-    )
 
 
 def as_markdown(table: Table) -> str:
