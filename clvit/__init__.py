@@ -13,27 +13,33 @@ from clvit.errors import UserError
 from clvit.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from clvit.api.estimator import Classifier
     from clvit.api.model import (
+        Embeddings,
         Evaluation,
         Explanation,
         Finding,
         Group,
         Lesson,
         Model,
+        Neighbour,
         Prediction,
         Withdrawal,
         combine,
         load,
-        run,
     )
+    from clvit.api.running import run
 
 __all__ = [
+    "Classifier",
+    "Embeddings",
     "Evaluation",
     "Explanation",
     "Finding",
     "Group",
     "Lesson",
     "Model",
+    "Neighbour",
     "Prediction",
     "UserError",
     "Withdrawal",
@@ -42,9 +48,16 @@ __all__ = [
     "run",
 ]
 
+_MODULES = {"Classifier": "estimator", "run": "running"}  # `api.model` has the other names.
+
 
 def __getattr__(name: str) -> Any:
-    """Imports JAX only when it is needed, so that `clvit --help` does not wait for it."""
+    """Imports JAX and scikit-learn only when they are needed, so that `import clvit` is quick."""
     if name in __all__:
-        return getattr(importlib.import_module("clvit.api.model"), name)
+        return getattr(importlib.import_module(f"clvit.api.{_MODULES.get(name, 'model')}"), name)
     raise AttributeError(f"module 'clvit' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    """Lets a notebook complete the names that are not imported yet."""
+    return sorted({*globals(), *__all__})

@@ -10,7 +10,7 @@ from PIL import Image
 
 from clvit.data.images.decoder import InMemory, Picture
 from clvit.data.labelled import ImageRef, Source
-from clvit.data.sources import reader
+from clvit.data.sources import archives, reader
 from clvit.data.sources.hints import Hints
 from clvit.errors import UserError
 from clvit.storage import files
@@ -90,10 +90,19 @@ def as_target(place: int, image: AnyImage) -> Path | ImageRef:
     return ImageRef(f"images[{place}]", lambda: content)
 
 
+def as_pictures(images: AnyImage | Iterable[AnyImage]) -> Iterator[Picture]:
+    """Yields each image in memory as it is, and each path, which may be a folder's."""
+    return (
+        as_path(one) if isinstance(one, str | os.PathLike) else one for one in each_image(images)
+    )
+
+
 def as_picture(image: AnyImage) -> Picture:
-    """Refuses a folder, which would give several answers for one argument."""
+    """Refuses a folder or an archive, which would give several answers for one argument."""
     if not isinstance(image, str | os.PathLike):
         return image
-    if (path := as_path(image)).is_dir():
-        raise UserError(f"{path} is a folder. Give its files, so that answers line up with them.")
+    if (path := as_path(image)).is_dir() or archives.is_named_as_archive(path):
+        raise UserError(
+            f"{path} is a folder or an archive. Give its files, so that answers line up with them."
+        )
     return path

@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import jax
 from ml_collections import ConfigDict
 
+from clvit.api import predicting
 from clvit.api.arguments import (
     AnyImage,
     AnyPath,
@@ -21,25 +21,28 @@ from clvit.api.arguments import (
     as_path,
     as_paths,
     as_picture,
+    as_pictures,
     as_source,
     as_sources,
     as_target,
     each_image,
 )
+from clvit.api.embedding import Embeddings, Neighbour, embed, similar
 from clvit.api.loading import open_model
+from clvit.api.results import Results
 from clvit.classifier import answers, evaluation, image_files, saved
 from clvit.classifier.answers import Prediction
-from clvit.classifier.evaluation import Evaluation
+from clvit.classifier.metrics import Evaluation
 from clvit.classifier.model import SavedModel
 from clvit.classifier.predictor import Predictor, predictor_of
-from clvit.config import load_config
+from clvit.data.sources.names import listed
 from clvit.edit import class_edits, combining, forgetting, naming
 from clvit.edit.forgetting import Withdrawal
 from clvit.errors import UserError
 from clvit.export import exporting
 from clvit.learn import pipeline, rebuilding, recipes
 from clvit.learn.lesson import Lesson
-from clvit.review import audits, discovery, explanations, mistakes, sorting
+from clvit.review import audits, discovery, explanations, mistakes
 from clvit.review.audits import Finding
 from clvit.review.discovery import Group
 from clvit.review.explanations import Explanation
@@ -89,6 +92,13 @@ class Model:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _turn=threading.RLock())
+
+    def __repr__(self) -> str:
+        if not (now := self._version):
+            return "<clvit.Model with no classes yet>"
+        classes, images = now.predictor.classes, len(now.model.images) if now.model else 0
+        origin = f", from {images:,} images" if images else ""
+        return f"<clvit.Model of {len(classes):,} class(es){origin}: {listed(map(repr, classes))}>"
 
     @property
     def classes(self) -> list[str]:
@@ -160,9 +170,12 @@ class Model:
     ) -> list[Prediction]:
         """Returns a prediction for each image, in order.
 
+        An image that cannot be read gets one with an `error`. It raises only if none can be read.
+
         Args:
             images: One image or several, each a file's path or bytes, a file object, a Pillow image
-                or an array of shape [height, width] or [height, width, channels].
+                or an array of shape [height, width] or [height, width, channels]. A folder or an
+                archive stands for the images in it.
             top_k: How many classes each prediction's `top` holds.
             pixel_range: As for `learn`, in place of the model's own.
             unknown: Whether an image of no known class gets an empty label. It adds `novelty`.
@@ -176,16 +189,20 @@ class Model:
         predictor = self._predictor.with_pixel_range(pixel_range).fast(fast)
         rate = answers.unknown_rate(unknown, unknown_rate)
         answer = answers.answerer(predictor, top_k, rate, coverage)
-        given = as_paths(images) if sort_into else each_image(images)
-        sorter = sorting.Sorter(as_folder(sort_into), given, link)
-        backbone, predictions = predictor.backbone, []
-        for image, embedding in backbone.stream(
-            given, lambda one: backbone.pixels(as_picture(one))
-        ):
-            predictions.append(answer(embedding))
-            sorter.note(image, predictions[-1].label)
-        sorter.finish(predictor.classes)
-        return predictions
+        return predicting.predict(predictor, answer, images, as_folder(sort_into), link)
+
+    def embed(
+        self, images: AnyImage | Iterable[AnyImage], *, pixel_range: _Range = None
+    ) -> Embeddings:
+        """Returns a vector for each image that `predict` takes. Similar images get similar ones."""
+        return embed(self._predictor.with_pixel_range(pixel_range), as_pictures(images))
+
+    def similar(
+        self, images: AnyImage | Iterable[AnyImage], top_k: int = 5, *, pixel_range: _Range = None
+    ) -> list[Neighbour]:
+        """Finds the `top_k` learned images that are most like each image that `predict` takes."""
+        predictor = (now := self._now()).predictor.with_pixel_range(pixel_range)
+        return Results(similar(predictor, now.model, as_pictures(images), top_k))
 
     def evaluate(
         self,
@@ -434,25 +451,3 @@ def combine(*models: Model | AnyPath) -> Model:
 
 def _key(folder: Path) -> str:
     return str(files.resolved(folder))
-
-
-def run(config: str | ConfigDict, workdir: AnyPath) -> dict[str, Any]:
-    """Takes a config through its tasks, or resumes it, and returns what `results.json` holds.
-
-    `config` is a shipped config's name, a file or a `ConfigDict`. On several hosts, call
-    `jax.distributed.initialize` first. Worker processes import the calling script again, so only
-    a `data.workers` above 0 starts any.
-    """
-    from clvit.config.loading import overridden
-    from clvit.data.workers import AUTO
-    from clvit.runs import experiment  # A program that only predicts need not wait for these.
-    from clvit.runs.reports.page import run_page
-
-    folder = as_path(workdir)
-    config = load_config(config) if isinstance(config, str) else config
-    if config.data.workers == AUTO:
-        config = overridden(config, {"data.workers": "0"})
-    results = experiment.run(config, folder)
-    if jax.process_index() == 0:
-        run_page(folder)
-    return results

@@ -22,6 +22,9 @@ class Prediction:
         top: The likeliest classes' probabilities, the likeliest first.
         novelty: How unlike all classes it is, if unknown images were asked for. Higher is stranger.
         candidates: The classes that are likely enough for the coverage, if one was asked for.
+        path: The image's file, unless it was in memory.
+        error: Why the image could not be read, if it could not. `label` and `top` are then empty,
+            and `probability` is 0.
     """
 
     label: str
@@ -29,6 +32,23 @@ class Prediction:
     top: dict[str, float]
     novelty: float | None = None
     candidates: list[str] | None = None
+    path: str | None = dataclasses.field(default=None, compare=False)
+    error: str | None = None
+
+    def __repr__(self) -> str:
+        shown = {
+            "path": self.path,
+            "label": self.label,
+            "probability": round(self.probability, 4),
+            "top": {name: round(p, 4) for name, p in self.top.items()}
+            if len(self.top) > 1
+            else None,
+            "novelty": self.novelty and round(self.novelty, 4),
+            "candidates": self.candidates,
+            "error": self.error,
+        }
+        fields = (f"{name}={value!r}" for name, value in shown.items() if value is not None)
+        return f"Prediction({', '.join(fields)})"
 
 
 def unknown_rate(is_asked: bool, rate: float | None) -> float | None:

@@ -1,19 +1,48 @@
-"""Embeds the images in the files, folders and archives that a user names."""
+"""Embeds the images that a user gives: files, folders, archives and images in memory."""
 
+import collections
+import dataclasses
+import functools
 import logging
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-
-import numpy as np
-from jaxtyping import Float
 
 from clvit.classifier.predictor import Predictor
 from clvit.data.examples import Pixels
 from clvit.data.images import decoder
-from clvit.data.sources import archives, scans
+from clvit.data.sources import archives, names, scans
 from clvit.errors import UserError
+from clvit.inference.runtime import Embedding
 
 log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """What became of one image.
+
+    Attributes:
+        name: Its path, or "images[k]" if it is in memory and was given in place k.
+        path: Its file, if it has one.
+        is_listed: Whether the user gave it itself, and not a folder or an archive that holds it.
+        embedding: None if it could not be read.
+        problem: Why it could not be read.
+    """
+
+    name: str
+    path: Path | None
+    is_listed: bool
+    embedding: Embedding | None = None
+    problem: str | None = None
+
+
+@dataclasses.dataclass(eq=False)
+class _Job:
+    """An image on its way through the network."""
+
+    outcome: Outcome
+    picture: decoder.Picture
 
 
 def require_paths(paths: Sequence[Path]) -> None:
@@ -23,30 +52,87 @@ def require_paths(paths: Sequence[Path]) -> None:
             _require(path)
 
 
-def embeddings(
-    predictor: Predictor, paths: Sequence[Path]
-) -> Iterator[tuple[Path, Float[np.ndarray, " width"]]]:
-    """Streams the images at `paths` and under them. An unreadable one is named and skipped."""
-    paths = [*map(_require, archives.enter_all(paths))]
-    named, skipped, count = set(paths), [], 0
+def entered(paths: Sequence[Path]) -> list[Path]:
+    """Opens the archives that `paths` name or lead into, and raises if a path does not exist."""
+    return [*map(_require, archives.enter_all(paths))]
 
-    def load(path: Path) -> Pixels | None:
+
+def embeddings(predictor: Predictor, paths: Sequence[Path]) -> Iterator[tuple[Path, Embedding]]:
+    """Streams the images at `paths` and under them. An unreadable one is named and skipped."""
+    for one in outcomes(predictor, entered(paths)):
+        if one.path is not None and one.embedding is not None:
+            yield one.path, one.embedding
+
+
+def outcomes(predictor: Predictor, pictures: Iterable[decoder.Picture]) -> Iterator[Outcome]:
+    """Streams an outcome for each image, in order, and logs each one that cannot be read.
+
+    A folder's files that are not images, such as notes, are passed over.
+
+    Raises:
+        UserError: If something was given, and no image at all could be read.
+    """
+    given, read, failed = list[str](), 0, list[Outcome]()
+    for one in _embedded(predictor, _jobs(pictures, given)):
+        if one.embedding is not None:
+            read += 1
+        elif one.is_listed or (one.path and scans.is_named_as_image(one.path)):
+            log.warning("Skipped %s: %s.", one.name, one.problem)
+            failed.append(one)
+        else:
+            continue
+        yield one
+    if given and not read:
+        if len(given) == len(failed) == 1 and failed[0].is_listed:
+            if failed[0].path:
+                _require(failed[0].path)
+            raise decoder.Unreadable(failed[0].name, str(failed[0].problem))
+        raise UserError(f"There is no image that can be read in {names.few(given)}.")
+    if failed:
+        log.warning("%d file(s) were skipped.", len(failed))
+
+
+def _jobs(pictures: Iterable[decoder.Picture], given: list[str]) -> Iterator[_Job]:
+    """Yields each image, and each file of a folder or an archive. It adds names to `given`."""
+    enter = functools.cache(archives.enter)
+    for place, picture in enumerate(pictures):
+        if not isinstance(picture, os.PathLike):
+            given.append(f"images[{place}]")
+            yield _Job(Outcome(given[-1], None, is_listed=True), picture)
+            continue
+        given.append(str(path := picture))
         try:
-            return predictor.backbone.pixels(path)
+            if archive := archives.around(path):
+                path = enter(archive).joinpath(*path.relative_to(archive).parts)
+        except UserError as error:  # A damaged archive is one more file that cannot be read.
+            yield _Job(Outcome(str(path), path, True, problem=str(error).rstrip(".")), path)
+            continue
+        is_folder = path.is_dir()
+        for file in scans.walk(path) if is_folder else [path]:
+            yield _Job(Outcome(str(file), file, is_listed=not is_folder), file)
+
+
+def _embedded(predictor: Predictor, jobs: Iterable[_Job]) -> Iterator[Outcome]:
+    """The network's stream leaves out what cannot be read, so this puts that back in its place."""
+    backbone, waiting = predictor.backbone, collections.deque[_Job]()
+
+    def queued() -> Iterator[_Job]:
+        for job in jobs:
+            waiting.append(job)
+            yield job
+
+    def load(job: _Job) -> Pixels | None:
+        try:
+            return None if job.outcome.problem else backbone.pixels(job.picture)
         except decoder.Unreadable as error:
-            if path in named or scans.is_named_as_image(path):
-                log.warning("Skipped %s: %s.", path, error.problem)
-                skipped.append(path)
+            job.outcome = dataclasses.replace(job.outcome, problem=error.problem)
             return None
 
-    found = (file for path in paths for file in (scans.walk(path) if path.is_dir() else [path]))
-    for pair in predictor.backbone.stream(found, load):
-        count += 1
-        yield pair
-    if not count:
-        raise UserError(f"There is no image that can be read in {', '.join(map(str, paths[:3]))}.")
-    if skipped:
-        log.warning("%d file(s) were skipped.", len(skipped))
+    for job, embedding in backbone.stream(queued(), load):
+        while (earlier := waiting.popleft()) is not job:
+            yield earlier.outcome
+        yield dataclasses.replace(job.outcome, embedding=embedding)
+    yield from (job.outcome for job in waiting)
 
 
 def _require(path: Path) -> Path:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -39,6 +40,11 @@ class Predictor:
     names: list[str]
     detector: HeadParams = dataclasses.field(default_factory=dict)
     held_out: HeadParams = dataclasses.field(default_factory=dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out what is cached, since a runtime's sessions and locks cannot be pickled."""
+        state = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return state | {"backbone": dataclasses.replace(self.backbone, engine=None)}
 
     @functools.cached_property
     def classes(self) -> list[str]:

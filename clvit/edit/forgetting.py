@@ -43,7 +43,7 @@ class Withdrawal:
     removed_classes: list[str]
     remains: list[str]
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         if not self.images:
             return "The model holds none of these images any more, so none was withdrawn."
         counts = names.listed((f"{name} ({count:,})" for name, count in self.images.items()), 10)

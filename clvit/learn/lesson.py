@@ -49,7 +49,7 @@ class Lesson:
         for warning in self.warnings:
             logging.getLogger(__name__).warning("%s", warning)
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         kinds = {
             "New classes": self.new_classes,
             "New images of known classes": self.improved_classes,

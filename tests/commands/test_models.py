@@ -143,6 +143,8 @@ def test_mistakes_exit_with_2_and_leave_nothing(
         "learn",
         "predict",
         "evaluate",
+        "embed",
+        "similar",
         "audit",
         "discover",
         "classes",
