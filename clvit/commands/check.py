@@ -1,4 +1,4 @@
-"""Checks that this machine computes rightly, and projects a run's time and memory."""
+"""Checks that this machine computes correctly, and estimates a run's time and memory."""
 
 import argparse
 import functools
@@ -20,31 +20,31 @@ _SECONDS = 240  # No stage is started after that, which leaves a minute for the 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares `clvit check`."""
-    options.add_config(parser, "the run to time (default: demo)")
+    options.add_config(parser, "the config to time (default: demo)")
     parser.add_argument(
         "--target",
         metavar="h100[:CARDS]",
-        help="compile the run for these GPUs, which this machine need not have",
+        help="only compile the run for these GPUs, which need not be present",
     )
     parser.add_argument(
         "--hlo",
         type=options.path,
         metavar="DIR",
-        help="with --target, a new folder for the text of each compiled program",
+        help="with --target, write each compiled program to this new folder",
     )
     parser.add_argument(
         "--out",
         type=options.path,
         default=Path("check.json"),
         metavar="FILE",
-        help="where to write the findings (default: check.json)",
+        help="where to write the results (default: check.json)",
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Prints the findings, and returns 1 if a comparison fails or a program does not compile."""
     if arguments.hlo and not arguments.target:
-        raise UserError("--hlo writes the programs of a --target. Add --target=h100.")
+        raise UserError("--hlo needs a GPU to compile for. Add --target=h100.")
     _refuse_another_file(arguments.out)
     return _check_target(arguments) if arguments.target else _check_this_machine(arguments)
 
@@ -60,8 +60,8 @@ def _check_target(arguments: argparse.Namespace) -> int:
     kind, _, count = arguments.target.lower().partition(":")
     if kind not in cards.CARDS or (count or "1") not in map(str, range(1, _MOST_CARDS + 1)):
         raise UserError(
-            f"--target={arguments.target} is unknown. Give {' or '.join(cards.CARDS)}, and for "
-            f"several cards their number, up to {_MOST_CARDS}, as in h100:8."
+            f"--target={arguments.target} is unknown. Use {' or '.join(cards.CARDS)}. For several "
+            f"GPUs, up to {_MOST_CARDS}, add their number, as in h100:8."
         )
     if arguments.hlo and arguments.hlo.exists():
         raise UserError(f"{arguments.hlo} exists. Choose a new folder for --hlo.")
@@ -74,12 +74,12 @@ def _check_target(arguments: argparse.Namespace) -> int:
         found |= target.rehearse(config, card, functools.partial(_write_hlo, arguments.hlo))
     except target.Refused as error:
         _write(arguments.out, found | {"problem": str(error)})
-        print(f"FAILED to compile {str(error)[:400]}\nAttach {arguments.out} to a report.")
+        print(f"FAILED to compile {str(error)[:400]}\nAttach {arguments.out} to a bug report.")
         return 1
     _write(arguments.out, found)
     print(f"{name} on {count or 1} x {kind.upper()}, in {found['precision']}:")
     print(report.target_text(found, card))
-    print(f"The findings are in {arguments.out}.")
+    print(f"The results are in {arguments.out}.")
     return 0 if report.largest_bytes(found) <= card.memory_bytes else 1
 
 
@@ -108,7 +108,7 @@ def _check_this_machine(arguments: argparse.Namespace) -> int:
     }
     _write(arguments.out, found)  # A bad path is found now, and not after minutes.
 
-    print(f"A step on {devices.describe()}, against float32 on the host's CPU:", flush=True)
+    print(f"Comparing training on {devices.describe()} with float32 on the CPU:", flush=True)
     package, level = logging.getLogger("clvit"), logging.getLogger("clvit").level
     package.setLevel(logging.ERROR)  # The small runs' own logs would only confuse.
     for one in comparisons.compare(config, precision):
@@ -118,8 +118,8 @@ def _check_this_machine(arguments: argparse.Namespace) -> int:
     failed = sum(not one["passed"] for one in found["comparisons"])
     _write(arguments.out, found)
     if failed:
-        print(f"\n{failed} comparison(s) FAILED, so do not train here, and nothing was timed.")
-        print(f"Attach {arguments.out} to a report.")
+        print(f"\n{failed} comparison(s) FAILED. Do not train on this machine.")
+        print(f"Attach {arguments.out} to a bug report.")
         return 1
 
     try:
@@ -132,8 +132,8 @@ def _check_this_machine(arguments: argparse.Namespace) -> int:
     _write(arguments.out, found)
     print(f"\n{name}, in {precision}:\n{report.timing_text(found)}")
     if not arguments.config:
-        print("To time another run, add its --config.")
-    print(f"All comparisons passed. The findings are in {arguments.out}.")
+        print("That was the demo. To time another config, add --config=NAME.")
+    print(f"All comparisons passed. The results are in {arguments.out}.")
     return 0
 
 
@@ -154,7 +154,7 @@ def _write_hlo(folder: Path | None, name: str, text: str) -> None:
 
 def _refuse_another_file(path: Path) -> None:
     if path.exists() and (path.is_dir() or b'"projected_seconds"' not in path.read_bytes()):
-        raise UserError(f"{path} exists, and is no earlier check's file. Choose another --out.")
+        raise UserError(f"{path} exists and was not written by `check`. Choose another --out.")
 
 
 def _write(path: Path, found: dict[str, Any]) -> None:

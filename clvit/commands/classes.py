@@ -38,11 +38,11 @@ def run(arguments: argparse.Namespace) -> None:
     action, names, folder = arguments.action, arguments.names, arguments.model
     counts = {"rename": len(names) == 2, "merge": bool(names), "remove": bool(names)}
     if not counts.get(action, not names) or (arguments.into is not None and action != "merge"):
-        raise UserError(f"That takes the form: clvit classes MODEL_DIR {_USAGE[action]}")
+        raise UserError(f"Write the command as: clvit classes MODEL_DIR {_USAGE[action]}")
     if action == "list":
         _list(folder)
     elif action == "undo":
-        print(f"{folder} is now as it was after {saved.undo(folder).change}.")
+        print(f"{folder} is back to its version after {saved.undo(folder).change}.")
     elif action == "rename":
         _rename(folder, *names)
     else:
@@ -58,22 +58,22 @@ def _list(folder: Path) -> None:
     images: collections.Counter[str | None] = collections.Counter()
     for name, count in zip(model.names, counts, strict=True):
         images[name] += count
-    once = collections.defaultdict(list)
+    former = collections.defaultdict(list)
     for old, column in model.former_names.items():
         if old not in images:  # A later class may have taken the name.
-            once[model.names[column]].append(old)
+            former[model.names[column]].append(old)
     rows: list[dict[str, Cell]] = [
         {
             "Class": name,
             "Images": Number(images[name], style=",d"),
             "Addition": Number(number, style="d"),
-            "Once": ", ".join(once[name]) or None,
+            "Former names": ", ".join(former[name]) or None,
         }
         for number, added in enumerate(model.additions, start=1)
         for name in added
     ]
     method = model.config.learner or model.config.method
-    log.info("Its method is %s, under the %s head.", method, model.config.head)
+    log.info("The model uses the method %s and the head %s.", method, model.config.head)
     print(as_text(Table("", "", rows)))
 
 
@@ -86,7 +86,7 @@ def _rename(folder: Path, old: str, new: str) -> None:
     with workdir.claim(folder):
         model = naming.rename(saved.load(folder, only=()), old, new)
         saved.save_names(model, folder)
-    print(f"{folder} has {len(model.classes)} class(es) after {model.change}.")
+    print(f"{folder} knows {len(model.classes)} class(es) after {model.change}.")
 
 
 def _edit(folder: Path, action: str, names: list[str], into: str | None) -> None:
@@ -102,12 +102,12 @@ def _edit(folder: Path, action: str, names: list[str], into: str | None) -> None
         else:
             model = class_edits.remove(model, names)
         saved.save(model, folder, started_from=before.commit)
-    print(f"{folder} has {len(model.classes)} class(es) after {model.change}.")
+    print(f"{folder} knows {len(model.classes)} class(es) after {model.change}.")
     if action == "remove":
         removed = forgetting.of_classes(before, {*before.classes} - {*model.classes})
         remains = forgetting.remains(before, removed) or [forgetting.NOTHING_REMAINS]
         purge = shlex.join(["clvit", "forget", str(folder), "--purge"])
         print(*remains, sep="\n")
-        print(f"The version before stays on the disk, for undo. `{purge}` erases it.")
+        print(f"The previous version is kept, so you can undo this. `{purge}` erases it.")
         if (folder / "report.html").exists():
-            print("report.html and attention.npz may still show their images.")
+            print("report.html and attention.npz may still show the removed images.")

@@ -1,4 +1,4 @@
-"""Makes one model of several that share a backbone, with no need of their images."""
+"""Combines several models into one that knows all their classes. It needs no images."""
 
 import argparse
 
@@ -9,10 +9,13 @@ from clvit.errors import UserError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares `combine`."""
     parser.add_argument(
-        "out", type=options.path, metavar="OUT", help="a new folder, or one of the models"
+        "out",
+        type=options.path,
+        metavar="OUT",
+        help="a new folder, or one of the models to replace",
     )
     parser.add_argument(
-        "models", nargs="+", type=options.path, metavar="MODEL_DIR", help="two models or more"
+        "models", nargs="+", type=options.path, metavar="MODEL_DIR", help="two or more models"
     )
 
 
@@ -28,8 +31,8 @@ def run(arguments: argparse.Namespace) -> None:
         workdir.has_save(out) and files.resolved(out) not in map(files.resolved, folders)
     ):
         raise UserError(
-            f"{out} is a model or a file, and would be replaced. The form is: "
-            "clvit combine OUT MODEL_DIR MODEL_DIR..., with a new folder as OUT."
+            f"{out} already exists, and would be replaced. Name a new folder first: "
+            "clvit combine OUT MODEL_DIR MODEL_DIR..."
         )
     with workdir.claim(out):
         models = [(str(folder), saved.load(folder)) for folder in folders]

@@ -1,4 +1,4 @@
-"""Writes a model as safetensors and a jax.export program, or as ONNX, to serve without clvit."""
+"""Writes a model in a format that runs without clvit."""
 
 import argparse
 
@@ -9,15 +9,17 @@ from clvit.export import exporting
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares `export`."""
     options.add_model(parser, takes_exports=True)
-    parser.add_argument("--out", required=True, type=options.path, metavar="DIR")
+    parser.add_argument(
+        "--out", required=True, type=options.path, metavar="DIR", help="the folder to write to"
+    )
     parser.add_argument(
         "--format",
         choices=exporting.FORMATS,
         default="safetensors",
-        help="onnx is one file that takes images of any size",
+        help="safetensors (the default) is for transformers and JAX, and onnx for ONNX runtimes",
     )
     parser.add_argument(
-        "--int8", action="store_true", help="ONNX in 8 bits: smaller, and faster on a CPU"
+        "--int8", action="store_true", help="quantise the ONNX file to 8 bits, for speed on a CPU"
     )
     parser.add_argument(
         "--check-on",
@@ -25,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         type=options.path,
         metavar="PATH",
-        help="images of your own, on which the ONNX export must agree with predict",
+        help="also check the ONNX file against `predict` on these images",
     )
 
 

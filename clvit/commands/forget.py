@@ -1,4 +1,4 @@
-"""Erases learned images from a model for good, whether or not their files still exist."""
+"""Erases learned images from a model permanently. It does not delete your files."""
 
 import argparse
 
@@ -14,13 +14,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         type=options.path,
         metavar="PATH",
-        help="an image or a copy of it, a folder or an archive of them, or where one was",
+        help="an image, a folder or an archive, which need not exist any more",
     )
     parser.add_argument(
         "--purge",
         action="store_true",
-        help="also erase the markers that keep `learn` from learning them again. Without a PATH, "
-        "erase all markers and the version before",
+        help="also erase the hashes by which `learn` skips these images. Without a PATH, erase "
+        "all such hashes and the model's previous version",
     )
 
 
@@ -44,9 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
         print(withdrawal)
     print(f"{folder} keeps no earlier version, so this cannot be undone.")
     if not purge:
-        print("A hash of each image stays, so that `learn` leaves it out. --purge erases that too.")
+        print("It keeps a hash of each image, so that `learn` skips it. --purge erases the hash.")
     else:
-        which = "them" if model.withdrawn else "any withdrawn image"
-        print(
-            f"It keeps no marker of {which}, so `learn` will learn those that a source still has."
-        )
+        which = "these images" if model.withdrawn else "forgotten or removed images"
+        print(f"It keeps no hashes of {which}, so `learn` will no longer skip them.")

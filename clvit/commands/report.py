@@ -1,4 +1,4 @@
-"""Turns finished runs into one HTML page, with its tables and figures as files."""
+"""Compares finished runs in an HTML page, and saves its tables and figures as files."""
 
 import argparse
 
@@ -12,14 +12,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=options.path,
         metavar="WORKDIR",
-        help="a workdir, a results file, or a folder with either under it",
+        help="a run's folder, a results file, or a folder that contains several",
     )
-    parser.add_argument("--out", required=True, type=options.path, metavar="DIR")
+    parser.add_argument(
+        "--out", required=True, type=options.path, metavar="DIR", help="the folder to write to"
+    )
     parser.add_argument(
         "--baseline",
         default="",
         metavar="LABEL",
-        help="the row to hold the others against (default: compare every two)",
+        help="compare all rows with this one (default: compare every pair)",
     )
 
 
@@ -28,4 +30,4 @@ def run(arguments: argparse.Namespace) -> None:
     from clvit.runs.reports import page, runs
 
     index = page.write_report(runs.find(arguments.paths), arguments.out, arguments.baseline)
-    print(f"The report is {index}. Its tables and figures are in the folders beside it.")
+    print(f"Open {index} to read the report. Its tables and figures are beside it.")

@@ -24,7 +24,7 @@ def test_a_renamed_class_is_still_fed_by_its_old_folder(copy, held_out, tmp_path
     before = probabilities(clvit.load(copy), held_out)
     assert classes(copy, "rename", "0", "0 <zero>") == classes(copy) == 0
     assert capsys.readouterr().out.splitlines()[-5:-3] == [
-        "Class     Images  Addition  Once",
+        "Class     Images  Addition  Former names",
         "0 <zero>      30         1  0",
     ]
     np.testing.assert_array_equal(probabilities(clvit.load(copy), held_out), before)
