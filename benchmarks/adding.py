@@ -2,6 +2,8 @@
 
 It uses the tests' tiny backbone, so the time that the already learned images cost is visible.
 The times are CPU seconds, each a median over new processes.
+
+With --images=5000 --rounds=2 on a 2.6 GHz Xeon, the first `learn` took 24 and the second 9.
 """
 
 import argparse

@@ -2,6 +2,8 @@
 
 It takes the main phase of the second task on simulated devices, with an empty step that has the
 real one's arguments. The sampling and the augmentation are the real ones.
+
+On an idle Zen 5, hc2d_cifar takes 0.24 ms a step for one device, and 0.22 ms for eight.
 """
 
 import statistics

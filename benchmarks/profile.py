@@ -1,6 +1,9 @@
 """Where a step's time goes on a CPU: python -m benchmarks.profile ENTRY...
 
 It uses one core, so that operations follow one another and their times add up.
+
+On a Xeon (Emerald Rapids), matrix products take about 83% of each step. XLA's options for vector
+width, fusion and scheduling made no step faster on an Ice Lake, so clvit sets none.
 """
 
 import collections

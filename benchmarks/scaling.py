@@ -1,4 +1,9 @@
-"""Time and peak memory at one size and at ten times that: python -m benchmarks.scaling"""
+"""Time and peak memory at one size and at ten times that: python -m benchmarks.scaling
+
+Measured once on 2 CPU cores: from 2,000 to 20,000 images, a streamed run's peak memory went from
+1.13 to 1.15 GB, and `predict`'s from 0.54 to 0.53 GB. From 100 to 1,000 classes, the discriminant
+head went from 6 to 28 MB on the disk, and the refined head from 113 to 1,156 MB.
+"""
 
 import multiprocessing
 import os

@@ -1,4 +1,8 @@
-"""Loads a phase's batches in threads or in worker processes, and chooses how many."""
+"""Loads a phase's batches in threads or in worker processes, and chooses how many.
+
+Processes pass their batches through /dev/shm. Where that is too small, as under Docker's default of
+64 MB, they use pipes, and a warning gives the size to ask for.
+"""
 
 import functools
 import itertools

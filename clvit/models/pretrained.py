@@ -1,4 +1,8 @@
-"""Loads a pretrained backbone from a Hugging Face name or a local folder."""
+"""Loads a pretrained backbone from a Hugging Face name or a local folder.
+
+Weights without a config, such as iBOT's state dict saved as model.safetensors, are read in timm's
+layout with heads of width 64. They need `model.mean` and `model.std`.
+"""
 
 import contextlib
 import dataclasses

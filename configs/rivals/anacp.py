@@ -4,7 +4,8 @@
     python main.py --config=configs/rivals/anacp.py:cpu    # as arcl_cifar:cpu
 
 The published runs also train an adapter on the first task, and this does not.
-docs/league.md has its published score.
+
+clvit/heads/anacp.py names the other differences from its authors' code.
 """
 
 from ml_collections import ConfigDict

@@ -3,7 +3,8 @@
     python main.py --config=configs/rivals/bic.py        # as hc2d_cifar
     python main.py --config=configs/rivals/bic.py:cpu    # as hc2d_cifar:cpu
 
-docs/rivals-scratch.md describes it, and docs/league.md has its published score.
+The loss is WA's. The scale and shift of the new logits are fitted to convergence on a tenth of the
+memory, with a scale from 0.05 to 20, where the paper trains them by SGD.
 """
 
 from ml_collections import ConfigDict

@@ -4,7 +4,9 @@
     python main.py --config=configs/rivals/coda_prompt.py:cpu    # as arcl_cifar:cpu
     python main.py --config=configs/rivals/coda_prompt.py:quick  # as arcl_cifar:quick
 
-docs/rivals-pretrained.md says where it departs from its authors' code.
+Its authors divide 100 components among the tasks. Here each task has 10, which is the same for 10
+tasks. For 50 tasks, set coda_prompt.components=2. As in their code, there is no orthogonality
+penalty. The weights are ImageNet-21K's, without their tuning on ImageNet-1K.
 """
 
 from ml_collections import ConfigDict

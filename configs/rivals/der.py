@@ -3,7 +3,8 @@
     python main.py --config=configs/rivals/der.py        # as hc2d_cifar
     python main.py --config=configs/rivals/der.py:cpu    # as hc2d_cifar:cpu
 
-docs/rivals-scratch.md describes it, and docs/league.md has its published score.
+There is no pruning. The head keeps its weights between stages, where the authors draw it afresh. A
+fitted head reads only the first backbone.
 """
 
 from ml_collections import ConfigDict

@@ -4,7 +4,9 @@
     python main.py --config=configs/rivals/dualprompt.py:cpu    # as arcl_cifar:cpu
     python main.py --config=configs/rivals/dualprompt.py:quick  # as arcl_cifar:quick
 
-docs/rivals-pretrained.md says where it departs from its authors' code.
+It has the official code's sizes, learning rate and initial values. In that code a batch votes for
+its prefix, which reveals a test batch's task, and may pick a task that is still to come. Here each
+image picks its own, among the learned tasks.
 """
 
 from ml_collections import ConfigDict

@@ -4,7 +4,9 @@
     python main.py --config=configs/rivals/e2_lora.py:cpu    # as arcl_cifar:cpu
     python main.py --config=configs/rivals/e2_lora.py:quick  # as arcl_cifar:quick
 
-docs/rivals-pretrained.md says where it departs from its authors' code.
+Its authors' code takes the principal axes from one batch. Here they come from all of a task's
+images and stay inside its own directions, so that tasks stay orthogonal. Alignment adds 1e-4 I to
+each covariance, as SLCA does, where that code adds 2e-4 I.
 """
 
 from ml_collections import ConfigDict

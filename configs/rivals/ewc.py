@@ -3,7 +3,8 @@
     python main.py --config=configs/rivals/ewc.py        # as hc2d_cifar
     python main.py --config=configs/rivals/ewc.py:cpu    # as hc2d_cifar:cpu
 
-docs/rivals-scratch.md describes it, and docs/league.md has its published score.
+As in PyCIL, a weight's importance is the capped mean squared gradient of whole batches, so
+ewc.weight depends on the batch size. The paper squares each image's gradient.
 """
 
 from ml_collections import ConfigDict

@@ -3,7 +3,8 @@
     python main.py --config=configs/rivals/icarl.py        # as hc2d_cifar
     python main.py --config=configs/rivals/icarl.py:cpu    # as hc2d_cifar:cpu
 
-docs/rivals-scratch.md describes it, and docs/league.md has its published score.
+The loss is the cross-entropy plus KD, as in PyCIL. KD is the cross-entropy from the previous
+model's softmax over the old classes. The paper has a sigmoid for each class instead.
 """
 
 from ml_collections import ConfigDict

@@ -4,7 +4,8 @@
     python main.py --config=configs/rivals/inflora.py:cpu    # as arcl_cifar:cpu
     python main.py --config=configs/rivals/inflora.py:quick  # as arcl_cifar:quick
 
-docs/rivals-pretrained.md says where it departs from its authors' code.
+In its authors' code, the first task's basis stops one vector short of its threshold. Here it
+reaches it. `learn` cannot know the number of tasks, so it treats each addition as the last.
 """
 
 from ml_collections import ConfigDict

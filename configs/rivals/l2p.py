@@ -4,7 +4,8 @@
     python main.py --config=configs/rivals/l2p.py:cpu    # as arcl_cifar:cpu
     python main.py --config=configs/rivals/l2p.py:quick  # as arcl_cifar:quick
 
-docs/rivals-pretrained.md says where it departs from its authors' code.
+It has the official code's sizes, learning rate and initial values. In that code a batch votes for
+its prompts, which reveals a test batch's task. Here each image picks its own.
 """
 
 from ml_collections import ConfigDict

@@ -3,7 +3,9 @@
     python main.py --config=configs/rivals/lwf.py        # as hc2d_cifar
     python main.py --config=configs/rivals/lwf.py:cpu    # as hc2d_cifar:cpu
 
-docs/rivals-scratch.md describes it, and docs/league.md has its published score.
+The loss is the cross-entropy over the task's own classes, plus 3 KD. KD is the cross-entropy from
+the previous model's softmax over the old classes, as in its paper. examples/lwf.py has the variant
+with sigmoids.
 """
 
 from ml_collections import ConfigDict

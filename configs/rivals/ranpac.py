@@ -4,7 +4,8 @@
     python main.py --config=configs/rivals/ranpac.py:cpu                      # as arcl_cifar:cpu
     python main.py --config=configs/rivals/ranpac.py --config.method=frozen   # with no adaptation
 
-docs/league.md has its published score.
+Unlike in its authors' code, the adapters have no dropout, and the ridge penalty is chosen on at
+most 5,000 of a task's images. With --config.method=frozen it trains no adapters.
 """
 
 from ml_collections import ConfigDict

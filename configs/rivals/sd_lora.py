@@ -4,7 +4,9 @@
     python main.py --config=configs/rivals/sd_lora.py:cpu    # as arcl_cifar:cpu
     python main.py --config=configs/rivals/sd_lora.py:quick  # as arcl_cifar:quick
 
-docs/rivals-pretrained.md says where it departs from its authors' code.
+Its authors' code has room for 20 earlier tasks, and here there is no limit. The norms, and the
+magnitudes' restart at 0.8, follow that code and not the paper. The weights are ImageNet-21K's,
+without their tuning on ImageNet-1K.
 """
 
 from ml_collections import ConfigDict

@@ -3,7 +3,7 @@
     python main.py --config=configs/rivals/simplecil.py        # on ViT-B/16
     python main.py --config=configs/rivals/simplecil.py:cpu    # as arcl_cifar:cpu
 
-docs/league.md has its published score.
+It has no known difference from its authors' code.
 """
 
 from ml_collections import ConfigDict

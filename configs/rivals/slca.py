@@ -4,7 +4,8 @@
     python main.py --config=configs/rivals/slca.py:cpu    # as arcl_cifar:cpu
     python main.py --config=configs/rivals/slca.py:quick  # as arcl_cifar:quick
 
-docs/rivals-pretrained.md says where it departs from its authors' code.
+DINOv2's features collapse at the published learning rate of 1e-4, so the variants train the
+backbone at 1e-6. The head keeps its 0.01.
 """
 
 from ml_collections import ConfigDict

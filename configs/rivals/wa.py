@@ -3,7 +3,9 @@
     python main.py --config=configs/rivals/wa.py        # as hc2d_cifar
     python main.py --config=configs/rivals/wa.py:cpu    # as hc2d_cifar:cpu
 
-docs/rivals-scratch.md describes it, and docs/league.md has its published score.
+The loss is (1 - s) cross-entropy + s KD, where s is the old classes' fraction of all classes. KD is
+the cross-entropy from the previous model's softmax over the old classes. As in PyCIL, the bias is
+not scaled and no weight is clipped.
 """
 
 from ml_collections import ConfigDict

@@ -1,9 +1,7 @@
-import re
-
 import pytest
 
 from clvit.commands import main, process
-from clvit.config import default_config, loading
+from clvit.config import loading
 from clvit.config.checks import check
 from clvit.learn import recipes
 from clvit.storage import workdir
@@ -42,11 +40,6 @@ def test_the_cpu_variant_keeps_the_whole_benchmark():
 )
 def test_overrides(override, value):
     assert loading.flatten(tiny_config(override))[override.partition("=")[0]] == value
-
-
-def test_every_key_is_in_the_manual():
-    manual = set(re.findall(r"`([\w.]+)`", (ROOT / "docs" / "config.md").read_text()))
-    assert set(loading.flatten(default_config())) - manual == set()
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Imports point one way, as the table in docs/architecture.md says."""
+"""Imports point one way, as the list in docs/contributing.md says."""
 
 import ast
 import graphlib
@@ -24,9 +24,9 @@ def imported(path):
 
 
 def parts_in_order():
-    table = (ROOT / "docs/architecture.md").read_text().partition("\n`benchmarks/`")[0]
-    cells = re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)
-    return re.findall(r"`(\w+)(?:/|\.py)`", " ".join(cells))
+    layout = (ROOT / "docs/contributing.md").read_text().partition("## Layout")[2]
+    items = re.findall(r"^- (`.*?`):", layout.partition("\n## ")[0], re.MULTILINE)
+    return re.findall(r"`(\w+)(?:/|\.py)`", " ".join(items))
 
 
 def test_each_part_imports_only_those_listed_before_it():

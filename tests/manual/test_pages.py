@@ -43,7 +43,11 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", pages.PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [*pages.PAGES, ROOT / "CHANGELOG.md", ROOT / "results/README.md"],
+    ids=lambda page: str(page.relative_to(ROOT)),
+)
 def test_its_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)# ]*)#?([^) ]*)", page.read_text()):
         target = page.parent / file if file else page
@@ -54,3 +58,15 @@ def test_the_readme_lists_every_page():
     manual = pages.PAGES[0].read_text().partition("## Manual")[2]
     listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", manual, re.MULTILINE)
     assert sorted(listed) == [page.name for page in pages.PAGES[1:]]
+
+
+def test_the_manual_stays_short():
+    assert len(pages.PAGES) <= 15
+    assert sum(len(page.read_text().split()) for page in pages.PAGES) <= 20_000
+
+
+def test_the_code_names_only_pages_that_exist():
+    packages = "arcl_jax", "benchmarks", "clvit", "configs", "examples", "hc2d_jax"
+    code = "".join(path.read_text() for name in packages for path in (ROOT / name).rglob("*.py"))
+    named = set(re.findall(r"docs/([\w-]+\.md)", code))
+    assert named and named <= {page.name for page in pages.PAGES}

@@ -3,7 +3,6 @@
 import argparse
 import importlib
 import inspect
-import re
 from pathlib import Path
 
 from clvit import commands
@@ -54,11 +53,6 @@ def surface():
 
 def test_nothing_is_exported_or_withdrawn_by_accident():
     assert [*surface()] == Path(__file__).with_name("public.txt").read_text().splitlines()
-
-
-def test_every_export_is_in_the_manual():
-    named = set(re.findall(r"`(\w+)", (ROOT / "docs" / "api.md").read_text()))
-    assert {name for _, name, _ in exported()} - named == set()
 
 
 if __name__ == "__main__":

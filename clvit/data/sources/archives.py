@@ -1,4 +1,8 @@
-"""Reads a zip or tar file as a folder. No member is ever written out under its own name."""
+"""Reads a zip or tar file as a folder. No member is ever written out under its own name.
+
+Zip and plain tar files are read in place. A compressed tar is unpacked into one nameless file under
+TMPDIR. An archive inside a folder or inside another archive is not opened.
+"""
 
 import contextlib
 import dataclasses
