@@ -1,1 +1,1 @@
-"""Measures speed, memory and accuracy for the figures in docs/. Start at `docs/speed.md`."""
+"""Measures speed, memory and accuracy for the figures in `docs/results.md`."""

@@ -19,7 +19,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config = default_config()  # The defaults are most of DyTox's recipe.
     config.method = "dytox_hc2d"
     config.data.order = "dytox"
-    # Phase I takes a quarter of the task's epochs, at its learning rate. See docs/hc2d.md.
+    # Phase I takes a quarter of the task's epochs, at its learning rate. See docs/methods.md.
     if not variant:
         config.data.workers, config.augment.on_device = -1, True
         config.memory.shards = 2  # The paper's "distributed" memory.

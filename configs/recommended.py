@@ -4,7 +4,7 @@
     python main.py --config=configs/recommended.py:cpu            # CIFAR-100, as arcl_cifar:cpu
     python main.py --config=configs/recommended.py:quick          # as arcl_cifar:quick
 
-With --config.method=frozen it is the frozen control under the same head. See docs/recommended.md.
+With --config.method=frozen it is the frozen control under the same head. See docs/methods.md.
 The other recipes of `learn` are this one with a few changes.
 """
 

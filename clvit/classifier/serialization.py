@@ -1,4 +1,4 @@
-"""Converts a `SavedModel` to the JSON and the arrays that `docs/format.md` describes, and back."""
+"""Converts a `SavedModel` to the JSON and the arrays that `clvit.storage` describes, and back."""
 
 import collections
 import dataclasses

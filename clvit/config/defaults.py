@@ -1,4 +1,4 @@
-"""Every config key, with the value of HC2D's CIFAR-100 recipe. See `docs/config.md`."""
+"""Every config key, with the value of HC2D's CIFAR-100 recipe. See `descriptions.py`."""
 
 from ml_collections import ConfigDict, config_dict
 

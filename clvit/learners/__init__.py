@@ -1,6 +1,6 @@
 """The continual learning methods, each of which lists a task's stages. Start at `base.py`.
 
-A method of your own subclasses one of these; `docs/api.md` says which of their parts are stable.
+A method of your own subclasses one of these, as `docs/benchmarks.md` describes.
 """
 
 from clvit.data.streams import Batch

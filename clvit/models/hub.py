@@ -20,7 +20,7 @@ class Files:
         if not self._folder and (path.exists() or source.startswith(("/", ".", "~"))):
             raise UserError(
                 f"model.weights={source} is not a folder. Give the one that holds "
-                "model.safetensors, as docs/backbones.md describes."
+                "model.safetensors."
             )
 
     def find(self, name: str) -> Path | None:

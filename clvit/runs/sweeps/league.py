@@ -9,7 +9,20 @@ from clvit.runs.sweeps.jobs import Row, Sweep
 
 
 class Published(NamedTuple):
-    """Accuracies on all of CIFAR-100 in 10 tasks. `docs/league.md` names the sources."""
+    """Accuracies on all of CIFAR-100 in 10 tasks.
+
+    Their sources are:
+
+    - SimpleCIL: Table 4 of the SEMA paper.
+    - RanPAC: its authors' tables.
+    - Seq-FT and ARCL: the ARCL paper.
+    - L2P, DualPrompt, SLCA, E²-LoRA and joint training: Table 1 of the E²-LoRA paper.
+    - InfLoRA and SD-LoRA: as LibContinual lists them.
+    - CODA-Prompt: as tungts1101/spectral_merging lists it.
+    - EWC and LwF: read off a plot of zhoudw-zdw/CIL_Survey.
+    - iCaRL, WA, BiC, and DER without pruning: DyTox's erratum.
+    - DyTox, with and without HC2D: Table 1 of the HC2D paper.
+    """
 
     last: float
     average: float | None
