@@ -48,7 +48,8 @@ def _actions(command):
 
 def _name(action):
     if not action.option_strings:
-        return action.metavar + "..." * (action.nargs in ("+", "*"))
+        name = action.metavar + "..." * (action.nargs in ("+", "*"))
+        return f"[{name}]" if action.nargs in ("?", "*") else name
     value = action.metavar or "|".join(action.choices or ())
     return "=".join(filter(None, [action.option_strings[0], value]))
 
