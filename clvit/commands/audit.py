@@ -57,7 +57,8 @@ def run(arguments: argparse.Namespace) -> None:
     known = evaluation.known_names(predictor, model)
     source = reader.source_at(folder, hints, known) if folder else None
     predictor = predictor.with_pixel_range(arguments.pixel_range)
-    findings = audits.audit(predictor, source, model, arguments.report)
+    model_dir = arguments.model if model else None  # An export cannot learn.
+    findings = audits.audit(predictor, source, model, arguments.report, model_dir)
     print_csv([["path", "label", "problem", "suggestion", "score"]])
     for one in findings:
         texts = one.path, one.label, one.problem, one.suggestion

@@ -1,17 +1,24 @@
-"""Draws the patches that spoke for each image's class, and the nearest learned images."""
+"""Shows which parts of an image led to its label, and the learned images most like it."""
 
 import argparse
 
 from clvit.commands import options
 
+_EPILOG = """\
+It writes DIR/NAME.attention.png for each image, and prints that path. The picture shows:
+  the parts that spoke for the label in red, and those that spoke against it in blue
+  where the model looked, which is the same whatever the label
+  the three learned images that are most like it, with their labels"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares `explain`."""
+    parser.epilog = _EPILOG
     options.add_model(parser, takes_exports=True)
     options.add_images(parser)
     options.add_pixel_range(parser)
     parser.add_argument(
-        "--out", required=True, type=options.path, metavar="DIR", help="takes a PNG for each image"
+        "--out", required=True, type=options.path, metavar="DIR", help="the folder for the pictures"
     )
 
 

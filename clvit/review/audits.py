@@ -1,6 +1,5 @@
 """Finds a source's likely wrong labels, its copies and its outliers."""
 
-import dataclasses
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,58 +11,16 @@ from clvit.classifier.predictor import Predictor
 from clvit.classifier.scores import Scores
 from clvit.data.examples import Indices
 from clvit.data.images import near_duplicates
-from clvit.data.images.decoder import Decoding
 from clvit.data.labelled import Source
 from clvit.data.sources import names
-from clvit.review import charts, inventory, notebooks, pages, suspects
+from clvit.review import audit_page, inventory, labelling, pages, suspects
+from clvit.review.findings import Case, Finding, Findings
 from clvit.review.inventory import LEARNED, Item
 from clvit.review.left_out import Mask
-from clvit.review.pages import Section, Shelf
 
 log = logging.getLogger(__name__)
 
 _MOST_COPIES = 16  # More are frames of one scene, and without them a class might have no images.
-_KINDS_OF_COPY = {1: "A copy", 2: "A copy across training and test", 3: "A copy with another label"}
-
-
-@dataclasses.dataclass(frozen=True)
-class Finding:
-    """An image to look at.
-
-    Attributes:
-        path: The image's.
-        label: Its class in the source, as the model names that.
-        problem: "label", "duplicate" or "outlier".
-        suggestion: The likelier class, or the image that it is a copy of, or else "".
-        score: For "label", the odds against it as a power of ten. For "duplicate", 3 if the two
-            labels differ, 2 if only one image is for training, and else 1. For "outlier", its
-            distance from the nearest class, in standard deviations of all images'.
-    """
-
-    path: str
-    label: str
-    problem: str
-    suggestion: str
-    score: float
-
-    def _repr_html_(self) -> str:
-        return notebooks.html("finding", self)
-
-
-class Findings(list[Finding]):
-    """A list that a notebook shows as a table with thumbnails."""
-
-    def _repr_html_(self) -> str:
-        return notebooks.html("findings", self)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Case:
-    """A finding, with its images."""
-
-    finding: Finding
-    item: Item
-    original: Item | None = None
 
 
 def audit(
@@ -71,10 +28,12 @@ def audit(
     source: Source | None,
     model: SavedModel | None,
     report: Path | None = None,
+    model_dir: Path | None = None,
 ) -> list[Finding]:
     """Returns the findings by problem, the most suspect first, and writes any `report`.
 
-    Without a `source`, it audits all that the model has learned.
+    Without a `source`, it audits all that the model has learned. The command that the report
+    shows for applying its corrections names `model_dir`.
     """
     if report:
         pages.prepare(report)
@@ -90,14 +49,17 @@ def audit(
         problem: [one for one in cases if one.finding.problem == problem]
         for problem in ("label", "duplicate", "outlier")
     }
-    count = sum(one.place != LEARNED for one in items)
+    audited = [one for one in items if one.place != LEARNED]
     log.info(
-        "Of %s images, %s have a doubtful label, %s are copies and %s are outliers.",
-        *(f"{number:,}" for number in (count, *map(len, by_problem.values()))),
+        "Checked %s images. Doubtful labels: %s. Copies: %s. Outliers: %s.",
+        *(f"{number:,}" for number in (len(audited), *map(len, by_problem.values()))),
     )
     if report:
-        decoding = predictor.backbone.decoding
-        log.info("Wrote %s.", _page(report, source, count, by_problem, scores, decoding))
+        title = f"Audit of {source.name if source else 'the learned images'}"
+        figures = audit_page.figures(len(audited), by_problem, scores)
+        sections = audit_page.sections(audited, by_problem, scores, model)
+        page = labelling.write(report, title, figures, sections, predictor, model_dir, scores)
+        log.info("Open %s in a browser to see the images and correct their labels.", page)
     return Findings(one.finding for own in by_problem.values() for one in own)
 
 
@@ -111,7 +73,7 @@ def _warn_if_memorised(items: Sequence[Item], model: SavedModel | None) -> None:
             )
 
 
-def _judged(items: Sequence[Item], originals: Indices) -> tuple[list[_Case], Scores | None]:
+def _judged(items: Sequence[Item], originals: Indices) -> tuple[list[Case], Scores | None]:
     """Returns the doubtful labels and the outliers, and the held-out answers for the source."""
     has_inputs = np.array([one.inputs is not None for one in items])
     items = [one for one in items if one.inputs is not None]
@@ -159,7 +121,7 @@ def _witnesses(groups: Indices, labels: Indices) -> tuple[Indices, Mask]:
     return stand_ins, (stand_ins == own) & ~is_disputed
 
 
-def _copies(items: Sequence[Item], originals: Indices) -> Iterator[_Case]:
+def _copies(items: Sequence[Item], originals: Indices) -> Iterator[Case]:
     for item, original in zip(items, map(items.__getitem__, originals), strict=True):
         if item is not original and item.place != LEARNED:
             is_across = item.place != original.place
@@ -169,60 +131,6 @@ def _copies(items: Sequence[Item], originals: Indices) -> Iterator[_Case]:
 
 def _case(
     item: Item, problem: str, suggestion: str, score: float, original: Item | None = None
-) -> _Case:
+) -> Case:
     finding = Finding(item.image.name, item.label, problem, suggestion, float(score))
-    return _Case(finding, item, original)
-
-
-def _page(
-    folder: Path,
-    source: Source | None,
-    count: int,
-    by_problem: dict[str, list[_Case]],
-    scores: Scores | None,
-    decoding: Decoding,
-) -> Path:
-    labels, doubles, outliers = by_problem.values()
-    figures = {"Images": count, "Doubtful labels": len(labels)}
-    figures |= {"Copies": len(doubles), "Outliers": len(outliers)}
-    sections = [
-        Section(
-            "Doubtful labels",
-            "Each image is judged by all the others. The likeliest mistakes come first.",
-            [*_label_shelves(labels, scores.classes)] if scores else [],
-        ),
-        Section(
-            "Copies",
-            "Each stands to the right of its original, which it may resize, mirror or turn.",
-            [
-                Shelf(
-                    _KINDS_OF_COPY[int(one.finding.score)],
-                    [(own.image, own.label) for own in (one.original, one.item) if own],
-                )
-                for one in doubles
-            ],
-        ),
-        Section(
-            "Outliers",
-            "These are blank or far from every class, the farthest first.",
-            [
-                Shelf(one.item.label, [(one.item.image, f"Score {one.finding.score:.1f}")])
-                for one in outliers
-            ],
-        ),
-    ]
-    shown = {name: f"{number:,}" for name, number in figures.items()}
-    if scores:
-        shown["Held-out accuracy"] = f"{scores.accuracy:.1f}%"
-    title = f"Audit of {source.name if source else 'the learned images'}"
-    return pages.write(folder, title, shown, sections, decoding, scores)
-
-
-def _label_shelves(cases: Sequence[_Case], classes: Sequence[str]) -> Iterator[Shelf]:
-    places, linked = {name: place for place, name in enumerate(classes)}, set()
-    for one in cases:
-        pair = one.finding.label, one.finding.suggestion
-        anchor = "" if pair in linked else charts.anchor(*(places[name] for name in pair))
-        linked.add(pair)
-        cards = [(one.item.image, f"Score {one.finding.score:.1f}")]
-        yield Shelf("{} → {}?".format(*pair), cards, anchor)
+    return Case(finding, item, original)

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 LEARNED, TRAIN, TEST = "learned", "train", "test"
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Item:
     """An image, with its class as the model names it.
 

@@ -65,13 +65,23 @@ def write(
     kept = [*map(_cut, sections)]
     shelves = [shelf for section in kept for shelf in section.shelves]
     images = [*{image for shelf in shelves for image, _ in shelf.cards}]
-    page = TEMPLATES.get_template("page.html").render(
+    return render(
+        folder,
+        "page.html",
+        scores,
         title=title,
         figures=figures,
         sections=kept,
         jpegs=dict(zip(images, thumbnails(images, decoding, _SIDE), strict=True)),
         shortened=_shortened,
         anchors={shelf.anchor for shelf in shelves},
+    )
+
+
+def render(folder: Path, template: str, scores: Scores | None, **values: object) -> Path:
+    """Fills page.html, or a template that extends it, and returns the path of the page."""
+    page = TEMPLATES.get_template(template).render(
+        values,
         matrix=charts.matrix(scores) if scores else None,
         reliability=charts.reliability(scores) if scores else None,
         version=__version__,
@@ -106,7 +116,7 @@ def _thumbnail(image: ImageRef, decoding: Decoding) -> str:
     except UserError:
         return ""
     picture.thumbnail((decoding.short_side, decoding.short_side))
-    picture.save(jpeg := io.BytesIO(), "jpeg", quality=80)
+    picture.save(jpeg := io.BytesIO(), "jpeg", quality=75, optimize=True)
     return base64.b64encode(jpeg.getvalue()).decode()
 
 

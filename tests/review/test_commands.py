@@ -11,6 +11,8 @@ from PIL import Image, ImageOps
 
 import clvit
 from clvit.commands import main
+from clvit.data.sources import reader
+from clvit.data.sources.hints import Hints
 from clvit.review import suspects
 from tests.helpers import ROOT
 from tests.small_models import small_model, write_digits
@@ -159,7 +161,9 @@ def test_discovered_folders_can_be_named_and_learned(model_dir, tmp_path, capsys
     assert "must not mix" in capsys.readouterr().err
     model = clvit.load(model_dir)
     assert len(model.discover(inbox / "3", groups=2)) == 2
-    assert model.discover([inbox / "0", inbox / "4"]) == []
+    for _ in range(2):  # The page of a search that found nothing is not in the way of the next.
+        assert model.discover([inbox / "0", inbox / "4"], tmp_path / "none") == []
+    assert [path.name for path in (tmp_path / "none").iterdir()] == ["index.html"]
     assert model.learn(out).new_classes == {"3": 14, "7": 9}
 
 
@@ -228,3 +232,16 @@ def test_older_models_and_exports_can_be_reviewed(kind, model_dir, held_out, tmp
     model = clvit.load(tmp_path / "finished")
     (why,), (answer,) = model.explain(image), model.predict(image)
     assert why.label == answer.label and why.nearest == [] and 0 < np.ptp(why.evidence) < np.inf
+
+
+def test_a_saved_table_is_read_exactly_and_follows_moved_images(tmp_path):
+    folder = write_digits(tmp_path / "images", {"0": 4})
+    labels = {"'=a": "=a", "''@b": "'@b", "nan": "nan", "[1, 2]": "[1, 2]"}
+    lines = [f'{folder}/0/{k}.png,"{cell}",train' for k, cell in enumerate(labels)]
+    (table := tmp_path / "test.csv").write_text("\n".join(["path,clvit_label,split", *lines]))
+    assert [*reader.source_at(table, Hints()).train.classes] == [*labels.values()]
+    moved = folder.rename(tmp_path / "moved")
+    with pytest.raises(clvit.UserError, match="--images"):
+        reader.source_at(table, Hints())
+    found = reader.source_at(table, Hints(images=str(moved))).train.classes
+    assert [image.name for image in found["nan"]] == [f"{moved}/0/2.png"]

@@ -10,9 +10,9 @@ import pytest
 from PIL import Image
 
 import clvit
-from clvit.review.audits import Findings
 from clvit.review.discovery import Groups
 from clvit.review.explanations import Explanations
+from clvit.review.findings import Findings
 from tests.small_models import write_digits
 
 

@@ -14,30 +14,6 @@ from tests.small_models import write_digits
 pytestmark = pytest.mark.slow
 
 MARKUP = '<img src=x onerror="alert(1)">&amp;'
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-
-
-@pytest.fixture(scope="module")
-def visit():
-    """Opens a page at a width, and checks that it asks for nothing else and fits."""
-    from playwright.sync_api import sync_playwright
-
-    chromium = shutil.which("chromium") or pytest.skip("needs chromium on the PATH")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
-
-        def open_page(path, width=1200):
-            page, events = browser.new_page(viewport={"width": width, "height": 800}), []
-            page.on("request", lambda request: events.append(request.url))
-            page.on("console", lambda message: events.append(message.text))
-            page.goto(path.as_uri())
-            assert events == [path.as_uri()]
-            assert page.evaluate("document.documentElement.scrollWidth") <= width
-            assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-            return page
-
-        yield open_page
-        browser.close()
 
 
 def test_a_cell_leads_to_its_mistakes_and_names_stay_text(visit, model_dir, tmp_path):
@@ -48,15 +24,15 @@ def test_a_cell_leads_to_its_mistakes_and_names_stay_text(visit, model_dir, tmp_
     model.evaluate(folder, report=tmp_path / "mistakes")
     model.audit(folder, report=tmp_path / "audit")
     shutil.rmtree(folder)
-    titles = {"mistakes": f"1 taken for {MARKUP} (2)", "audit": f"1 → {MARKUP}?"}
-    for name, title in titles.items():
+    targets = {"mistakes": f"1 taken for {MARKUP} (2)", "audit": f"Accept {MARKUP}"}
+    for name, text in targets.items():
         page = visit(tmp_path / name / "index.html", width=380)
         assert page.locator("#section1 img").count() == 2
-        assert MARKUP in page.locator("#section1 img").first.get_attribute("alt")
+        assert MARKUP in page.locator("#section1 [title]").first.get_attribute("title")
         row = page.locator("tbody tr", has=page.get_by_role("rowheader", name="1", exact=True))
         assert row.locator("td").all_inner_texts() == ["2", "6", "", "", "8", "75%"]
         row.locator("td.wrong a").click()
-        assert page.locator(":target h3").inner_text() == title
+        assert text in page.locator(":target").inner_text()
         assert 0 <= page.locator(":target").bounding_box()["y"] < 800
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from clvit.data.labelled import ImageRef
 from clvit.data.sources import archives, columns, names, rows, scans, sheets
-from clvit.data.sources.formats import label_studio, parquet
+from clvit.data.sources.formats import label_studio, parquet, reviewed
 from clvit.data.sources.hints import Hints
 from clvit.data.sources.lookup import Lookup
 from clvit.data.sources.rows import Ambiguous, Labels, NoLabels, Row
@@ -16,6 +16,8 @@ def read(path: Path, lookup: Lookup, hints: Hints, split: str | None = None) -> 
     """Returns the table's rows. They are in `split`, unless the table itself says otherwise."""
     usable, problems = {}, []
     for sheet in parquet.read(path, hints) or sheets.read(path, hints.encoding):
+        if saved := reviewed.read(path, sheet, lookup, hints):
+            return saved
         sheet = label_studio.as_table(sheet, lookup, hints) or sheet
         try:
             own = names.split_of(sheet.title) or names.split_among(split or "", path.stem)
