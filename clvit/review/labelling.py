@@ -25,8 +25,8 @@ from clvit.review import pages
 log = logging.getLogger(__name__)
 
 TABLE = "clvit-labels.csv"
-MOST_THUMBNAILS = 5_000  # They take about 40 MB. The browser reads other images from their files.
-MOST_IMAGES = 200_000  # Each takes about 250 bytes.
+MOST_THUMBNAILS = 5_000  # They take about 35 MB. The browser reads other images from their files.
+MOST_IMAGES = 200_000  # Each takes about 200 bytes.
 FIRST_CARDS = 200  # A section draws at least this many before it is asked for more.
 
 _SIDE = 176

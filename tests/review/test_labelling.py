@@ -138,7 +138,7 @@ def test_past_its_limits_a_page_reads_files_and_says_so(visit, tmp_path, monkeyp
     assert "pictures of 4 images" in notices and "the last 5 are" in notices
     assert card(page, 4, "0.png").first.locator("input").is_disabled()
     assert page.locator("#section4 .card").count() == 28
-    for _ in range(2):
+    for _ in range(4):  # Two more at a time, of the 4 and the 3 that are left.
         page.locator("#section4 .more:visible").first.click()
     assert page.locator("#section4 .card").count() == 35
     assert page.locator("#section4 img[src^='file:']").count() >= 31

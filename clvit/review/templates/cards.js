@@ -22,13 +22,9 @@ function refresh(typing) {
   $("#status").textContent = parts.filter(Boolean).join(", ") || "No changes yet";
   $("#undo").disabled = !undoSteps.length;
   $("#reset").disabled = !work.size;
-  $("#save").disabled = !tableRows().length;
+  $("#save").disabled = !data.images.some(isInTable);
   if (typing) return;
-  const labels = new Set([
-    ...data.classes,
-    ...data.images.map((image) => image.label),
-    ...work.values(),
-  ]);
+  const labels = new Set([...givenClasses, ...work.values()]);
   $("#classes").replaceChildren(
     ...[...labels]
       .filter(Boolean)

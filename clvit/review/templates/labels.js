@@ -3,6 +3,7 @@
 const $ = (selector, parent = document) => parent.querySelector(selector);
 const data = JSON.parse($("#data").textContent);
 const knownClasses = new Set(data.classes);
+const givenClasses = new Set([...data.classes, ...data.images.map((image) => image.label)]);
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 
 // The work maps an image's key, or a group's title, to its label. An empty label leaves it out.
@@ -82,11 +83,11 @@ function stateOf(image) {
 // An apostrophe keeps a spreadsheet from running a cell as a formula. `clvit learn` takes it off.
 const csvCell = (text) => `"${text.replace(/^(?='*[=+@-])/, "'").replaceAll('"', '""')}"`;
 const shellWord = (text) => `'${text.replaceAll("'", "'\\''")}'`;
-const tableRows = () => data.images.filter((image) => image.path && labelOf(image));
+const isInTable = (image) => image.path && labelOf(image);
 
 function save() {
   if ($("#save").disabled) return;
-  const rows = tableRows().sort((a, b) => (a.path < b.path ? -1 : 1));
+  const rows = data.images.filter(isInTable).sort((a, b) => (a.path < b.path ? -1 : 1));
   const lines = rows.map((one) => [one.path, labelOf(one).trim(), one.split].map(csvCell).join());
   // Without the byte order mark, Excel does not read the file as UTF-8.
   const table = new Blob([`\ufeff${[data.header.join(), ...lines].join("\r\n")}\r\n`], {

@@ -51,4 +51,4 @@ def read(path: Path, sheet: Sheet, lookup: Lookup, hints: Hints) -> Labels | Non
         )
         for number, image, (cell, label, split) in zip([*sheet.rows][1:], images, body, strict=True)
     ]
-    return Labels(path, f"{path}, which was saved from a page of clvit's", rows)
+    return Labels(path, f"{path}, as it was saved from a review page", rows)
