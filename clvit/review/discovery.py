@@ -108,7 +108,8 @@ def discover(
             for answer in np.unique(answers)
             if len(own := np.flatnonzero(is_left & ~is_unknown & (answers == answer)))
         }
-        strays = {k: predictor.classes[answers[k]] for k in np.flatnonzero(is_left & is_unknown)}
+        alone = np.flatnonzero(is_left & is_unknown).tolist()
+        strays = {k: predictor.classes[answers[k]] for k in alone}
         sections = _sections(entries, groups, members, strays, known)
         labelling.write(out, "Candidates for new classes", figures, sections, predictor, model_dir)
     return groups

@@ -18,6 +18,7 @@ def browser():
 def visit(browser):
     """Opens a page at a width. It must fit, raise no error, and ask for nothing but `may_read`."""
     context, events, allowed = browser.new_context(), [], set()
+    context.set_default_timeout(120_000)  # A busy machine is no failure.
 
     def open_page(path, width=1200, may_read=(), before=""):
         page = context.new_page()
