@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +12,7 @@ from pathlib import Path
 from clvit.classifier.predictor import Predictor
 from clvit.data.examples import Pixels
 from clvit.data.images import decoder
-from clvit.data.sources import archives, names, scans
+from clvit.data.sources import archives, scans
 from clvit.errors import UserError
 from clvit.inference.runtime import Embedding
 
@@ -72,35 +73,39 @@ def outcomes(predictor: Predictor, pictures: Iterable[decoder.Picture]) -> Itera
     Raises:
         UserError: If something was given, and no image at all could be read.
     """
-    given, read, failed = list[str](), 0, list[Outcome]()
-    for one in _embedded(predictor, _jobs(pictures, given)):
+    rest = iter(pictures)
+    first, read, skipped = [*itertools.islice(rest, 4)], 0, 0
+    for one in _embedded(predictor, _jobs(itertools.chain(first, rest))):
         if one.embedding is not None:
             read += 1
+        elif one.is_listed and len(first) == 1:
+            if one.path:
+                _require(one.path)
+            raise decoder.Unreadable(one.name, str(one.problem))
         elif one.is_listed or (one.path and scans.is_named_as_image(one.path)):
             log.warning("Skipped %s: %s.", one.name, one.problem)
-            failed.append(one)
+            skipped += 1
         else:
             continue
         yield one
-    if given and not read:
-        if len(given) == len(failed) == 1 and failed[0].is_listed:
-            if failed[0].path:
-                _require(failed[0].path)
-            raise decoder.Unreadable(failed[0].name, str(failed[0].problem))
-        raise UserError(f"There is no image that can be read in {names.few(given)}.")
-    if failed:
-        log.warning("%d file(s) were skipped.", len(failed))
+    if first and not read:
+        given = ", ".join(map(_name, range(3), first)) + (" or the rest" if first[3:] else "")
+        raise UserError(f"There is no image that can be read in {given}.")
+    if skipped:
+        log.warning("%d file(s) were skipped.", skipped)
 
 
-def _jobs(pictures: Iterable[decoder.Picture], given: list[str]) -> Iterator[_Job]:
-    """Yields each image, and each file of a folder or an archive. It adds names to `given`."""
+def _name(place: int, picture: decoder.Picture) -> str:
+    return str(picture) if isinstance(picture, os.PathLike) else f"images[{place}]"
+
+
+def _jobs(pictures: Iterable[decoder.Picture]) -> Iterator[_Job]:
+    """Yields each image, and each file of a folder or an archive."""
     enter = functools.cache(archives.enter)
     for place, picture in enumerate(pictures):
-        if not isinstance(picture, os.PathLike):
-            given.append(f"images[{place}]")
-            yield _Job(Outcome(given[-1], None, is_listed=True), picture)
+        if not isinstance(path := picture, os.PathLike):
+            yield _Job(Outcome(_name(place, picture), None, is_listed=True), picture)
             continue
-        given.append(str(path := picture))
         try:
             if archive := archives.around(path):
                 path = enter(archive).joinpath(*path.relative_to(archive).parts)

@@ -107,6 +107,7 @@ def _sentences(result: Evaluation) -> Iterator[str]:
     )
     if result.learned:
         yield f"Another {result.learned:,} were left out: it has learned them, or copies of them."
+    yield "The calibration error is the mean gap between its confidence and how often it is right."
     yield f"Balanced accuracy, which weighs classes equally, is {result.balanced_accuracy:.1f}%."
     yield (
         f"Averaged over the classes (macro), precision is {result.precision:.1f}%, "
@@ -120,7 +121,7 @@ def _sentences(result: Evaluation) -> Iterator[str]:
     if unknown := result.unknown:
         yield (
             f"It caught {unknown.caught:.1f}% of {unknown.images:,} images of unknown classes. "
-            f"The AUROC of novelty is {unknown.auroc:.1f}."
+            f"The AUROC of novelty is {unknown.auroc:.1f}, where 50 is chance and 100 is perfect."
         )
     if result.known_rejected is not None:
         yield f"It called {result.known_rejected:.1f}% of the known images unknown."
@@ -145,6 +146,7 @@ def _tables(result: Evaluation) -> list[Table]:
     by_addition: list[dict[str, Cell]] = [
         {"Addition": k, "Images": _count(result.images_by_addition[k]), "Accuracy": Number(value)}
         for k, value in result.by_addition.items()
+        if len(result.by_addition) > 1  # One row would repeat the accuracy.
     ]
     unknowns: list[dict[str, Cell]] = [
         {

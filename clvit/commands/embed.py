@@ -1,4 +1,4 @@
-"""Turns each image into a vector of numbers, for searching, clustering or a model of your own."""
+"""Turns each image into a vector of numbers, to search, cluster or build on."""
 
 import argparse
 import io

@@ -1,4 +1,4 @@
-"""Gives a model's accuracy, precision, recall and F1 on labelled images, or on their test split."""
+"""Gives accuracy, precision, recall and F1 on labelled images, or on their test split."""
 
 import argparse
 import dataclasses
@@ -12,10 +12,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser, takes_exports=True)
     options.add_source(parser)
     parser.add_argument(
-        "--format", choices=("text", "json"), default="text", help="json has one object"
+        "--format",
+        choices=("text", "json"),
+        default="text",
+        help="json has the same figures, unrounded, in one object",
     )
     options.add_report(parser)
-    options.add_rates(parser, "score sets of candidates that are to")
+    options.add_rates(parser, "also score short lists of likely classes, made to")
     options.add_hints(parser)
     options.add_pixel_range(parser)
     options.add_fast(parser)

@@ -28,9 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--unknown",
         action="store_true",
-        help="leave the label empty for an image of no known class, and add a novelty column",
+        help="leave the label empty for an image of no known class, and add a novelty column, "
+        "which is higher for stranger images",
     )
-    options.add_rates(parser, "add a column of candidates, which")
+    options.add_rates(parser, "add a column of candidates: short lists of classes that")
     parser.add_argument(
         "--sort-into", type=options.path, metavar="DIR", help="copy each image to DIR/<label>/"
     )

@@ -1,4 +1,4 @@
-"""Lists the learned images that look most like each image, as CSV. A copy has similarity 1."""
+"""Lists the learned images that are most like each image, as CSV. A copy scores 1."""
 
 import argparse
 
