@@ -14,19 +14,15 @@ from clvit.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from clvit.api.estimator import Classifier
-    from clvit.api.model import (
+    from clvit.api.model import Lesson, Model, Withdrawal, combine, load
+    from clvit.api.reading import (
         Embeddings,
         Evaluation,
         Explanation,
         Finding,
         Group,
-        Lesson,
-        Model,
         Neighbour,
         Prediction,
-        Withdrawal,
-        combine,
-        load,
     )
     from clvit.api.running import run
 
@@ -48,13 +44,17 @@ __all__ = [
     "run",
 ]
 
-_MODULES = {"Classifier": "estimator", "run": "running"}  # `api.model` has the other names.
+_MODULES = {  # Of `clvit.api`. The other names are in `reading`.
+    "Classifier": "estimator",
+    "run": "running",
+    **dict.fromkeys(("Lesson", "Model", "Withdrawal", "combine", "load"), "model"),
+}
 
 
 def __getattr__(name: str) -> Any:
     """Imports JAX and scikit-learn only when they are needed, so that `import clvit` is quick."""
     if name in __all__:
-        return getattr(importlib.import_module(f"clvit.api.{_MODULES.get(name, 'model')}"), name)
+        return getattr(importlib.import_module(f"clvit.api.{_MODULES.get(name, 'reading')}"), name)
     raise AttributeError(f"module 'clvit' has no attribute {name!r}")
 
 

@@ -18,6 +18,7 @@ from clvit.storage import files
 AnyPath = str | os.PathLike[str]
 AnyImage = AnyPath | InMemory
 AnySource = AnyPath | Iterable[Any]
+PixelRange = str | tuple[float, float] | None
 
 
 def as_path(given: AnyPath) -> Path:

@@ -1,7 +1,8 @@
 """A model as a scikit-learn estimator."""
 
+import contextlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +15,7 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted, c
 from clvit.api.arguments import AnyImage, as_picture
 from clvit.api.model import Model
 from clvit.classifier import image_files
-from clvit.data.images import decoder
+from clvit.data.images import decoder, pixel_ranges
 from clvit.data.sources import names, placeholders
 from clvit.errors import UserError
 
@@ -77,10 +78,11 @@ class Classifier(ClassifierMixin, BaseEstimator):
             )
         columns = [column_of[name] for name in predictor.classes]
         probabilities = np.zeros((len(images), len(self.classes_)))
-        for row, one in enumerate(image_files.outcomes(predictor, images)):
-            if one.embedding is None:
-                raise decoder.Unreadable(one.name, str(one.problem))
-            probabilities[row, columns] = predictor.probabilities(one.embedding[None])[0]
+        with _advising_on_pixel_range():
+            for row, one in enumerate(image_files.outcomes(predictor, images)):
+                if one.embedding is None:
+                    raise decoder.Unreadable(one.name, str(one.problem))
+                probabilities[row, columns] = predictor.probabilities(one.embedding[None])[0]
         return probabilities
 
     def __sklearn_tags__(self) -> Any:
@@ -92,20 +94,36 @@ class Classifier(ClassifierMixin, BaseEstimator):
     def _learn(
         self, X: Images, y: Iterable[Any], classes: Iterable[Any] | None, is_first: bool
     ) -> Self:
-        images, labels = _images(X), column_or_1d(y, warn=True)
+        if not (images := _images(X)):
+            raise ValueError("X is empty. Give at least one image.")
+        labels = column_or_1d(np.asarray(y), warn=True)  # Alone, it makes floats of pandas' Int64.
         check_consistent_length(images, labels)
         check_classification_targets(labels)
         earlier = [] if is_first else [self.classes_]
         every = unique_labels(labels, *earlier, *([] if classes is None else [[*classes]]))
         named = _with_names({} if is_first else self._names, every.tolist())
         model = Model(self.config) if is_first else self.model_
-        model.learn(images, [named[label] for label in labels.tolist()], twins="different")
+        with _advising_on_pixel_range():
+            model.learn(images, [named[label] for label in labels.tolist()], twins="different")
         if not model._model.config.learner:
             model._config = None  # It has the recipe as its own now, and needs no config file.
         self.model_: Model = model
         self.classes_: np.ndarray = every
         self._names: dict[Any, str] = named
         return self
+
+
+@contextlib.contextmanager
+def _advising_on_pixel_range() -> Iterator[None]:
+    """The usual advice names an argument that an estimator's methods cannot take."""
+    try:
+        yield
+    except pixel_ranges.Unknown as error:
+        raise UserError(
+            f"{error.name} holds {error.extent}, and does not say which are black and white.\n"
+            "Give uint8 pixels or floats from 0 to 1, or fit with a config whose pixels.range is "
+            f'"LOW:HIGH", such as "{pixel_ranges.suggested(error.extent)}".'
+        ) from None
 
 
 def _images(X: Any) -> list[decoder.Picture]:

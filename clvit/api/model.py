@@ -1,9 +1,8 @@
-"""The commands' work, from Python."""
+"""The commands' work, from Python. The methods that only read a model are in `reading.py`."""
 
 import dataclasses
 import itertools
 import logging
-import os
 import threading
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,54 +10,31 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from clvit.api import predicting
 from clvit.api.arguments import (
     AnyImage,
     AnyPath,
     AnySource,
-    as_folder,
+    PixelRange,
     as_hints,
     as_path,
-    as_paths,
-    as_picture,
-    as_pictures,
     as_source,
     as_sources,
     as_target,
     each_image,
 )
-from clvit.api.embedding import Embeddings, Neighbour, embed, similar
 from clvit.api.loading import open_model
-from clvit.api.results import Results
-from clvit.classifier import answers, evaluation, image_files, saved
-from clvit.classifier.answers import Prediction
-from clvit.classifier.metrics import Evaluation
+from clvit.api.reading import ModelReader, Version
+from clvit.classifier import saved
 from clvit.classifier.model import SavedModel
-from clvit.classifier.predictor import Predictor, predictor_of
-from clvit.data.sources.names import listed
+from clvit.classifier.predictor import predictor_of
 from clvit.edit import class_edits, combining, forgetting, naming
 from clvit.edit.forgetting import Withdrawal
 from clvit.errors import UserError
-from clvit.export import exporting
 from clvit.learn import pipeline, rebuilding, recipes
 from clvit.learn.lesson import Lesson
-from clvit.review import audits, discovery, explanations, mistakes
-from clvit.review.audits import Finding
-from clvit.review.discovery import Group
-from clvit.review.explanations import Explanation
 from clvit.storage import files, workdir
 
 log = logging.getLogger(__name__)
-
-_Range = str | tuple[float, float] | None
-
-
-@dataclasses.dataclass(frozen=True)
-class _Version:
-    """A model at one moment. A change replaces it whole, so that readers need no lock."""
-
-    predictor: Predictor
-    model: SavedModel | None  # An export has none.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +45,7 @@ class _Save:
     holds_forgotten: bool = False  # Whether the model has forgotten images since.
 
 
-class Model:
+class Model(ModelReader):
     """An image classifier that can always learn more classes.
 
     Threads may share one. Its changes and saves take turns, and nothing that only reads it waits.
@@ -80,10 +56,14 @@ class Model:
     """
 
     def __init__(self, config: str | ConfigDict | None = None):
+        if isinstance(config, dict):
+            raise UserError(
+                "A config is a name, a file's path or a ConfigDict, and not a dict. "
+                "To set single values, change what clvit.config.load_config returns."
+            )
         if isinstance(config, str) and workdir.has_save(Path(config)):
             raise UserError(f"{config} is a saved model, not a recipe. Open it with clvit.load.")
         self._config = config
-        self._version: _Version | None = None
         self._saves: dict[str, _Save] = {}  # By the folders that it came from or was saved to.
         self._turn = threading.RLock()
 
@@ -92,18 +72,6 @@ class Model:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _turn=threading.RLock())
-
-    def __repr__(self) -> str:
-        if not (now := self._version):
-            return "<clvit.Model with no classes yet>"
-        classes, images = now.predictor.classes, len(now.model.images) if now.model else 0
-        origin = f", from {images:,} images" if images else ""
-        return f"<clvit.Model of {len(classes):,} class(es){origin}: {listed(map(repr, classes))}>"
-
-    @property
-    def classes(self) -> list[str]:
-        """The names that it can answer with, in the order of learning."""
-        return [*self._predictor.classes] if self._version else []
 
     def learn(
         self,
@@ -118,7 +86,7 @@ class Model:
         encoding: str | None = None,
         label: str | None = None,
         twins: str | None = None,
-        pixel_range: _Range = None,
+        pixel_range: PixelRange = None,
         relabel: bool = False,
         relearn: bool = False,
     ) -> Lesson:
@@ -154,145 +122,6 @@ class Model:
             self._set(model)
         lesson.log_warnings()
         return lesson
-
-    def predict(
-        self,
-        images: AnyImage | Iterable[AnyImage],
-        top_k: int = 1,
-        *,
-        pixel_range: _Range = None,
-        unknown: bool = False,
-        unknown_rate: float | None = None,
-        coverage: float | None = None,
-        fast: bool = False,
-        sort_into: AnyPath | None = None,
-        link: bool = False,
-    ) -> list[Prediction]:
-        """Returns a prediction for each image, in order.
-
-        An image that cannot be read gets one with an `error`. It raises only if none can be read.
-
-        Args:
-            images: One image or several, each a file's path or bytes, a file object, a Pillow image
-                or an array of shape [height, width] or [height, width, channels]. A folder or an
-                archive stands for the images in it.
-            top_k: How many classes each prediction's `top` holds.
-            pixel_range: As for `learn`, in place of the model's own.
-            unknown: Whether an image of no known class gets an empty label. It adds `novelty`.
-            unknown_rate: The share of known images that this may befall, 0.05 unless it is given.
-                Giving it implies `unknown`.
-            coverage: Adds `candidates`, which hold the right class for this share of known images.
-            fast: Whether a CPU computes in 8 bits, once they are seen to agree with float32.
-            sort_into: Takes a copy of each image, which must be a file, in its label's folder.
-            link: Whether that takes links in place of copies.
-        """
-        predictor = self._predictor.with_pixel_range(pixel_range).fast(fast)
-        rate = answers.unknown_rate(unknown, unknown_rate)
-        answer = answers.answerer(predictor, top_k, rate, coverage)
-        return predicting.predict(predictor, answer, images, as_folder(sort_into), link)
-
-    def embed(
-        self, images: AnyImage | Iterable[AnyImage], *, pixel_range: _Range = None
-    ) -> Embeddings:
-        """Returns a vector for each image that `predict` takes. Similar images get similar ones."""
-        return embed(self._predictor.with_pixel_range(pixel_range), as_pictures(images))
-
-    def similar(
-        self, images: AnyImage | Iterable[AnyImage], top_k: int = 5, *, pixel_range: _Range = None
-    ) -> list[Neighbour]:
-        """Finds the `top_k` learned images that are most like each image that `predict` takes."""
-        predictor = (now := self._now()).predictor.with_pixel_range(pixel_range)
-        return Results(similar(predictor, now.model, as_pictures(images), top_k))
-
-    def evaluate(
-        self,
-        folder: AnySource,
-        labels: Iterable[Any] | None = None,
-        *,
-        layout: str = "auto",
-        images: AnyPath | None = None,
-        path_column: str | int | None = None,
-        label_column: str | int | None = None,
-        encoding: str | None = None,
-        pixel_range: _Range = None,
-        unknown_rate: float | None = None,
-        coverage: float | None = None,
-        fast: bool = False,
-        report: AnyPath | None = None,
-    ) -> Evaluation:
-        """Scores it on whatever `learn` takes, or on the test split of that if it has one.
-
-        Images that it has learned, and their copies, are left out and counted. The folder `report`
-        takes a page that shows the mistakes.
-        """
-        now, hints = (
-            self._now(),
-            as_hints(layout, images, path_column, label_column, None, encoding),
-        )
-        source = as_source(folder, labels, hints, evaluation.known_names(now.predictor, now.model))
-        predictor = now.predictor.with_pixel_range(pixel_range).fast(fast)
-        return mistakes.evaluate(
-            predictor, source, now.model, unknown_rate, coverage, as_folder(report)
-        )
-
-    def audit(
-        self,
-        folder: AnySource | None = None,
-        labels: Iterable[Any] | None = None,
-        *,
-        layout: str = "auto",
-        images: AnyPath | None = None,
-        path_column: str | int | None = None,
-        label_column: str | int | None = None,
-        encoding: str | None = None,
-        pixel_range: _Range = None,
-        report: AnyPath | None = None,
-    ) -> list[Finding]:
-        """Finds likely wrong labels, copies and outliers in whatever `learn` takes.
-
-        Without a `folder`, it audits all that the model has learned. The folder `report` takes a
-        page that shows the images, on which their labels can be corrected.
-        """
-        now, hints = (
-            self._now(),
-            as_hints(layout, images, path_column, label_column, None, encoding),
-        )
-        known = evaluation.known_names(now.predictor, now.model)
-        source = None if folder is None else as_source(folder, labels, hints, known)
-        predictor = now.predictor.with_pixel_range(pixel_range)
-        return audits.audit(predictor, source, now.model, as_folder(report))
-
-    def discover(
-        self,
-        paths: AnyPath | Iterable[AnyPath],
-        out: AnyPath | None = None,
-        *,
-        groups: int | None = None,
-        unknown_rate: float | None = None,
-        link: bool = False,
-        pixel_range: _Range = None,
-    ) -> list[Group]:
-        """Groups the images of no known class among files, folders and archives.
-
-        A new folder `out` takes a folder of copies, or of links, for each group. `groups` is how
-        many to look for, if that is known.
-        """
-        predictor, given = self._predictor.with_pixel_range(pixel_range), as_paths(paths)
-        image_files.require_paths(given)
-        return discovery.discover(predictor, given, as_folder(out), groups, unknown_rate, link)
-
-    def explain(
-        self, images: AnyImage | Iterable[AnyImage], *, pixel_range: _Range = None
-    ) -> list[Explanation]:
-        """Says why each image that `predict` takes gets its answer."""
-        predictor = (now := self._now()).predictor.with_pixel_range(pixel_range)
-        explainer, backbone = explanations.Explainer(predictor, now.model), predictor.backbone
-        named = (
-            (one.name if isinstance(one, os.PathLike) else "", backbone.pixels(one))
-            for one in map(as_picture, each_image(images))
-        )
-        stream = backbone.stream(named, lambda pair: pair[1])
-        return explanations.Explanations(explainer.explain(*pair, one) for pair, one in stream)
 
     def rename(self, old: str, new: str) -> None:
         """Renames a class. A folder that has the old name goes on feeding it."""
@@ -333,7 +162,7 @@ class Model:
         path_column: str | int | None = None,
         label_column: str | int | None = None,
         encoding: str | None = None,
-        pixel_range: _Range = None,
+        pixel_range: PixelRange = None,
         drop_missing: bool = False,
     ) -> Lesson:
         """Finds its images in `folders`, and learns them from the start under another `config`.
@@ -387,30 +216,8 @@ class Model:
             self._version = dataclasses.replace(self._now(), model=model)
             self._saves[_key(path)] = _Save(commit)
 
-    def export(
-        self,
-        folder: AnyPath,
-        *,
-        format: str = "safetensors",
-        int8: bool = False,
-        check_on: AnyPath | None = None,
-    ) -> None:
-        """Writes what `clvit export` does. How ONNX agrees with `predict` goes to the log."""
-        paths = [] if check_on is None else [as_path(check_on)]
-        account = exporting.export(self._predictor, as_path(folder), format, int8, paths)
-        log.info("%s", account)
-
     def _set(self, model: SavedModel) -> None:
-        self._version = _Version(predictor_of(model), model)
-
-    def _now(self) -> _Version:
-        if not self._version:
-            raise UserError("This model has no classes yet. Call learn(folder) first.")
-        return self._version
-
-    @property
-    def _predictor(self) -> Predictor:
-        return self._now().predictor
+        self._version = Version(predictor_of(model), model)
 
     @property
     def _model(self) -> SavedModel:
@@ -423,7 +230,7 @@ def load(path: AnyPath, config: str | ConfigDict | None = None) -> Model:
     """Reads a MODEL_DIR, a finished workdir or an export. `config` replaces its recipe."""
     loaded, folder = Model(config), as_path(path)
     predictor, model = open_model(folder, only=None, needs_thresholds=True)
-    loaded._version = _Version(predictor, model)
+    loaded._version = Version(predictor, model)
     if model:
         loaded._saves[_key(folder)] = _Save(model.commit)
     return loaded

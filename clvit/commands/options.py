@@ -102,7 +102,9 @@ def add_pixel_range(parser: argparse.ArgumentParser) -> None:
 
 def add_report(parser: argparse.ArgumentParser) -> None:
     """Adds --report."""
-    parser.add_argument("--report", type=path, metavar="DIR", help="takes a page with the images")
+    parser.add_argument(
+        "--report", type=path, metavar="DIR", help="write a web page with the images into DIR"
+    )
 
 
 def add_unknown_rate(parser: argparse.ArgumentParser) -> None:

@@ -92,6 +92,7 @@ def test_mistakes_are_named(fitted, paths, pixels):
         clone(fitted).predict(paths)
     for images, labels, cause in (
         (paths, LABELS[1:], "inconsistent numbers"),
+        ([], [], "is empty"),
         (paths, LABELS / 3, "continuous"),
         (pixels.reshape(18, -1), LABELS, "height, width"),
         (str(paths[0]), LABELS, "several images"),
@@ -100,6 +101,12 @@ def test_mistakes_are_named(fitted, paths, pixels):
             clone(fitted).fit(images, labels)
     with pytest.raises(clvit.UserError, match=r"Cannot decode images\[1\]"):
         fitted.predict([paths[0], b"broken"])
+    with pytest.raises(clvit.UserError, match="not a dict"):
+        clvit.Classifier({"head": "wide"}).fit(paths, LABELS)
+    with pytest.raises(clvit.UserError, match=r"config whose pixels\.range"):
+        clone(fitted).fit(pixels / 128 - 1, LABELS)
+    ranged = clvit.Classifier(tiny_config(*SMALL, "pixels.range=-1:1", spec="frozen"))
+    assert ranged.fit(pixels / 128 - 1, LABELS).score(pixels / 128 - 1, LABELS) == 1
     with pytest.raises(clvit.UserError, match="is a folder"):
         fitted.predict([paths[0].parent])
     (renamed := pickle.loads(pickle.dumps(fitted))).model_.rename("2", "two")

@@ -37,7 +37,7 @@ def surface():
     for module, name, value in exported():
         has_arguments = name not in (*ALIASES, "UserError")
         yield f"{module}.{name}{arguments(value) if has_arguments else ''}"
-        for member, part in vars(value).items() if name == "Model" else ():
+        for member, part in inspect.getmembers(value) if name == "Model" else ():
             if not member.startswith("_"):
                 yield f"{module}.{name}.{member}{arguments(part) if callable(part) else ''}"
     for name, command in ({"": commands.train} | commands._COMMANDS).items():
