@@ -116,7 +116,7 @@ def _api():
         yield f"### {module}"
         yield "\n".join(_summary(name, value) for _, name, value in names)
         if module == "clvit":
-            members = ((name, one) for name, one in vars(clvit.Model).items() if name[0] != "_")
+            members = (pair for pair in inspect.getmembers(clvit.Model) if pair[0][0] != "_")
             yield "\n".join(_summary(f"Model.{name}", one) for name, one in members)
 
 
