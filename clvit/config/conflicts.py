@@ -18,6 +18,8 @@ _FOR_DOMAINS = (
     "lwf",
     "ewc",
     "icarl",
+    "derpp",
+    "er_ace",
     "frozen",
     "seq_ft",
     "arcl",

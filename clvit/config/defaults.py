@@ -90,6 +90,7 @@ def default_config() -> ConfigDict:
                 "schedule": "dytox",
                 "warmup_epochs": 5.0,
                 "weight_decay": 1e-6,
+                "clip_norm": 0.0,
                 "label_smoothing": 0.1,
                 "temperature": 1.0,
                 "repeats": 3,
@@ -163,6 +164,7 @@ def default_config() -> ConfigDict:
             "wa": {"weight": 1.0, "temperature": 2.0},
             "bic": {"weight": 1.0, "temperature": 2.0, "held_out": 0.1},
             "der": {"weight": 1.0},
+            "derpp": {"alpha": 0.1, "beta": 0.5},
             "hc2d": {
                 "placement": "during",
                 "base_loss": "whole",

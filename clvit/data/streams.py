@@ -7,7 +7,8 @@ import math
 import os
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import grain
 import numpy as np
@@ -19,6 +20,7 @@ from clvit.data.examples import Batch, Examples, Indices
 from clvit.data.threads import cores
 
 Seeds = UInt32[np.ndarray, " examples"]
+Shards = Int[np.ndarray, "shards size"]
 
 
 def seed_for(*parts: int | str) -> int:
@@ -33,6 +35,22 @@ def example_seeds(seed: int, count: int) -> Seeds:
     return np.random.default_rng(seed).integers(2**32, size=count, dtype=np.uint32)
 
 
+class ExampleArrays(NamedTuple):
+    """Arrays that a batch carries for each of its examples, such as stored logits.
+
+    Attributes:
+        by_name: The arrays. Examples may share a row, as all those that have only zeros do.
+        rows: Each example's row in them.
+    """
+
+    by_name: Batch
+    rows: Any
+
+    def at(self, positions: Any) -> Batch:
+        """Returns the fields of the examples at `positions`, on the host or on a device."""
+        return {name: leaf[self.rows[positions]] for name, leaf in self.by_name.items()}
+
+
 @dataclasses.dataclass(frozen=True)
 class Pool:
     """The examples that a training phase samples from.
@@ -42,15 +60,24 @@ class Pool:
         shards: Positions in `examples`, one row for each shard. A batch takes its examples from the
             shards in turn, and all shards are shuffled alike. This is DyTox's distributed memory,
             except that the number of shards does not depend on the devices.
+        arrays: Further fields of each example.
+        replay: The shards of each replay batch, by name. Every step draws that batch too, with as
+            many rows as its own and the same augmentation, and holds it under that name.
     """
 
     examples: Examples
-    shards: Int[np.ndarray, "shards size"]
+    shards: Shards
+    arrays: ExampleArrays | None = None
+    replay: Mapping[str, Shards] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, examples: Examples) -> "Pool":
         """Returns a pool with a single shard."""
         return cls(examples, np.arange(len(examples))[None])
+
+    def arrays_at(self, positions: Indices) -> Batch:
+        """Returns the `arrays` of the examples at `positions`."""
+        return self.arrays.at(positions) if self.arrays else {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,6 +109,14 @@ class Sampling:
     def steps(self) -> int:
         return self.epochs * self.steps_per_epoch
 
+    def for_replay(self) -> "Sampling":
+        """Returns the sampling of a replay batch: a fresh uniform draw at each of these steps.
+
+        It has the rows of the step's own batch, so both are padded and weighted alike.
+        """
+        rows = min(self.batch_size, self.epoch_size)
+        return Sampling(self.steps, rows, self.batch_size, mixup=self.mixup)
+
     def positions(self, pool: Pool, seed: int, step: int) -> Indices:
         """Returns the positions in `pool.examples` that make up the batch of `step`."""
         epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
@@ -93,7 +128,7 @@ class Sampling:
         return pool.shards[places % num_shards, order[places // self.repeats % size]]
 
 
-@functools.lru_cache(maxsize=2)
+@functools.lru_cache(maxsize=8)  # Replay batches must not evict the epoch's own order.
 def _permutation(seed: int, size: int) -> Indices:
     return np.random.default_rng(seed).permutation(size)
 
@@ -138,7 +173,8 @@ def mixed(
     images, labels, share = batch["image"], batch["label"], share.astype(np.float32)
     own = share[:, None, None, None]
     blend = np.rint(own * images[rows] + (1 - own) * images[partners]).astype(np.uint8)
-    return {"image": blend, "label": labels[rows], "other_label": labels[partners], "share": share}
+    others = {name: leaf[rows] for name, leaf in batch.items() if name != "image"}
+    return others | {"image": blend, "other_label": labels[partners], "share": share}
 
 
 def in_order(

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from clvit.data import streams
 from clvit.data.streams import Batch
+from clvit.storage import trees
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ def batches(load: Callable[[int], Batch], steps: range, workers: int) -> Iterato
         # Skip two steps: the first compiles, and the host first waits during the second.
         step_seconds = statistics.median(b - a for a, b in itertools.pairwise(times[2:]))
         workers = choose((times[0] - start) / len(first), step_seconds, len(rest), streams.cores())
-    batch_bytes = sum(leaf.nbytes for leaf in first[0].values())
+    batch_bytes = sum(leaf.nbytes for leaf in trees.flattened(first[0]).values())
     del first
     is_shared = not workers or _fits_shared_memory(batch_bytes, workers)
     yield from streams.prefetched(load, rest, workers, is_shared)

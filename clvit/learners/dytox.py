@@ -55,7 +55,8 @@ class DyTox(WithTeacher, Replay):
         self._width, self._columns = model.head.width, max(setup.task_sizes)
 
     def prepare(self, task: Task) -> list[Stage]:
-        return [Update("open slot", functools.partial(self._open_slot, task))]
+        open_slot = Update("open slot", functools.partial(self._open_slot, task))
+        return [*super().prepare(task), open_slot]
 
     def retain(self, task: Task) -> list[Stage]:
         close = Update("close slot", functools.partial(self._close_slot, task))

@@ -11,7 +11,7 @@ from clvit.data.streams import Batch, Pool, Sampling
 from clvit.data.tasks import Task
 from clvit.learners.base import Learner, Setup
 from clvit.learners.losses import CrossEntropy, batch_mean
-from clvit.learners.optimizers import OPTIMIZERS, Schedule
+from clvit.learners.optimizers import OPTIMIZERS, Clipped, Schedule
 from clvit.models.classifier import Count, Logits, PixelBatch
 from clvit.models.layers import ClassAttention, Features, Seeds, Tokens, keep_first
 from clvit.training.phase import Phase, Scalar, Stage, State, Terms
@@ -43,6 +43,8 @@ class Finetune(Learner):
         self.optimizer = OPTIMIZERS[train.optimizer](
             train.weight_decay, head_factor=train.head_rate_factor
         )
+        if train.clip_norm:
+            self.optimizer = Clipped(self.optimizer, train.clip_norm)
 
     def learn(self, task: Task) -> list[Stage]:
         # Cross-entropy over one class is constant, so the weight decay would act alone.
@@ -101,10 +103,17 @@ class Finetune(Learner):
         return self.mean_loss(outputs, context, batch), {}
 
     def loss(self, params: PyTree, context: PyTree, batch: Batch) -> tuple[Scalar, Terms]:
-        """Returns the loss of `train_phase`: the `objective` of the whole model's outputs."""
-        tokens = self.setup.model.using(params).encode(batch["image"], batch["seed"])
-        outputs, _ = self.decode(params, context, tokens, batch["seed"])
+        """Returns the loss of `train_phase`: the `objective` of the whole model's outputs.
+
+        Override it for a term that needs the parameters, such as a penalty or a replay batch's.
+        """
+        outputs = self.forward(params, context, batch)
         return self.objective(outputs, context, batch | self.teacher_pass(context, batch))
+
+    def forward(self, params: PyTree, context: PyTree, batch: Batch) -> Any:
+        """Returns the model's `outputs` for a batch, in training mode if the batch has seeds."""
+        tokens = self.setup.model.using(params).encode(batch["image"], batch.get("seed"))
+        return self.decode(params, context, tokens, batch.get("seed"))[0]
 
     def decode(
         self, params: PyTree, context: PyTree, tokens: Tokens, seeds: Seeds

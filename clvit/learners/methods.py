@@ -12,8 +12,10 @@ from clvit.learners.replay import Replay
 from clvit.learners.rivals.bic import BiC
 from clvit.learners.rivals.coda_prompt import CodaPrompt
 from clvit.learners.rivals.der import DER
+from clvit.learners.rivals.derpp import DERPlusPlus
 from clvit.learners.rivals.dualprompt import DualPrompt
 from clvit.learners.rivals.e2_lora import E2LoRA
+from clvit.learners.rivals.er_ace import ERACE
 from clvit.learners.rivals.ewc import EWC
 from clvit.learners.rivals.icarl import ICaRL
 from clvit.learners.rivals.inflora import InfLoRA
@@ -47,6 +49,8 @@ METHODS = {
     "wa": Method(WA, ("memory.", "wa.")),
     "bic": Method(BiC, ("memory.", "bic.")),
     "der": Method(DER, (*_REPLAY, "der.")),
+    "derpp": Method(DERPlusPlus, ("memory.", "derpp.")),
+    "er_ace": Method(ERACE, ("memory.",)),
     "frozen": Method(Frozen, ("frozen.",)),
     "ranpac": Method(AdaptFirstTask, ("average.",)),
     "seq_ft": Method(SeqFT, ("average.",)),

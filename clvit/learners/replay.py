@@ -6,6 +6,7 @@ import functools
 import numpy as np
 from jaxtyping import PyTree
 
+from clvit.data.examples import Examples
 from clvit.data.streams import Batch, Pool, example_seeds, seed_for
 from clvit.data.tasks import Task
 from clvit.errors import UserError
@@ -21,22 +22,62 @@ class Replay(Finetune):
 
     Attributes:
         balances: False for a method that corrects the bias towards new classes in another way.
+        replay_batches: If it has names, the exemplars are not mixed with the task's images. From
+            the second task on, each batch then holds a batch of exemplars under each name, which
+            is of its own size and is drawn and augmented anew.
+        stores_first: Whether the task's exemplars enter the memory before training, and so are
+            replayed in it. They are then chosen at random, as there are no trained features to herd.
     """
 
     balances = True
+    replay_batches: tuple[str, ...] = ()
+    stores_first = False
 
     def __init__(self, setup: Setup):
         super().__init__(setup)
         options = setup.config.memory
         self.memory = memory.Memory(options.size, options.shards, options.per_class)
+        memory.check_names(self.replay_batches)
+        if self.replay_batches and not self.memory:
+            raise UserError(
+                f"{type(self).__name__} replays stored images. Set memory.size above 0."
+            )
+
+    def prepare(self, task: Task) -> list[Stage]:
+        return [*super().prepare(task), *(self._storing(task) if self.stores_first else [])]
+
+    def train_phase(self, task: Task) -> Phase:
+        phase = super().train_phase(task)
+        if not self.replay_batches:
+            return phase
+        names = self.replay_batches if task.index else ()
+        return dataclasses.replace(
+            phase,
+            pool=lambda state: memory.replay_pool(task.train, state.get("memory"), names),
+            sampling=dataclasses.replace(phase.sampling, epoch_size=len(task.train)),
+        )
 
     def pool(self, task: Task, state: State) -> Pool:
         return memory.mixed_pool(task.train, state.get("memory"))
 
     def epoch_size(self, task: Task) -> int:
-        return len(task.train) + self.memory.shard_size(task.earlier_sizes)
+        stored = task.class_sizes if self.stores_first else task.earlier_sizes
+        return len(task.train) + self.memory.shard_size(stored)
 
     def retain(self, task: Task) -> list[Stage]:
+        stages = [] if self.stores_first else self._storing(task)
+        if self.memory and task.index and self.balances and self.setup.config.balance.epochs:
+            stages.append(self.balance_phase(task))
+        return stages
+
+    def exemplar_arrays(self, params: PyTree, context: PyTree, batch: Batch) -> Batch:
+        """Returns arrays to store with a batch of new exemplars, each with a row for each image.
+
+        The images are not augmented. Later batches have these fields, with 0 for a new image.
+        """
+        return {}
+
+    def _storing(self, task: Task) -> list[Stage]:
         if not self.memory:
             return []
         if not self.memory.quota(task.classes.stop):
@@ -44,10 +85,7 @@ class Replay(Finetune):
                 f"memory.size={self.memory.size} cannot hold {task.classes.stop} classes in "
                 f"{self.memory.shards} shard(s). Raise it, or set it to 0 for no memory."
             )
-        stages: list[Stage] = [Update("memory", functools.partial(self._update_memory, task))]
-        if task.index and self.balances and self.setup.config.balance.epochs:
-            stages.append(self.balance_phase(task))
-        return stages
+        return [Update("memory", functools.partial(self._update_memory, task))]
 
     def herding_features(self, task: Task, features: np.ndarray) -> np.ndarray:
         """Returns the part of the backbone's output by which exemplars are chosen."""
@@ -61,7 +99,22 @@ class Replay(Finetune):
             rows = self.setup.evaluator.augmented_features(state["params"], task.train, seeds)
             return self.herding_features(task, rows)
 
-        stored = self.memory.update(state.get("memory"), task.train, features, task.index + 1)
+        def arrays(exemplars: Examples) -> Batch:
+            if type(self).exemplar_arrays is Replay.exemplar_arrays:  # There is no pass to make.
+                return {}
+            arguments = state["params"], self.context(task)
+            found = self.setup.evaluator.collect(self.exemplar_arrays, arguments, exemplars)
+            memory.check_names([*found, *self.replay_batches])
+            return found
+
+        stored = self.memory.update(
+            state.get("memory"),
+            task.train,
+            None if self.stores_first else features,
+            task.index + 1,
+            arrays,
+            seed_for(self.setup.config.seed, task.index, "exemplars"),
+        )
         return state | {"memory": stored}
 
     def balance_phase(self, task: Task) -> Phase:

@@ -27,6 +27,7 @@ UNRECORDED: dict[str, dict[str, Any]] = {
         "shots": 0,
     },
     "der": {"weight": 1.0},
+    "derpp": {"alpha": 0.1, "beta": 0.5},
     "dualprompt": {
         "key_weight": 1.0,
         "shared_layers": [0, 1],
@@ -66,7 +67,7 @@ UNRECORDED: dict[str, dict[str, Any]] = {
     "ranpac": {"ridge": 0.0, "units": 10000},
     "sd_lora": {"rank": 10},
     "slca": {"reset_norm": True},
-    "train": {"freeze_after": 0, "lone_class": False, "on_trial": False},
+    "train": {"clip_norm": 0.0, "freeze_after": 0, "lone_class": False, "on_trial": False},
     "wa": {"temperature": 2.0, "weight": 1.0},
     "wide": {"units": 10000},
 }

@@ -41,9 +41,9 @@ class DeviceFeed(Feed):
 
     @property
     def finish(self) -> "Finish":
-        return Finish(self.transform, self.sampling.mixup)
+        return Finish(self.transform, self.sampling.mixup, tuple(self.pool.replay))
 
-    def __call__(self, step: int) -> Batch:
+    def _draw(self, step: int) -> Batch:
         places = np.array(self.share.places, np.uint32)
         steps = np.full_like(places, step)
         return _drawn(self.order, self.pool.shards, self._rows, steps, places, self.sampling.mixup)
@@ -57,6 +57,7 @@ class DeviceFeed(Feed):
             rows = canvases.load(examples, positions, self.transform.size)
         else:
             rows = {"label": examples.labels[positions]}
+        rows |= self.pool.arrays_at(positions)
         return rows | _of_views(self.table, self.view_seeds, positions, seeds)
 
 
@@ -69,8 +70,12 @@ class Finish:
 
     transform: Transform
     mixup: float
+    replay: tuple[str, ...] = ()  # The names of the replay batches inside a batch.
 
     def __call__(self, drawn: Batch) -> Batch:
+        return self._one(drawn) | {name: self._one(drawn[name]) for name in self.replay}
+
+    def _one(self, drawn: Batch) -> Batch:
         if "canvas" not in drawn:
             return drawn
         augment = on_device.Augment(self.transform)
@@ -90,14 +95,19 @@ class _Sample:
     finish: Finish
     length: int
 
-    def __call__(self, pool: PyTree, order: Order, places: Array, first_step: Array) -> Batch:
+    def __call__(self, pool: PyTree, places: Array, first_step: Array) -> Batch:
         def read(positions: Array, seeds: Array) -> Batch:
             rows = jax.tree.map(lambda leaf: leaf[positions], pool["rows"])
+            rows |= pool["arrays"].at(positions) if pool["arrays"] else {}
             return rows | _of_views(pool["table"], pool["view_seeds"], positions, seeds)
 
         steps = first_step + jnp.arange(self.length, dtype=jnp.uint32).repeat(len(places))
         places = jnp.tile(places, self.length)
-        drawn = _drawn(order, pool["shards"], read, steps, places, self.finish.mixup)
+        drawn, *replayed = (
+            _drawn(order, shards, read, steps, places, self.finish.mixup)
+            for order, shards in pool["draws"]
+        )
+        drawn |= dict(zip(self.finish.replay, replayed, strict=True))
         return jax.tree.map(
             lambda leaf: leaf.reshape(self.length, -1, *leaf.shape[1:]), self.finish(drawn)
         )
@@ -138,27 +148,27 @@ class Uploads:
     def resident(self, feed: DeviceFeed) -> Resident | None:
         """Returns the feed's pool on the devices, or None if it takes more than `most_bytes`."""
         examples, size = feed.pool.examples, feed.transform.size
-        padded = functools.partial(_padded, _capacity(len(examples)))
-        pool = {
-            "rows": {"label": padded(examples.labels, axis=0)},
-            "shards": _padded(_capacity(feed.pool.shards.shape[1]), feed.pool.shards, axis=1),
-            **jax.tree.map(padded, {"table": feed.table, "view_seeds": feed.view_seeds}),
+        feeds = [feed, *feed.replay_feeds().values()]
+        pool: PyTree = {
+            "rows": {"label": _padded(examples.labels, axis=0)},
+            "draws": [(one.order, _padded(one.pool.shards)) for one in feeds],
+            "arrays": jax.tree.map(functools.partial(_padded, axis=0), feed.pool.arrays),
+            **jax.tree.map(_padded, {"table": feed.table, "view_seeds": feed.view_seeds}),
         }
         images = self._uploaded(examples, size) if feed.table is None else {}
-        if images is None or devices.nbytes(pool["table"]) > self.most_bytes:
+        if images is None or devices.nbytes([pool["table"], pool["arrays"]]) > self.most_bytes:
             return None
         pool = devices.replicate(pool)
         pool["rows"] |= images
-        row_bytes = max(
+        row_bytes = devices.nbytes(feed.pool.arrays_at(np.zeros(1, int))) + max(
             sum(leaf[0, 0].nbytes for leaf in (feed.table or {}).values()),
             3 * max(size, images["canvas"].shape[2]) ** 2 if images else 0,
         )
         places = devices.shard({"places": np.array(feed.share.places, np.uint32)})["places"]
-        length = int(
-            np.clip(_BLOCK_BYTES // (places.shape[1] * row_bytes), 1, _MOST_STEPS_IN_BLOCK)
-        )
+        step_bytes = len(feeds) * places.shape[1] * row_bytes
+        length = int(np.clip(_BLOCK_BYTES // step_bytes, 1, _MOST_STEPS_IN_BLOCK))
         program = devices.parallel(_Sample(feed.finish, length))
-        sample = functools.partial(program, pool, devices.replicate(feed.order), places)
+        sample = functools.partial(program, pool, places)
         return Resident(length, devices.nbytes(pool) // len(places), sample)
 
     def _uploaded(self, examples: Examples, size: int) -> Batch | None:
@@ -224,6 +234,6 @@ def _capacity(count: int) -> int:
     return unit * math.ceil(count / unit)
 
 
-def _padded(length: int, array: np.ndarray, axis: int = 1) -> np.ndarray:
-    widths = [(0, length - n if index == axis else 0) for index, n in enumerate(array.shape)]
+def _padded(array: np.ndarray, axis: int = 1) -> np.ndarray:
+    widths = [(0, _capacity(n) - n if index == axis else 0) for index, n in enumerate(array.shape)]
     return np.pad(array, widths)

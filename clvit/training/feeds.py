@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Iterator
+from typing import Self
 
 import jax
 import numpy as np
@@ -43,6 +44,25 @@ class Feed:
     table: Batch | None = None
 
     def __call__(self, step: int) -> Batch:
+        return self._draw(step) | {name: feed(step) for name, feed in self.replay_feeds().items()}
+
+    def replay_feeds(self) -> dict[str, Self]:
+        """Returns the feed of each of the pool's replay batches."""
+        return {
+            name: dataclasses.replace(
+                self,
+                pool=dataclasses.replace(self.pool, shards=shards, replay={}),
+                sampling=self.sampling.for_replay(),
+                seed=seed_for(self.seed, "replay", name),
+            )
+            for name, shards in self.pool.replay.items()
+        }
+
+    def on_devices(self, batch: Batch) -> Batch:
+        """Splits one of the feed's batches among the devices."""
+        return devices.shard(batch)
+
+    def _draw(self, step: int) -> Batch:
         positions = self.sampling.positions(self.pool, self.seed, step)
         seeds = streams.example_seeds(seed_for(self.seed, step), len(positions))
         rows, weight = self.share.rows(len(positions))
@@ -59,11 +79,10 @@ class Feed:
         loaded = self._load(positions[needed], seeds[needed])
         return streams.mixed(loaded, places[0], places[1], shares[rows % shards]) | own
 
-    def on_devices(self, batch: Batch) -> Batch:
-        """Splits one of the feed's batches among the devices."""
-        return devices.shard(batch)
-
     def _load(self, positions: Indices, seeds: Seeds) -> Batch:
+        return self._views(positions, seeds) | self.pool.arrays_at(positions)
+
+    def _views(self, positions: Indices, seeds: Seeds) -> Batch:
         examples = self.pool.examples
         if self.view_seeds is None:
             return streams.load_batch(examples, positions, self.transform, seeds)

@@ -69,7 +69,7 @@ class Phase:
 
     Attributes:
         name: Names its logs and its random stream. Unique within a task.
-        pool: Picks the data, given the state at its start.
+        pool: Picks the data, given the state at its start. It may ask for replay batches too.
         sampling: Its length and batches.
         trains: Patterns, such as "head/*", of the parameters to train. The others are neither
             differentiated nor shown to the optimiser.

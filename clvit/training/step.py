@@ -74,7 +74,8 @@ def compile_step(
 
         def part_of_mean(piece: Batch) -> Gradients:
             if frozen_pass is not None:
-                piece = piece | frozen_pass(join_params(carry.trained, frozen), context, piece)
+                params = join_params(carry.trained, frozen)
+                piece = _passed(functools.partial(frozen_pass, params, context), piece)
 
             def piece_loss(trained: FlatParams, context: PyTree) -> tuple[Scalar, Terms]:
                 return loss(join_params(trained, frozen), context, piece)
@@ -128,6 +129,12 @@ def compile_steps(program: devices.Program) -> devices.Program:
         return carry, jax.vmap(unravel)(table)
 
     return devices.Program(steps, donate=(0,))
+
+
+def _passed(frozen_pass: Callable[[Batch], Batch], batch: Batch) -> Batch:
+    """Adds the pass's results to a batch, and to each replay batch inside it."""
+    inner = {name: one | frozen_pass(one) for name, one in batch.items() if isinstance(one, dict)}
+    return batch | inner | frozen_pass(batch)
 
 
 def _as_one(elementwise: Callable[[PyTree], PyTree], own: Gradients) -> Gradients:

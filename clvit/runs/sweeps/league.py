@@ -130,6 +130,8 @@ FROM_SCRATCH = {
     "wa": LeagueMethod("WA", "wa", {}, Search(1, 1, "wa.weight"), _resnet18(53.78, 69.46)),
     "bic": LeagueMethod("BiC", "bic", {}, Search(1, 1, "bic.weight"), _resnet18(53.54, 68.80)),
     "der": LeagueMethod("DER", "der", {}, Search(1, 1, "der.weight"), _resnet18(65.22, 75.36)),
+    "derpp": LeagueMethod("DER++", "derpp", {}, Search(0.1, 0.1, "derpp.alpha")),
+    "er_ace": LeagueMethod("ER-ACE", "er_ace", {}, _LEARNING_RATE),
     "dytox": LeagueMethod(
         "DyTox",
         "hc2d_cifar",

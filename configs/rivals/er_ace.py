@@ -1,0 +1,19 @@
+"""ER-ACE (Caccia et al., 2022) on HC2D's ConViT: replay with an asymmetric cross-entropy.
+
+    python main.py --config=configs/rivals/er_ace.py        # as hc2d_cifar
+    python main.py --config=configs/rivals/er_ace.py:cpu    # as hc2d_cifar:cpu
+
+docs/rivals-scratch.md describes it, and docs/league.md compares it.
+"""
+
+from ml_collections import ConfigDict
+
+from clvit.config import load_config
+
+VARIANTS = ("cpu", "quick")
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    config = load_config(f"hc2d_cifar:{variant}")
+    config.method = "er_ace"
+    return config
