@@ -123,9 +123,9 @@ class SavedModel:
     @functools.cached_property
     def head(self) -> "Head":
         """Its test-time head."""
-        from clvit.heads import HEADS
+        from clvit.heads import kind_of
 
-        return HEADS[self.config.head](self.config, self.network)
+        return kind_of(self.config.head)(self.config, self.network)
 
     @property
     def head_stats(self) -> "HeadStats":

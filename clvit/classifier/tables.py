@@ -16,6 +16,7 @@ class Number:
     value: float
     deviation: float | None = None
     style: str = ".1f"
+    is_best: bool = False  # The best figure of a column is set in bold.
 
     def __str__(self) -> str:
         spread = "" if self.deviation is None else f" ± {self.deviation:{self.style}}"
@@ -44,22 +45,28 @@ class Table:
         """Whether each column holds numbers, which are set to the right."""
         return [any(isinstance(row.get(key), Number) for row in self.rows) for key in self.columns]
 
-    def lines(self, escape: Callable[[str], str] = str) -> list[list[str]]:
-        """Returns the headings and then each row, as text on one line a cell."""
+    def lines(self, escape: Callable[[str], str] = str, bold: str = "{}") -> list[list[str]]:
+        """Returns the headings and then each row, as text. The format `bold` wraps best figures."""
+
+        def text(cell: Cell) -> str:
+            plain = escape(" ".join(str(cell or "").split()))
+            return bold.format(plain) if isinstance(cell, Number) and cell.is_best else plain
+
         columns = self.columns
-        texts = [[str(row.get(column) or "") for column in columns] for row in self.rows]
-        return [[escape(" ".join(text.split())) for text in line] for line in (columns, *texts)]
+        return [[*map(text, columns)], *([text(row.get(k)) for k in columns] for row in self.rows)]
 
 
-def as_text(table: Table) -> str:
-    """Returns aligned columns, for a terminal."""
-    lines = table.lines()
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    pads = [str.rjust if is_numeric else str.ljust for is_numeric in table.numeric]
-    padded = (zip(pads, line, widths, strict=True) for line in lines)
-    return "\n".join(
-        "  ".join(pad(text, width) for pad, text, width in line).rstrip() for line in padded
-    )
+def as_text(table: Table, has_bold: bool = False) -> str:
+    """Returns aligned columns, for a terminal. `has_bold` allows its escape codes."""
+    plain, numeric = table.lines(), table.numeric
+    widths = [max(map(len, column)) for column in zip(*plain, strict=True)]
+
+    def padded(text: str, shown: str, width: int, is_numeric: bool) -> str:
+        gap = " " * (width - len(text))
+        return gap + shown if is_numeric else shown + gap
+
+    lines = zip(plain, table.lines(bold="\033[1m{}\033[0m") if has_bold else plain, strict=True)
+    return "\n".join("  ".join(map(padded, *line, widths, numeric)).rstrip() for line in lines)
 
 
 def shortened(table: Table, total: int = 0) -> Table:

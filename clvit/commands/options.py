@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from clvit.data.sources.hints import LAYOUTS, TWINS, Hints
+from clvit.errors import UserError
 
 _OVERRIDE = "--config."
 
@@ -24,10 +25,29 @@ class _Override(argparse.Action):
         namespace.overrides = namespace.overrides | {str(flag).removeprefix(_OVERRIDE): text}
 
 
-def add_config(parser: argparse.ArgumentParser, purpose: str, required: bool = False) -> None:
+class _OneConfig(argparse.Action):
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        text: object,
+        flag: str | None = None,
+    ) -> None:
+        if namespace.config is not None:
+            raise UserError(
+                f"--config is given twice, as {namespace.config} and {text}. Give one, or compare "
+                "them with `clvit sweep`."
+            )
+        namespace.config = text
+
+
+def add_config(
+    parser: argparse.ArgumentParser, purpose: str, required: bool = False, many: bool = False
+) -> None:
     """Adds --config, and with it --config.KEY=VALUE, which `parse` gathers as `overrides`."""
     parser.add_argument(
         "--config",
+        action="append" if many else _OneConfig,
         required=required,
         metavar="FILE[:VARIANT]",
         help=f"{purpose}. --config.KEY=VALUE overrides one of its values",

@@ -1,24 +1,22 @@
-"""Runs a grid of config values, or one of the papers' tables, over seeds."""
+"""Compares configs, a grid of their values, or one of the papers' tables, over seeds."""
 
 import argparse
 import dataclasses
 import fnmatch
 import logging
-import multiprocessing
 import re
 import shlex
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from clvit.commands import options
+from clvit.commands import options, scheduling
 from clvit.errors import UserError, did_you_mean
 from clvit.runs.sweeps import jobs
 from clvit.runs.sweeps.jobs import Job, Row
 from clvit.runs.sweeps.named import SWEEPS
 
 log = logging.getLogger(__name__)
-
-_Main = Callable[[Sequence[str]], int]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     search = "Each league has a NAME_search, which tunes its methods on validation images."
     parser.epilog = "\n".join([heading, *named, search])
     parser.add_argument("name", nargs="?", metavar="NAME", help="a named sweep")
-    options.add_config(parser, "or else the config to vary")
+    options.add_config(parser, "or else a config to run; repeat it to compare several", many=True)
     parser.add_argument(
         "--grid", action="append", default=[], metavar="KEY=A,B", help="values to try; repeatable"
     )
@@ -43,48 +41,70 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out", type=options.path, metavar="DIR", help="holds the workdirs (default: runs/NAME)"
     )
     parser.add_argument(
+        "--jobs",
+        type=options.count,
+        default=1,
+        metavar="N",
+        help="runs at a time, which share out the visible GPUs, or else the cores",
+    )
+    parser.add_argument(
         "--print", action="store_true", help="print the commands, one a line, and run nothing"
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Runs what has not finished and writes the report. Returns 1 if a run failed."""
-    from clvit.config import checks, loading, resuming
-    from clvit.runs.reports import formats, league, page, runs, tables
     from clvit.storage import workdir
 
     out, planned = _plan(arguments)
     for job in planned:  # A mistake in the last run should not wait for all the others.
-        config = loading.load(job.config, job.overrides).config
-        checks.check(config)
-        resuming.config_for_resume(job.workdir, config, job.overrides, may_move=False)
+        _check(job)
     if arguments.print:
         for job in planned:
             print(options.program(), shlex.join(job.arguments()))
         return 0
 
     _fetch_weights([job for job in planned if not workdir.is_finished(job.workdir)])
-    failed = []
-    for number, job in enumerate(planned, start=1):
-        is_finished = workdir.is_finished(job.workdir)
-        state = " is finished" if is_finished else ""
-        log.info("Run %d/%d: %s%s.", number, len(planned), job.workdir, state)
-        if not is_finished and (status := _run_apart(arguments.main, job.arguments())):
-            log.warning("%s failed with status %d.", job.workdir, status)
-            failed.append(job)
+    failed = scheduling.run_all(arguments.main, planned, arguments.jobs)
     if finished := [job.workdir for job in planned if job not in failed]:
-        found = runs.find(finished)
-        protocols = runs.group(found)
-        briefs = league.briefs(protocols) if league.is_wanted(protocols) else []
-        for table in briefs or map(tables.brief, protocols):
-            print(f"\n{table.caption}\n{formats.as_text(table)}\n")
-        print(f"The report is {page.write_report(found, out / 'report')}.")
+        _report(finished, out, compares_configs=len(arguments.config or ()) > 1)
     if failed:
         log.error(
             "%d of %d runs failed. The same command tries them again:", len(failed), len(planned)
         )
         log.error("%s", "\n".join(f"  {job.workdir}" for job in failed))
     return 1 if failed else 0
+
+
+def _check(job: Job) -> None:
+    from clvit.config import checks, loading, resuming
+    from clvit.storage import files
+
+    config = loading.load(job.config, job.overrides).config
+    checks.check(config)
+    resuming.config_for_resume(job.workdir, config, job.overrides, may_move=False)
+    # The row's other seeds may be left from a sweep before the file was edited.
+    if config.file_sha256 and (row := job.workdir.parent).exists():
+        for other in files.listing(row):
+            if re.fullmatch(r"seed\d+", other.name):
+                resuming.require_same_file(other, config)
+
+
+def _report(finished: Sequence[Path], out: Path, compares_configs: bool) -> None:
+    from clvit.runs.reports import formats, league, page, runs, tables
+
+    found = runs.find(finished)
+    protocols = runs.group(found)
+    is_league = league.is_wanted(protocols) and not compares_configs
+    briefs = league.briefs(protocols) if is_league else []
+    for table in briefs or map(tables.brief, page.shown(protocols)):
+        print(f"\n{table.caption}\n{formats.as_text(table, has_bold=sys.stdout.isatty())}\n")
+    if compares_configs and len(protocols) > 1:
+        log.warning(
+            "These configs differ in their images, tasks or backbones, so they cannot share a "
+            "table. Build them on the same config and variant."
+        )
+    print(f"The report is {page.write_report(found, out / 'report')}.")
 
 
 def _fetch_weights(planned: list[Job]) -> None:
@@ -109,18 +129,20 @@ def _plan(arguments: argparse.Namespace) -> tuple[Path, list[Job]]:
     if "seed" in overrides:
         raise UserError(f"A sweep sets the seed itself. Use --seeds={overrides['seed']}.")
     if arguments.config:
-        loaded = loading.load(arguments.config, overrides)
-        name, seeds = f"{loaded.name}-sweep", [loaded.config.seed]
-        rows = [Row("", arguments.config, {})]
+        first = loading.load(arguments.config[0], {})
+        name, seeds = f"{first.name}-sweep", [first.config.seed]
+        rows = _rows_of(arguments.config, overrides, arguments.grid)
     elif sweep := SWEEPS.get(arguments.name):
-        name, seeds, rows = arguments.name.replace(":", "-"), [*sweep.seeds], sweep.rows
+        name, seeds = arguments.name.replace(":", "-"), [*sweep.seeds]
+        rows = [
+            dataclasses.replace(row, overrides={**row.overrides, **overrides}) for row in sweep.rows
+        ]
+        rows = jobs.crossed(rows, arguments.grid)
     else:
         raise UserError(
             f"There is no sweep {arguments.name}.{did_you_mean(arguments.name, SWEEPS)} "
             "`sweep --help` lists the names."
         )
-    rows = [dataclasses.replace(row, overrides={**row.overrides, **overrides}) for row in rows]
-    rows = jobs.crossed(rows, arguments.grid)
     if not (kept := [row for row in rows if fnmatch.fnmatchcase(row.name, arguments.only)]):
         names = ", ".join(row.name for row in rows)
         raise UserError(f"--only={arguments.only} matches none of the rows: {names}.")
@@ -133,24 +155,30 @@ def _plan(arguments: argparse.Namespace) -> tuple[Path, list[Job]]:
     return out, jobs.expand(kept, arguments.seeds or seeds, out)
 
 
+def _rows_of(specs: Sequence[str], overrides: Mapping[str, str], grid: Sequence[str]) -> list[Row]:
+    """Returns the configs' rows. A key that only some of them read is set for those alone."""
+    from clvit.config import checks, loading, unused_keys
+
+    if len(specs) == 1:
+        return jobs.crossed([Row("", specs[0], overrides)], grid)
+    read = {}
+    for spec in specs:
+        loaded = loading.load(spec, {})
+        if any(name == loaded.name for name, _ in read):
+            raise UserError(f"Two configs are named {loaded.name}. Rename one file, or drop it.")
+        checks.check(loaded.config)
+        values = loading.values_of(loaded.config)
+        read[loaded.name, spec] = values.keys() - unused_keys.find(values).keys()
+    rows = []
+    for (name, spec), own in read.items():
+        skipped = set().union(*read.values()) - own
+        kept = {key: text for key, text in overrides.items() if key not in skipped}
+        rows += jobs.crossed([Row(name, spec, kept)], grid, skipped)
+    return rows
+
+
 def _seeds(text: str) -> list[int]:
     try:
         return [int(word) for word in text.split(",")]
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text} is not a list such as 0,1,2") from None
-
-
-def _run_apart(main: _Main, argv: Sequence[str]) -> int:
-    """In a process of its own, a run can crash or exhaust the memory and the sweep goes on."""
-    child = multiprocessing.get_context("spawn").Process(target=_exit_with, args=(main, argv))
-    child.start()
-    try:
-        child.join()
-    finally:  # If the sweep is stopped, so is its run, which then saves.
-        child.terminate()
-        child.join()
-    return child.exitcode or 0
-
-
-def _exit_with(main: _Main, argv: Sequence[str]) -> None:
-    raise SystemExit(main(argv))

@@ -16,6 +16,7 @@ from clvit.data.images import decoder, pixel_ranges
 from clvit.data.sources.hints import LAYOUTS
 from clvit.errors import UserError
 from clvit.heads import HEADS
+from clvit.heads.own import is_head_class
 from clvit.heads.ridge import MOST_UNITS
 from clvit.learners.finetune import BACKBONE_PARAMETERS
 from clvit.learners.methods import METHODS
@@ -47,6 +48,10 @@ def _each(kinds: tuple[type, ...], rule: _Rule, expected: str, length: int | Non
     )
 
 
+def _is_head(value: Any) -> bool:
+    return value in HEADS if isinstance(value, str) else is_head_class(value)
+
+
 _ANY = _Rule(lambda value: True, "")
 _POSITIVE = _Rule(lambda value: 0 < value < math.inf, "above 0")
 _NOT_NEGATIVE = _Rule(lambda value: 0 <= value < math.inf, "0 or more")
@@ -60,8 +65,12 @@ _RULES = {
     "learner": _Rule(
         lambda value: value is None or callable(value), "a function from Setup to Learner"
     ),
-    "head": _one_of(HEADS),
-    "other_heads": _each((str,), _one_of(HEADS), f"a list of {', '.join(HEADS)}"),
+    "head": _Rule(_is_head, f"one of {', '.join(HEADS)}, or a subclass of clvit.heads.Head"),
+    "other_heads": _Rule(lambda heads: all(map(_is_head, heads)), f"a list of {', '.join(HEADS)}"),
+    "logger": _Rule(
+        lambda value: value is None or callable(value),
+        "a function from the config's values to a function that takes the metrics",
+    ),
     "heads.shrinkage": _FRACTION,
     "heads.carry_ridge": _POSITIVE,
     "*.units": _Rule(lambda value: 0 < value <= MOST_UNITS, f"from 1 to {MOST_UNITS}"),

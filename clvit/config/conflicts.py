@@ -6,7 +6,7 @@ from ml_collections import ConfigDict
 
 from clvit.config.loading import flatten
 from clvit.errors import UserError
-from clvit.heads import HEADS, wanted
+from clvit.heads import HEADS, kind_of, kinds
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +25,7 @@ _FOR_DOMAINS = (
     "arcl",
     "joint",
 )
+_RESERVED_HEAD_NAMES = ("own", "refitted")  # A saved model and `measure.refit` use these.
 
 
 def check(config: ConfigDict) -> None:
@@ -50,7 +51,15 @@ def check(config: ConfigDict) -> None:
 
 
 def _check_heads(config: ConfigDict) -> None:
-    head, train = HEADS[config.head], config.train
+    head, train = kind_of(config.head), config.train
+    names = [getattr(kind, "name", "") for kind in kinds(config)]
+    for kind, name in zip(kinds(config), names, strict=True):
+        is_taken = HEADS.get(name, kind) is not kind or names.count(name) > 1
+        if is_taken or not name.isidentifier() or name in _RESERVED_HEAD_NAMES:
+            raise UserError(
+                f"The head {kind.__name__} needs a name of its own. In its class, set "
+                'name = "my_head".'
+            )
     if config.measure.refit and not head.can("solve"):
         raise UserError("measure.refit needs a closed-form head, such as head=discriminant.")
     if train.lone_class and not (train.head_start == "discriminant" and head.has_scatter):
@@ -58,11 +67,11 @@ def _check_heads(config: ConfigDict) -> None:
             "train.lone_class needs the earlier classes' statistics. Set "
             "train.head_start=discriminant, and head=discriminant or cosine."
         )
-    for name in wanted(config) if train.freeze_after else ():
-        if not HEADS[name].can("solve"):
+    for kind in kinds(config) if train.freeze_after else ():
+        if not kind.can("solve"):
             raise UserError(
-                f"The {name} head needs training for each class, which train.freeze_after ends. "
-                "Choose one that does not, such as class_mean or discriminant."
+                f"The {kind.name} head needs training for each class, which train.freeze_after "
+                "ends. Choose one that does not, such as class_mean or discriminant."
             )
 
 

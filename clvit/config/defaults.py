@@ -8,10 +8,12 @@ def default_config() -> ConfigDict:
     config = ConfigDict(
         {
             "recipe": "",
+            "file_sha256": "",
+            "display_name": "",
             "seed": 0,
             "method": "hc2d",
             "learner": config_dict.placeholder(object),
-            "head": "concatenated",
+            "head": config_dict.FieldReference("concatenated", object),  # A name, or a class.
             "other_heads": (),
             "precision": "auto",
             "batch_size": 256,
@@ -19,6 +21,7 @@ def default_config() -> ConfigDict:
             "remat": False,
             "fused_attention": True,
             "checkpoint_seconds": 300.0,
+            "logger": config_dict.placeholder(object),
             "data": {
                 "source": "cifar100",
                 "train_list": "",
@@ -136,7 +139,13 @@ def default_config() -> ConfigDict:
             "inflora": {"rank": 10, "energy": 0.95},
             "sd_lora": {"rank": 10},
             "e2_lora": {"distillation": 0.25},
-            "measure": {"drift": True, "pictures": True, "flops": False, "refit": False},
+            "measure": {
+                "drift": True,
+                "pictures": True,
+                "flops": False,
+                "refit": False,
+                "profile_steps": 0,
+            },
             "average": {"floor": 1.0, "by_images": False},
             "frozen": {"views": 0},
             "arcl": {

@@ -5,6 +5,7 @@ import contextlib
 import copy
 import dataclasses
 import json
+import re
 import runpy
 import traceback
 from collections.abc import Iterator, Mapping
@@ -15,10 +16,13 @@ from ml_collections import ConfigDict
 
 from clvit.config.defaults import default_config
 from clvit.errors import UserError, did_you_mean
-from clvit.storage import trees
+from clvit.storage import provenance, trees
 
 # These keys change how a run is carried out, not what it computes.
 OPERATIONAL = (
+    "display_name",
+    "logger",
+    "measure.profile_steps",
     "checkpoint_seconds",
     "micro_batches",
     "remat",
@@ -80,6 +84,9 @@ def load(spec: str, overrides: Mapping[str, str]) -> Loaded:
         raise UserError(f"The learner in {path} replaces its method. Leave --config.method out.")
     if path.resolve() in _shipped().values():  # A file of the user's keeps the one it builds on.
         config.recipe = f"{path.stem}:{variant}" if variant else path.stem
+    elif _has_own_code(config):  # The values say all else that a file can change.
+        names = module | flatten(config)
+        config.file_sha256 = provenance.file_sha256(path, names, config.file_sha256)
     name = f"{path.stem}-{variant}" if variant else path.stem
     next_steps = module.get("NEXT_STEPS", {})
     return Loaded(overridden(config, overrides), name, variant, variants, next_steps)
@@ -99,15 +106,13 @@ def flatten(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
 
 
 def as_json(config: ConfigDict) -> dict[str, Any]:
-    """Returns the values as a record holds them. A user's learner is noted by name alone."""
-    text = json.dumps(
-        config.to_dict(), default=lambda code: getattr(code, "__qualname__", type(code).__name__)
-    )
-    return json.loads(text)
+    """Returns the values as a record holds them. A user's learner or head is noted by name."""
+    # A logger belongs to the process that runs, and a saved model could not call it.
+    return json.loads(json.dumps(config.to_dict() | {"logger": None}, default=_name_of))
 
 
 def from_json(stored: Mapping[str, Any]) -> ConfigDict:
-    """Undoes `as_json`, except that a user's learner stays a name."""
+    """Undoes `as_json`, except that a user's learner or head stays a name."""
     values = {k: tuple(one) if isinstance(one, list) else one for k, one in flatten(stored).items()}
     with (config := default_config()).unlocked():  # A user's config may have keys of its own.
         config.update(trees.nested(values, "."))
@@ -157,6 +162,19 @@ def method_name(config: ConfigDict) -> str:
     return as_json(config)["learner"] or config.method
 
 
+def _name_of(code: Any) -> str:
+    from clvit.heads.own import is_head_class  # Reading a saved config need not wait for the heads.
+
+    name = getattr(code, "__qualname__", type(code).__name__)
+    return getattr(code, "name", name) if is_head_class(code) else name
+
+
+def _has_own_code(config: ConfigDict) -> bool:
+    """Whether a value is a function or a class that shapes the run, such as a learner."""
+    values = [value for key, value in flatten(config).items() if key not in OPERATIONAL]
+    return "file_sha256" in config and any(map(callable, [*values, *config.get("other_heads", ())]))
+
+
 @contextlib.contextmanager
 def _mistakes_in(path: Path) -> Iterator[None]:
     try:
@@ -164,7 +182,18 @@ def _mistakes_in(path: Path) -> Iterator[None]:
     except Exception as error:  # The file is the user's own code.
         frames = traceback.extract_tb(error.__traceback__)
         lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
-        raise UserError(f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}") from error
+        raise UserError(f"{path}{''.join(lines[-1:])}: {_explained(error)}") from error
+
+
+def _explained(error: Exception) -> str:
+    """ml_collections lists the whole config in its refusal of a new key."""
+    if not (new_key := re.search(r'Key "(.*?)" does not exist and cannot be added', str(error))):
+        return f"{type(error).__name__}: {error}"
+    known = {part for key in flatten(default_config()) for part in key.split(".")}
+    return (
+        f"There is no config key {new_key[1]}.{did_you_mean(new_key[1], known)}\n"
+        "To add a key of your own, set it inside `with config.unlocked():`."
+    )
 
 
 def _shipped() -> dict[str, Path]:
@@ -191,7 +220,9 @@ def _override(config: ConfigDict, key: str, text: str) -> None:
     current = flatten(config)
     if key not in current:
         raise UserError(f"There is no config key {key}.{did_you_mean(key, current)}")
-    kind = type(current[key])
+    if key == "file_sha256":
+        raise UserError(f"{key} is the digest of the config's file, and cannot be set.")
+    kind = str if key == "head" else type(current[key])
     if kind not in _PARSERS:
         raise UserError(f"{key} can be set only in a config file.")
     parse, expected = _PARSERS[kind]

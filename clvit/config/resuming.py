@@ -17,7 +17,8 @@ log = logging.getLogger(__name__)
 # Files may move between two starts of a run. Their digests say whether they are the same.
 _PATHS = ("data.source", "data.train_list", "data.test_list", "model.weights")
 # No release tunes these, so another value means another run.
-_IDENTITY = ("seed", "method", "learner")
+_DIGEST = "file_sha256"
+_IDENTITY = ("seed", "method", "learner", _DIGEST)
 # If a run's recipe is unknown, these keys tell the shipped configs and their variants apart.
 _BENCHMARK = ("data.", "model.")
 # Left empty, these ask for whatever suits the backbone, and so agree with any stored value.
@@ -51,7 +52,11 @@ def config_for_resume(
     """
     if (stored := _stored_values(folder)) is None:
         return config
+    if not stored[_DIGEST]:  # It began before digests were kept, or with a config made in Python.
+        config = loading.with_values(config, {_DIGEST: ""})
     changed, given = changes(stored, config), loading.departures(config) | {*typed}
+    if _DIGEST in changed and not changed.keys() & {"learner", "head"}:
+        raise _edited(folder)
     if stored["recipe"] is None:
         given |= {key for key in changed if key.startswith(_BENCHMARK)} - {"model.weights"}
     elif stored["recipe"] != config.recipe:
@@ -65,6 +70,20 @@ def config_for_resume(
         values = ", ".join(f"{key}={stored[key]}" for key in kept)
         log.warning("%s keeps the values that it began with: %s.", folder, values)
     return loading.with_values(config, {key: stored[key] for key in (*kept, *NORMALISATION)})
+
+
+def require_same_file(folder: Path, config: ConfigDict) -> None:
+    """Refuses if `folder` holds a run that another version of the config's file made."""
+    if (stored := _stored_values(folder)) and stored[_DIGEST] not in ("", config[_DIGEST]):
+        raise _edited(folder)
+
+
+def _edited(folder: Path) -> UserError:
+    return UserError(
+        f"The config's file, or a module of yours that it imports, has changed since {folder} "
+        "began. Runs of the two versions must not be mixed.\nRestore the file, choose a new "
+        "--workdir (for a sweep, --out), or delete the old runs."
+    )
 
 
 def _stored_values(folder: Path) -> dict[str, Any] | None:

@@ -16,9 +16,10 @@ def find(values: Mapping[str, Any]) -> dict[str, str]:
         *METHODS[values["method"]].keys,
         *(key for name in heads if name in HEADS for key in HEADS[name].keys),
     )
+    has_own_head = not {values["head"], *values["other_heads"]} <= HEADS.keys()
     optional = {
         "method": tuple(key for method in METHODS.values() for key in method.keys),
-        "head": tuple(key for head in HEADS.values() for key in head.keys),
+        "head": tuple(key for head in HEADS.values() for key in head.keys if not has_own_head),
     }
     unused = {
         key: f"{setting}={values[setting]}"

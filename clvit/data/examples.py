@@ -54,8 +54,12 @@ class Examples:
 
     def spread(self, count: int) -> "Examples":
         """Returns at most `count` examples, evenly spread over the classes."""
+        return self.take(self.spread_positions(count))
+
+    def spread_positions(self, count: int) -> Indices:
+        """Returns the positions of the examples that `spread` takes."""
         places = np.linspace(0, len(self) - 1, min(count, len(self)), dtype=int)
-        return self.take(np.argsort(self.labels, kind="stable")[places])
+        return np.argsort(self.labels, kind="stable")[places]
 
     @classmethod
     def joined(cls, parts: Sequence["Examples"]) -> "Examples":

@@ -21,7 +21,7 @@ from clvit.data.images.decoder import Decoding
 from clvit.errors import UserError
 from clvit.export import contents
 from clvit.export.contents import CLASSES, DECODER, WEIGHTS
-from clvit.heads import HEADS
+from clvit.heads import kind_of
 from clvit.inference.backbone import Backbone
 from clvit.models import networks, to_transformers
 from clvit.storage import files, migrations, outputs, store, trees, workdir
@@ -95,7 +95,10 @@ def read(path: Path) -> Predictor:
     else:
         params = trees.nested(tensors)
         head = params["head"]["linear"]
-    kind, decoding = HEADS[about["head"]](default_config(), network), Decoding(**about["decoding"])
+    kind, decoding = (
+        kind_of(about["head"])(default_config(), network),
+        Decoding(**about["decoding"]),
+    )
     backbone = Backbone(network, params, Transform(**about["transform"]), decoding)
     return Predictor(backbone, kind, head, about["names"], **_read_novelty(path.parent, about))
 

@@ -12,6 +12,7 @@ from clvit.data.images import pixel_ranges
 from clvit.data.sources import names
 from clvit.errors import UserError
 from clvit.heads import HEADS
+from clvit.heads.own import is_head_class
 from clvit.learn import cropping
 
 log = logging.getLogger(__name__)
@@ -43,6 +44,8 @@ def choose(
         config = loading.overridden(given, overrides)
     else:
         config = loading.load(given or _AUTO, overrides).config
+    if any(map(is_head_class, [config.head, *config.other_heads])):
+        raise UserError("A config's own head is for a run. Give `learn` one of the shipped heads.")
     typed = loading.departures(config) | {*overrides}
     if not model and typed & {*cropping.KEYS}:
         config.pixels.auto_crop = False

@@ -5,12 +5,15 @@ import dataclasses
 import functools
 import math
 
+import jax
 import numpy as np
 from ml_collections import ConfigDict
 
 from clvit import heads
 from clvit.data.augment.transforms import Transform
+from clvit.data.examples import Examples
 from clvit.data.images.decoder import Decoding
+from clvit.data.streams import Pool
 from clvit.data.tasks import Task
 from clvit.heads.base import Head
 from clvit.inference.evaluator import Evaluator
@@ -20,6 +23,9 @@ from clvit.models.classifier import Classifier
 from clvit.training.device_feeds import Uploads
 from clvit.training.engine import Engine
 from clvit.training.phase import Stage, State
+
+MEASURES = ("diagnosis", "drift", "flops", "gallery")  # Only a run's report reads these entries.
+_WITHOUT_IMAGES = ("params", "statistics", "heads", "unaveraged", *MEASURES)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,3 +112,22 @@ class Learner(abc.ABC):
     def for_report(self, state: State) -> dict[str, np.ndarray]:
         """Returns arrays of the final state that a run's report can draw."""
         return {}
+
+    def stored_images(self, state: State) -> int | None:
+        """Returns how many training images the final state keeps, or None if that is unknown.
+
+        It counts the replay memory. Whatever else a config's own learner keeps might be images, or
+        their positions in the data, so such a learner has to override this to get a count.
+        """
+        rest = {name: entry for name, entry in state.items() if name not in _WITHOUT_IMAGES}
+        count = len(rest.pop("memory")["labels"]) if "pixels" in rest.get("memory", ()) else 0
+        if not self.setup.config.learner:
+            return count
+        shapes = jax.tree.map(np.shape, state["params"])  # Those of a teacher, or of an importance.
+        has_others = any(jax.tree.map(np.shape, entry) != shapes for entry in rest.values())
+        has_data = any(map(_may_hold_images, jax.tree.leaves(vars(self))))
+        return None if has_others or has_data else count
+
+
+def _may_hold_images(value: object) -> bool:
+    return isinstance(value, Examples | Pool | Task) or getattr(value, "ndim", 0) > 2

@@ -55,8 +55,7 @@ class DyTox(WithTeacher, Replay):
         self._width, self._columns = model.head.width, max(setup.task_sizes)
 
     def prepare(self, task: Task) -> list[Stage]:
-        open_slot = Update("open slot", functools.partial(self._open_slot, task))
-        return [*super().prepare(task), open_slot]
+        return [Update("open slot", functools.partial(self._open_slot, task))]
 
     def retain(self, task: Task) -> list[Stage]:
         close = Update("close slot", functools.partial(self._close_slot, task))

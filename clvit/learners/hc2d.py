@@ -1,15 +1,16 @@
 """HC2D: a snapshot, pattern separation and cortical consolidation, around a base learner."""
 
-import dataclasses
 import functools
 
 import numpy as np
 
 from clvit.data import streams
 from clvit.data.tasks import Task
+from clvit.errors import UserError
 from clvit.learners.base import Learner
 from clvit.learners.finetune import Finetune
 from clvit.learners.hc2d_diagnosis import Diagnosis
+from clvit.learners.hc2d_joining import with_attention_terms
 from clvit.learners.hc2d_losses import ENTRIES, LAMBDAS, Objectives
 from clvit.learners.optimizers import Schedule
 from clvit.training import devices
@@ -27,7 +28,8 @@ class HC2D(Learner):
     - "only": the phases are all the training, so the encoder stays as the first task left it.
     - "whole": the phases are all the training, and they train the whole model.
 
-    The base learner supplies the model, the data, its own loss and the optimiser.
+    The base learner supplies the model, the data, its own loss and the optimiser. HC2D's own
+    phases take the base learner's `objective`. Under "during", Phase II keeps its whole `loss`.
     """
 
     def __init__(self, base: Finetune):
@@ -42,6 +44,7 @@ class HC2D(Learner):
     def learn(self, task: Task) -> list[Stage]:
         if task.index == 0:
             return self.base.learn(task)
+        self._check(task)
         stages: list[Stage] = [Update("snapshot", _take_snapshot)]
         if self.options.placement == "after":
             stages += self.base.learn(task)
@@ -54,6 +57,28 @@ class HC2D(Learner):
 
     def retain(self, task: Task) -> list[Stage]:
         return self.base.retain(task)
+
+    def for_report(self, state: State) -> dict[str, np.ndarray]:
+        return self.base.for_report(state)
+
+    def stored_images(self, state: State) -> int | None:
+        return self.base.stored_images({k: one for k, one in state.items() if k not in ENTRIES})
+
+    def _check(self, task: Task) -> None:
+        """Refuses a placement that would leave out the base learner's loss, or HC2D's own."""
+        placement, name = self.options.placement, type(self.base).__name__
+        phases = [stage for stage in self.base.learn(task) if isinstance(stage, Phase)]
+        if placement in ("only", "whole") and not all(map(self._objectives.can_share, phases)):
+            raise UserError(
+                f"hc2d.placement={placement} replaces the training of {name}, and would drop its "
+                "own loss. Set hc2d.placement=during or after."
+            )
+        joinable = [phase for phase in phases if phase.name == "train" and not phase.frozen_pass]
+        if placement == "during" and phases and not joinable:
+            raise UserError(
+                f'hc2d.placement=during adds to a phase named "train" that has no frozen pass, and '
+                f"{name} has none. Set hc2d.placement=after."
+            )
 
     def _phases(self, task: Task) -> list[Stage]:
         # Phase I's result goes to the teacher's entry, so Phase II starts where Phase I did.
@@ -93,14 +118,16 @@ class HC2D(Learner):
         """Adds the attention terms. The phase keeps its name, and so its seed and its batches."""
         if not isinstance(stage, Phase) or stage.name != "train":
             return stage
-        context = functools.partial(self._objectives.context, task)
-        return dataclasses.replace(stage, loss=self._objectives.joined, context=context)
+        if not (self.options.lambda_pos or self.options.lambda_neg):
+            return stage  # Terms of weight 0 would still change the rounding.
+        return with_attention_terms(self._objectives, task, stage)
 
     def _measure_units(self, task: Task, state: State) -> State:
         """Finds each term's weight at which its last-block gradient norm equals the base loss's."""
-        examples = self.base.pool(task, state).examples.spread(_MEASURED_IMAGES)
-        rows, ones = np.arange(len(examples)), np.ones(len(examples), np.float32)
-        plain = streams.load_batch(examples, rows, self.setup.evaluator.transform)
+        pool, transform = self.base.pool(task, state), self.setup.evaluator.transform
+        positions = pool.examples.spread_positions(_MEASURED_IMAGES)
+        rows, ones = np.arange(len(positions)), np.ones(len(positions), np.float32)
+        plain = streams.load_batch(pool.examples, positions, transform) | pool.arrays_at(positions)
         batch = streams.mixed(plain, rows, rows, ones) | {"weight": ones}  # Adds mixup's fields.
         context = self._objectives.context(task, state)
         arguments = devices.replicate((state["params"], context, batch))

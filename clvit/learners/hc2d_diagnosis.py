@@ -18,6 +18,7 @@ from clvit.learners.hc2d_losses import Network, Objectives, hippocampal, snapsho
 from clvit.models.layers import ClassAttention
 from clvit.training.phase import (
     BatchLoss,
+    Differentiate,
     FlatParams,
     Gradients,
     Phase,
@@ -65,11 +66,8 @@ class Diagnosis:
         """Makes a phase also log the gradient norm of each weighted term, per device."""
         if not isinstance(stage, Phase):
             return stage
-        return dataclasses.replace(stage, differentiate=self._gradients)
-
-    def _gradients(self, loss: BatchLoss, trained: FlatParams, context: PyTree) -> Gradients:
-        weights = {"classification": 1.0} | self._objectives.lambdas(context)
-        return gradients_with_term_norms(loss, trained, context, weights)
+        with_norms = _WithTermNorms(self._objectives, stage.differentiate)
+        return dataclasses.replace(stage, differentiate=with_norms)
 
     def _figures(self, params: PyTree, context: PyTree, batch: Batch) -> _Figures:
         objectives, networks = self._objectives, _networks(params, context, "model")
@@ -88,21 +86,35 @@ class Diagnosis:
         return jnp.einsum("btn,t->bn", attention, tokens / tokens.sum())
 
 
+@dataclasses.dataclass(frozen=True)
+class _WithTermNorms:
+    objectives: Objectives
+    differentiate: Differentiate
+
+    def __call__(self, loss: BatchLoss, trained: FlatParams, context: PyTree) -> Gradients:
+        weights = {"classification": 1.0} | self.objectives.lambdas(context)
+        return gradients_with_term_norms(loss, trained, context, weights, self.differentiate)
+
+
 def _networks(params: PyTree, context: PyTree, name: str) -> dict[str, Network]:
     teachers = {"snapshot": snapshot(context), "hippocampal": hippocampal(context)}
     return teachers | {name: student(params, context)}
 
 
 def gradients_with_term_norms(
-    loss: BatchLoss, trained: FlatParams, context: PyTree, weights: Mapping[str, Any]
+    loss: BatchLoss,
+    trained: FlatParams,
+    context: PyTree,
+    weights: Mapping[str, Any],
+    differentiate: Differentiate = plain_gradients,
 ) -> Gradients:
-    """Differentiates as usual, and adds the norm of each weighted term's gradient to the terms."""
+    """Calls `differentiate`, and adds the norm of each weighted term's gradient to the terms."""
     terms, backward = jax.vjp(lambda trained: loss(trained, context)[1], trained)
     norms: Terms = {}
     for name in sorted(weights.keys() & terms.keys()):
         (grads,) = backward(optax.tree.zeros_like(terms) | {name: jnp.float32(weights[name])})
         norms[f"{name}_grad_norm"] = optax.tree.norm(grads)
-    plain = plain_gradients(loss, trained, context)
+    plain = differentiate(loss, trained, context)
     return plain._replace(terms=plain.terms | norms)
 
 

@@ -13,7 +13,7 @@ from clvit.data.tasks import Task
 from clvit.learners.finetune import Finetune
 from clvit.models.layers import ClassAttention, Seeds
 from clvit.training import devices
-from clvit.training.phase import Scalar, State, Terms
+from clvit.training.phase import Phase, Scalar, State, Terms, plain_gradients
 
 ENTRIES = ("snapshot", "hippocampal", "lambda_units")  # State entries that last for one task.
 LAMBDAS = {"introspection": "lambda_ind", "positive": "lambda_pos", "asymmetric": "lambda_neg"}
@@ -41,6 +41,10 @@ def snapshot(context: PyTree) -> Network:
 def hippocampal(context: PyTree) -> Network:
     """Returns the teacher that Phase I made."""
     return student(context["hippocampal"], context)
+
+
+def _given_loss(outputs: Any, loss: Scalar) -> Scalar:
+    return loss
 
 
 class Objectives:
@@ -85,16 +89,28 @@ class Objectives:
         """Phase II, as a phase of its own."""
         return self._consolidation(params, context, **self._phase_arguments(context, batch))
 
+    def can_share(self, phase: Phase) -> bool:
+        """Whether the phase just minimises the base learner's `objective`, as `joined` assumes."""
+        return (
+            phase.loss == Finetune.loss.__get__(self.base)
+            and type(self.base).forward is Finetune.forward
+            and phase.differentiate is plain_gradients
+        )
+
     def joined(self, params: PyTree, context: PyTree, batch: Batch) -> tuple[Scalar, Terms]:
-        """Phase II, inside the base learner's training. One encoder pass serves every teacher."""
-        tokens = self.model.using(context["snapshot"]).encode(batch["image"])
-        attention = {
-            "snapshot_attention": self._decode(snapshot(context), tokens)[1],
-            "hippocampal_attention": self._decode(hippocampal(context), tokens)[1],
-        }
-        batch = batch | attention | self._base_teachers(context, batch)
+        """Phase II, inside the base learner's training. All its terms share the student's pass."""
+        batch = batch | self._teachers(context, batch) | self._base_teachers(context, batch)
         arguments = self._arguments(context, batch, takes_whole_loss=True)
         return self._consolidation(params, context, **arguments, apply_fn=self.run)
+
+    def added_to(
+        self, loss: Scalar, params: PyTree, context: PyTree, batch: Batch
+    ) -> tuple[Scalar, Terms]:
+        """Phase II, with a `loss` that is already computed as its classification term."""
+        fields = self._teachers(context, batch) | self._weights(context, batch) | {"label": loss}
+        return self._consolidation(
+            params, context, batch | fields, classification_loss=_given_loss, apply_fn=self.run
+        )
 
     def run(self, network: Network, pixels: Array) -> tuple[Any, ClassAttention]:
         """Returns a whole network's outputs, and the attention that is distilled."""
@@ -113,6 +129,14 @@ class Objectives:
             attention = attention[:, jnp.minimum(network.last_task, attention.shape[1] - 1), None]
         return outputs, attention
 
+    def _teachers(self, context: PyTree, batch: Batch) -> Batch:
+        """Returns both teachers' attention. They have one encoder, so one pass serves both."""
+        tokens = self.model.using(context["snapshot"]).encode(batch["image"])
+        return {
+            "snapshot_attention": self._decode(snapshot(context), tokens)[1],
+            "hippocampal_attention": self._decode(hippocampal(context), tokens)[1],
+        }
+
     def _base_teachers(self, context: PyTree, batch: Batch) -> Batch:
         """Runs the base learner's own teachers. XLA shares an encoder pass with the snapshot's."""
         base = context["base"]
@@ -128,14 +152,18 @@ class Objectives:
 
     def _arguments(self, context: PyTree, batch: Batch, takes_whole_loss: bool) -> dict[str, Any]:
         """Returns the batch and the base learner's loss, as both objectives take them."""
-        weight, base = batch["weight"], context["base"]
-        fields = {
-            "label": (base, batch) if takes_whole_loss else self.base.targets(base, batch),
+        base = context["base"]
+        label = (base, batch) if takes_whole_loss else self.base.targets(base, batch)
+        fields = {"label": label} | self._weights(context, batch)
+        loss = self._whole_loss if takes_whole_loss else self.base.classification_loss
+        return {"batch": batch | fields, "classification_loss": loss}
+
+    def _weights(self, context: PyTree, batch: Batch) -> Batch:
+        weight = batch["weight"]
+        return {
             "snapshot_weight": jnp.outer(weight, self.tokens_of(snapshot(context))),
             "hippocampal_weight": jnp.outer(weight, self.tokens_of(student(None, context))),
         }
-        loss = self._whole_loss if takes_whole_loss else self.base.classification_loss
-        return {"batch": batch | fields, "classification_loss": loss}
 
     def _whole_loss(self, outputs: Any, context_and_batch: tuple[PyTree, Batch]) -> Scalar:
         return self.base.objective(outputs, *context_and_batch)[0]

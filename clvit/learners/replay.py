@@ -25,13 +25,13 @@ class Replay(Finetune):
         replay_batches: If it has names, the exemplars are not mixed with the task's images. From
             the second task on, each batch then holds a batch of exemplars under each name, which
             is of its own size and is drawn and augmented anew.
-        stores_first: Whether the task's exemplars enter the memory before training, and so are
-            replayed in it. They are then chosen at random, as there are no trained features to herd.
+        replays_new_classes: Whether those batches also draw from the task's own images. A random
+            sample of each new class then stands in for its exemplars, which are herded later.
     """
 
     balances = True
     replay_batches: tuple[str, ...] = ()
-    stores_first = False
+    replays_new_classes = False
 
     def __init__(self, setup: Setup):
         super().__init__(setup)
@@ -43,30 +43,36 @@ class Replay(Finetune):
                 f"{type(self).__name__} replays stored images. Set memory.size above 0."
             )
 
-    def prepare(self, task: Task) -> list[Stage]:
-        return [*super().prepare(task), *(self._storing(task) if self.stores_first else [])]
-
     def train_phase(self, task: Task) -> Phase:
         phase = super().train_phase(task)
-        if not self.replay_batches:
+        if not (self.replay_batches and task.index):
             return phase
-        names = self.replay_batches if task.index else ()
-        return dataclasses.replace(
-            phase,
-            pool=lambda state: memory.replay_pool(task.train, state.get("memory"), names),
-            sampling=dataclasses.replace(phase.sampling, epoch_size=len(task.train)),
-        )
+
+        def pool(state: State) -> Pool:
+            stored = state.get("memory")
+            if self.replays_new_classes:
+                stored = self._updated_memory(task, state, herds=False)
+            return memory.replay_pool(task.train, stored, self.replay_batches)
+
+        sampling = dataclasses.replace(phase.sampling, epoch_size=len(task.train))
+        return dataclasses.replace(phase, pool=pool, sampling=sampling)
 
     def pool(self, task: Task, state: State) -> Pool:
         return memory.mixed_pool(task.train, state.get("memory"))
 
     def epoch_size(self, task: Task) -> int:
-        stored = task.class_sizes if self.stores_first else task.earlier_sizes
-        return len(task.train) + self.memory.shard_size(stored)
+        return len(task.train) + self.memory.shard_size(task.earlier_sizes)
 
     def retain(self, task: Task) -> list[Stage]:
-        stages = [] if self.stores_first else self._storing(task)
-        if self.memory and task.index and self.balances and self.setup.config.balance.epochs:
+        if not self.memory:
+            return []
+        if not self.memory.quota(task.classes.stop):
+            raise UserError(
+                f"memory.size={self.memory.size} cannot hold {task.classes.stop} classes in "
+                f"{self.memory.shards} shard(s). Raise it, or set it to 0 for no memory."
+            )
+        stages: list[Stage] = [Update("memory", functools.partial(self._update_memory, task))]
+        if task.index and self.balances and self.setup.config.balance.epochs:
             stages.append(self.balance_phase(task))
         return stages
 
@@ -77,21 +83,14 @@ class Replay(Finetune):
         """
         return {}
 
-    def _storing(self, task: Task) -> list[Stage]:
-        if not self.memory:
-            return []
-        if not self.memory.quota(task.classes.stop):
-            raise UserError(
-                f"memory.size={self.memory.size} cannot hold {task.classes.stop} classes in "
-                f"{self.memory.shards} shard(s). Raise it, or set it to 0 for no memory."
-            )
-        return [Update("memory", functools.partial(self._update_memory, task))]
-
     def herding_features(self, task: Task, features: np.ndarray) -> np.ndarray:
         """Returns the part of the backbone's output by which exemplars are chosen."""
         return features
 
     def _update_memory(self, task: Task, state: State) -> State:
+        return state | {"memory": self._updated_memory(task, state, herds=True)}
+
+    def _updated_memory(self, task: Task, state: State, herds: bool) -> memory.Stored:
         def features(shard: int) -> PyTree:
             # Each shard herds its own augmented views, which is all that makes shards differ.
             seed = seed_for(self.setup.config.seed, task.index, "herding", shard)
@@ -107,15 +106,14 @@ class Replay(Finetune):
             memory.check_names([*found, *self.replay_batches])
             return found
 
-        stored = self.memory.update(
+        return self.memory.update(
             state.get("memory"),
             task.train,
-            None if self.stores_first else features,
+            features if herds else None,
             task.index + 1,
             arrays,
             seed_for(self.setup.config.seed, task.index, "exemplars"),
         )
-        return state | {"memory": stored}
 
     def balance_phase(self, task: Task) -> Phase:
         """Returns the phase that trains the top of the model on the memory alone."""

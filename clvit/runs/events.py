@@ -1,13 +1,14 @@
-"""Writes a run's scalars for TensorBoard.
+"""Writes a run's scalars for TensorBoard, and passes them to the config's logger.
 
 tensorboardX's `SummaryWriter` writes in a thread. On a full disk that thread dies, and the run then
 waits for it for ever. Its `EventsWriter` raises in the caller instead.
 """
 
 import contextlib
+import dataclasses
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from tensorboardX import summary
@@ -20,6 +21,27 @@ from clvit.storage import files
 LogScalar = Callable[[str, float, int], None]  # A name, a value and a step.
 
 _FLUSH_SECONDS = 30
+
+
+@dataclasses.dataclass
+class Metrics:
+    """Sends a run's metrics to TensorBoard's file and to a callback. By default both do nothing."""
+
+    log_scalar: LogScalar = lambda name, value, step: None
+    callback: Callable[[dict[str, float]], object] = lambda metrics: None
+
+    def of_steps(self, metrics: Mapping[str, float], step: int) -> None:
+        """Logs a phase's terms at the run's `step`."""
+        self._log(metrics, "step", step)
+
+    def of_task(self, metrics: Mapping[str, float], tasks_done: int) -> None:
+        """Logs the scores after a task."""
+        self._log(metrics, "task", tasks_done)
+
+    def _log(self, metrics: Mapping[str, float], axis: str, place: int) -> None:
+        for name, value in metrics.items():
+            self.log_scalar(name, value, place)
+        self.callback({**metrics, axis: place})
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import zlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from clvit.data import tasks as splits
 from clvit.data.images import pixel_ranges
 from clvit.data.tasks import Task
 from clvit.errors import UserError
+from clvit.heads import own as own_heads
 from clvit.models import networks
 from clvit.runs import attention_trial, events, results
 from clvit.runs.measures import gallery
@@ -34,10 +35,9 @@ from clvit.training import devices
 from clvit.training.checkpoints import Checkpoints, Record
 from clvit.training.loop import Loop
 from clvit.training.phase import State, Update, stage_names
+from clvit.training.profiling import Profiler
 
 log = logging.getLogger(__name__)
-
-_LogScalar = Callable[[str, float, int], None]
 
 
 def prepare(config: ConfigDict) -> None:
@@ -121,20 +121,25 @@ def _train(plan: Plan, workdir: Path, advice: str) -> dict[str, Any]:
         precision = networks.resolve_precision(config.precision)
         workdirs.describe_run(workdir, as_json(config), devices.describe(), precision)
     tasks = splits.cut(splits.cached(plan.dataset, config.data.cache_mb), setup.task_sizes)
-    with _events(workdir) as log_scalar:
-        evaluate = functools.partial(_evaluate, Scorer(setup), tasks, record, log_scalar)
+    with _metrics(workdir, config) as metrics:
+        evaluate = functools.partial(_evaluate, Scorer(setup), tasks, record, metrics)
         stages = {
             index: [*own, Update("evaluate", functools.partial(evaluate, index))]
             for index, own in enumerate(plan.stages(tasks))
         }
         if record.task in stages:
             record.stage = migrations.stage(record.stage, stage_names(stages[record.task]))
-        seconds = config.checkpoint_seconds
-        loop = Loop(stages, setup.engine(), checkpoints, seconds, record, log_scalar)
+        seconds, steps = config.checkpoint_seconds, config.measure.profile_steps
+        profiler = Profiler(workdir / "profile", steps) if steps else None
+        loop = Loop(
+            stages, setup.engine(), checkpoints, seconds, record, metrics.of_steps, profiler
+        )
         state = loop.run(state, advice)
-    outcome = results.collect(config, tasks, record, state, setup.model.weights)
+    outcome = results.collect(plan.learner, tasks, record, state)
     learned = serialization.images_entry(ImageTable.of(plan.dataset.train), workdir)
     described = serialization.to_json(_model_of(plan))
+    if own_heads.is_head_class(config.head):
+        state = own_heads.with_linear_copy(setup.heads[0], state)
     checkpoints.save(record, state | {"learned": learned}, model=described)
     checkpoints.wait()
     if devices.is_first_host():
@@ -205,19 +210,27 @@ def _note_other_code(code_sha256: str) -> None:
 
 
 @contextlib.contextmanager
-def _events(workdir: Path) -> Iterator[_LogScalar]:
+def _metrics(workdir: Path, config: ConfigDict) -> Iterator[events.Metrics]:
     if not devices.is_first_host():
-        yield lambda name, value, step: None
+        yield events.Metrics()
         return
     with events.writing(workdir / "events") as log_scalar:
-        yield log_scalar
+        metrics = events.Metrics(log_scalar)
+        if config.logger:
+            metrics.callback = config.logger(as_json(config))
+            if not callable(metrics.callback):
+                raise UserError(
+                    "config.logger must return the function that takes the metrics, but it "
+                    f"returned {metrics.callback!r}."
+                )
+        yield metrics
 
 
 def _evaluate(
     scorer: Scorer,
     tasks: Sequence[Task],
     record: Record,
-    log_scalar: _LogScalar,
+    metrics: events.Metrics,
     index: int,
     state: State,
 ) -> State:
@@ -225,14 +238,14 @@ def _evaluate(
     scores = scorer.score(state, seen)
     if scorer.setup.config.measure.refit:
         scores[results.REFITTED] = scorer.score_refitted(state, seen)
-    own = scores[scorer.setup.config.head]
+    own = scores[scorer.setup.heads[0].name]
     kept = {
         name: {"correct": score.correct, "top5": score.top5, "within_task": score.within_task}
         for name, score in scores.items()
     }
     record.scores, record.confusion = [*record.scores[:index], kept], own.confusion
     accuracy = 100 * sum(own.correct) / sum(len(task.test) for task in seen)
-    log_scalar("evaluation/accuracy", accuracy, len(seen))
+    metrics.of_task({"evaluation/accuracy": accuracy}, len(seen))
     classes = seen[-1].classes.stop
     log.info("After task %d/%d: %.1f%% on %d classes.", len(seen), len(tasks), accuracy, classes)
     return state

@@ -10,11 +10,11 @@ import numpy as np
 from clu import parameter_overview
 from flax import traverse_util
 from jaxtyping import PyTree
-from ml_collections import ConfigDict
 
 from clvit.config.loading import as_json, method_name
 from clvit.data.tasks import Task
 from clvit.heads import wanted
+from clvit.learners.base import MEASURES, Learner
 from clvit.models.networks import resolve_precision
 from clvit.storage import provenance
 from clvit.training import devices
@@ -22,21 +22,21 @@ from clvit.training.checkpoints import Record
 from clvit.training.phase import State
 
 REFITTED = "refitted"  # The scores of `measure.refit` are listed as a head of this name.
-_MEASURES = ("diagnosis", "drift", "flops", "gallery")  # Only a run's report reads these entries.
 
 
 def collect(
-    config: ConfigDict, tasks: Sequence[Task], record: Record, state: State, weights: str
+    learner: Learner, tasks: Sequence[Task], record: Record, state: State
 ) -> dict[str, Any]:
-    """Sums up a finished run. `weights` names the Hub revision that it began from, if any."""
+    """Sums up a finished run."""
+    config, head = learner.setup.config, learner.setup.heads[0].name
     test_counts = [len(task.test) for task in tasks]
     by_head = {
-        head: accuracies([scores[head]["correct"] for scores in record.scores], test_counts)
-        | _top5([scores[head]["top5"] for scores in record.scores], test_counts)
-        | {"task_incremental": _task_incremental([own[head] for own in record.scores], test_counts)}
-        for head in [*wanted(config), *[REFITTED] * config.measure.refit]
+        name: accuracies([scores[name]["correct"] for scores in record.scores], test_counts)
+        | _top5([scores[name]["top5"] for scores in record.scores], test_counts)
+        | {"task_incremental": _task_incremental([own[name] for own in record.scores], test_counts)}
+        for name in [*wanted(config), *[REFITTED] * config.measure.refit]
     }
-    stored, flops = stored_bytes(state, config.head), state.get("flops", {}).get("total", 0)
+    stored, flops = stored_bytes(state, head), state.get("flops", {}).get("total", 0)
     return {
         "method": method_name(config),
         "recipe": config.recipe,
@@ -45,19 +45,19 @@ def collect(
         "domains": [task.domain for task in tasks if task.domain],
         "train_counts": [len(task.train) for task in tasks],
         "test_counts": test_counts,
-        **by_head.pop(config.head),
-        "head": config.head,
+        **by_head.pop(head),
+        "head": head,
         "other_heads": by_head,
         "task_confusion": record.confusion,
         "attention_drift": state["drift"]["percent"].tolist() if "drift" in state else [],
         "diagnosis": {name: row.tolist() for name, row in state.get("diagnosis", {}).items()},
         "phase_means": _phase_means(record.losses),
         **record.origin,
-        "weights": weights,
+        "weights": learner.setup.model.weights,
         "first_step": record.first_step or {"loss": None, "grad_norm": None},
         "parameters": int(parameter_overview.count_parameters(state["params"])),
         "params_sha256": params_sha256(state["params"]),
-        "stored_images": len(state["memory"]["labels"]) if "memory" in state else 0,
+        "stored_images": learner.stored_images(state),
         "stored_bytes": sum(stored.values()),
         "stored_bytes_by_part": stored,
         "training_flops": float(flops) if config.measure.flops else None,
@@ -73,7 +73,7 @@ def collect(
 
 def stored_bytes(state: State, head: str) -> dict[str, int]:
     """Returns the size of each state entry needed to predict with `head` or to learn more."""
-    kept = {name: entry for name, entry in state.items() if name not in _MEASURES}
+    kept = {name: entry for name, entry in state.items() if name not in MEASURES}
     kept |= {name: state[name].get(head) for name in ("statistics", "heads") if name in state}
     leaves = {name: map(np.asarray, jax.tree.leaves(entry)) for name, entry in kept.items()}
     sizes = {name: sum(leaf.nbytes for leaf in own) for name, own in leaves.items()}

@@ -6,6 +6,7 @@ are therefore free to change. A new key gets a row here, and no row ever changes
 
 from typing import Any
 
+UNRECORDED_AT_TOP: dict[str, Any] = {"display_name": "", "file_sha256": "", "logger": None}
 UNRECORDED: dict[str, dict[str, Any]] = {
     "anacp": {"ridge": 100.0, "units": 5000},
     "augment": {"brightness": 0.0, "least_area": 0.08, "on_device": False},
@@ -60,7 +61,13 @@ UNRECORDED: dict[str, dict[str, Any]] = {
         "spread": 1.0,
     },
     "lwf": {"temperature": 2.0, "weight": 3.0},
-    "measure": {"drift": True, "flops": False, "pictures": True, "refit": False},
+    "measure": {
+        "drift": True,
+        "flops": False,
+        "pictures": True,
+        "profile_steps": 0,
+        "refit": False,
+    },
     "memory": {"per_class": 0},
     "model": {"embedding": "class"},
     "pixels": {"auto_crop": False, "background": "white", "colour_profiles": False, "range": ""},

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from clvit.storage.config_history import UNRECORDED
+from clvit.storage.config_history import UNRECORDED, UNRECORDED_AT_TOP
 from clvit.storage.records import Json
 
 Entries = dict[str, Any]
@@ -64,6 +64,7 @@ def export(about: Json) -> Json:
 
 
 def _completed(stored: Json) -> Json:
+    stored = UNRECORDED_AT_TOP | stored
     config = stored | {name: values | stored.get(name, {}) for name, values in UNRECORDED.items()}
     if config["data"].pop("domains", False):
         config["data"]["layout"] = "domains"

@@ -3,8 +3,13 @@
 import functools
 import hashlib
 import importlib.metadata
+import inspect
 import platform
+import site
+import sysconfig
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from clvit.version import __version__
 
@@ -32,6 +37,30 @@ def code_sha256(packages: tuple[str, ...] = _PACKAGES) -> str:
         if "configs" not in path.relative_to(root).parts:  # Only the wheel has them here.
             digest.update(path.relative_to(root).as_posix().encode() + path.read_bytes())
     return digest.hexdigest()
+
+
+def file_sha256(path: Path, namespace: Mapping[str, Any], earlier: str = "") -> str:
+    """Digests a config file, and the user's own modules that it imports, directly or not.
+
+    Args:
+        path: The file.
+        namespace: Its global names after it has run, and the config's values.
+        earlier: The digest of the config that it builds on, if that has one.
+    """
+    installed = sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
+    contents, waiting = {path.resolve(): path.read_bytes()}, [namespace]
+    while waiting:
+        for value in waiting.pop().values():
+            module = inspect.getmodule(value)
+            if not (module and (file := getattr(module, "__file__", None))):
+                continue
+            source = Path(file).resolve()
+            is_theirs = module.__name__.partition(".")[0] not in (*_PACKAGES, "__main__")
+            is_installed = any(source.is_relative_to(Path(one).resolve()) for one in installed)
+            if is_theirs and not is_installed and source not in contents and source.is_file():
+                contents[source] = source.read_bytes()
+                waiting.append(vars(module))
+    return hashlib.sha256(earlier.encode() + b"".join(sorted(contents.values()))).hexdigest()
 
 
 def versions(more: tuple[str, ...] = ()) -> dict[str, str]:

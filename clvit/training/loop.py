@@ -10,6 +10,7 @@ from clvit.errors import Stopped, UserError
 from clvit.training.checkpoints import Checkpoints, Record
 from clvit.training.engine import CALL_SECONDS, Engine, Training
 from clvit.training.phase import Phase, Stage, State, stage_names
+from clvit.training.profiling import Profiler
 from clvit.training.progress import Progress
 from clvit.training.signals import Signals
 
@@ -33,7 +34,8 @@ class Loop:
         checkpoints: Saves the run. None for work that is cheaper to repeat than to save.
         checkpoint_seconds: The time between saves.
         record: The run's position and measurements.
-        log_scalar: Takes a name, a value and the run's step.
+        log_metrics: Takes the latest metrics by name, and the run's step.
+        profiler: Traces a few steps, if it is given.
     """
 
     stages: Mapping[int, Sequence[Stage]]
@@ -41,7 +43,8 @@ class Loop:
     checkpoints: Checkpoints | None
     checkpoint_seconds: float
     record: Record
-    log_scalar: Callable[[str, float, int], None] = lambda name, value, step: None
+    log_metrics: Callable[[Mapping[str, float], int], None] = lambda metrics, step: None
+    profiler: Profiler | None = None
     _signals: Signals = dataclasses.field(default_factory=Signals)
     _last_save: float = dataclasses.field(default_factory=time.monotonic)
 
@@ -51,6 +54,8 @@ class Loop:
         with self._signals, contextlib.closing(progress), contextlib.ExitStack() as at_end:
             if self.checkpoints:
                 at_end.callback(self.checkpoints.wait)
+            if self.profiler:
+                at_end.callback(self.profiler.stop)
             while self.record.task in self.stages:
                 state = self._finish_task(state, progress)
                 progress.task(self._num_tasks() - self.record.task)
@@ -83,6 +88,8 @@ class Loop:
         interval = steps_between_logs(phase)
         terms: dict[str, float] = {}
         for step in training.steps(interval, min(CALL_SECONDS, self.checkpoint_seconds)):
+            if self.profiler and record.task >= self._profiled_task():
+                self.profiler.after_call(training)
             count, record.step = step - record.step, step
             # Hosts exchange signals after every multi-step call, or else every few steps.
             stop = self._signals.received(0 if training.resident else step)
@@ -105,9 +112,16 @@ class Loop:
         place = {"task": record.task, "phase": phase.name, "step": record.step}
         record.losses.append(place | terms)
         learning_rate = training.learning_rate(record.step - 1)
-        for name, value in (terms | {"learning_rate": learning_rate}).items():
-            self.log_scalar(f"{phase.name}/{name}", value, run_step)
+        logged = terms | {"learning_rate": learning_rate}
+        self.log_metrics({f"{phase.name}/{name}": one for name, one in logged.items()}, run_step)
         return terms
+
+    def _profiled_task(self) -> int:
+        """Returns the second task that trains, if any. The first has no teacher and no replay."""
+        trained = [
+            task for task, own in self.stages.items() if any(isinstance(s, Phase) for s in own)
+        ]
+        return trained[:2][-1]
 
     def _num_tasks(self) -> int:
         return max(self.stages) + 1

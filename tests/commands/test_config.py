@@ -49,7 +49,8 @@ def refusal(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def refusal(*arguments):
-        assert main([f"--config={TINY}", *arguments]) == 2
+        usual = [] if arguments[0].startswith("--config=") else [f"--config={TINY}"]
+        assert main([*usual, *arguments]) == 2
         out, err = capsys.readouterr()
         assert not out and len(err.splitlines()) <= 4
         assert not (tmp_path / "runs").exists()
@@ -69,6 +70,8 @@ def refusal(tmp_path, capsys, monkeypatch):
         ("--config.method=gem", "one of finetune, replay"),
         ("--config.batch_size=many", "batch_size=many is not a whole number"),
         ("--config.batch_size=0", "batch_size=0"),
+        ("--config.head=mine", "or a subclass of clvit.heads.Head"),
+        ("--config.file_sha256=0", "cannot be set"),
         ("--config.memory.size=-1", "memory.size=-1"),
         ("--config.memory.size=5", "memory.size=5 cannot hold"),
         ("--config.hc2d.lambda_ind=nan", "lambda_ind=nan"),
@@ -106,7 +109,9 @@ def test_another_programs_files_are_left_alone(refusal, tmp_path, name):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("default_config().train.epoch = 3", "mine.py, line 3: AttributeError"),
+        ("default_config().train.epoch = 3", "line 3: There is no config key epoch. Did you mean"),
+        ("default_config().mine = {'alpha': 1}", "set it inside `with config.unlocked():`"),
+        ("default_config().train.epochs()", "mine.py, line 3: TypeError"),
         ("return (", "SyntaxError"),
         ("default_config()", "must return a ConfigDict, not None"),
     ],
@@ -114,4 +119,10 @@ def test_another_programs_files_are_left_alone(refusal, tmp_path, name):
 def test_mistakes_in_a_config_file(refusal, tmp_path, body, message):
     source = f"from clvit.config import default_config\ndef get_config():\n    {body}\n"
     (tmp_path / "mine.py").write_text(source)
-    assert message in refusal("--config=mine.py")
+    assert message in (said := refusal("--config=mine.py")) and len(said) < 200
+
+
+@pytest.mark.parametrize("command", [[], ["learn", "model", "photos"], ["check"]])
+def test_only_a_sweep_takes_two_configs(refusal, capsys, command):
+    assert main([*command, "--config=demo", "--config=frozen"]) == 2
+    assert "twice, as demo and frozen" in capsys.readouterr().err

@@ -1,9 +1,13 @@
+import os
 import shlex
 from pathlib import Path
 
 import pytest
 
+from clvit import commands
+from clvit.commands import scheduling
 from clvit.config import checks, loading
+from clvit.errors import UserError
 from clvit.runs.sweeps import jobs
 from clvit.runs.sweeps.named import SWEEPS
 from clvit.storage import files
@@ -88,3 +92,60 @@ def test_a_sweep_goes_on_after_a_failure_and_into_a_report(tmp_path):
         assert line.startswith(
             '"finetune, train.learning_rate=0.02","finetune, train.learning_rate=0.01",2,'
         )
+
+
+def planned(*flags):
+    command, arguments = commands._parse(["sweep", *flags])
+    return command._plan(arguments)[1]
+
+
+def test_each_config_is_a_row_and_gets_only_the_keys_that_it_reads():
+    configs = "--config=derpp:quick", "--config=icarl:quick"
+    flags = "--grid=derpp.alpha=1,2", "--config.icarl.weight=3", "--config.memory.size=200"
+    found = {str(job.workdir): job.overrides for job in planned(*configs, *flags)}
+    shared, out = {"memory.size": "200", "seed": "0"}, "runs/derpp-quick-sweep"
+    assert found == {
+        f"{out}/derpp-quick,derpp.alpha=1/seed0": shared | {"derpp.alpha": "1"},
+        f"{out}/derpp-quick,derpp.alpha=2/seed0": shared | {"derpp.alpha": "2"},
+        f"{out}/icarl-quick/seed0": shared | {"icarl.weight": "3"},
+    }
+    with pytest.raises(UserError, match="Two configs are named demo"):
+        planned("--config=demo", "--config=configs/demo.py")
+
+
+@pytest.mark.parametrize(
+    ("jobs", "visible", "expected", "fraction"),
+    [
+        (2, None, ["0,1", "2,3"], None),
+        (3, "7,5,3,1", ["7", "5", "3"], None),
+        (6, "7,5,3,1", ["7", "5", "3", "1", "7", "5"], "0.375"),
+    ],
+)
+def test_jobs_share_out_four_gpus(jobs, visible, expected, fraction):
+    slots = scheduling.slots(jobs, "gpu", 4, {"CUDA_VISIBLE_DEVICES": visible} if visible else {})
+    assert [slot.environment["CUDA_VISIBLE_DEVICES"] for slot in slots] == expected
+    assert {slot.environment.get("XLA_PYTHON_CLIENT_MEM_FRACTION") for slot in slots} == {fraction}
+
+
+def test_jobs_share_out_the_cores_and_never_a_tpu(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: {2, 3, 4, 5, 9}, raising=False)
+    assert [slot.cores for slot in scheduling.slots(2, "cpu", 1, {})] == [[2, 3], [4, 5]]
+    with pytest.raises(UserError, match="TPU host serves one process"):
+        scheduling.slots(2, "tpu", 8, {})
+
+
+@pytest.mark.slow
+def test_two_configs_run_at_once_into_one_table(tmp_path):
+    for name, method in (("A", "finetune"), ("B", "replay")):
+        lines = [
+            "from clvit.config import load_config",
+            "def get_config():",
+            f"    config = load_config({TINY!r})",
+            f"    config.update(method={method!r}, display_name='Method {name}')",
+            "    return config",
+        ]
+        (tmp_path / f"{name}.py").write_text("\n".join(lines))
+    out, err = run_clvit("sweep", "--config=A.py", "--config=B.py", "--jobs=2", cwd=tmp_path)
+    assert err.index("[2] Running replay") < err.index("[1] The results are in")
+    assert [line[:8] for line in out.splitlines()[2:-2]] == ["Method  ", "Method A", "Method B"]
+    assert "**" in (tmp_path / "runs/A-sweep/report/tables/scores.md").read_text()

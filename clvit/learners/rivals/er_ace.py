@@ -2,9 +2,9 @@
 
 loss = CE(new images, among the new classes) + CE(exemplars, among all classes seen)
 
-Only the second term sets the new classes against the old, so the memory must hold both while the
-task trains, as the paper's reservoir does. The paper's new classes are those in the batch. Here
-they are the task's, so that the loss does not depend on how devices split a batch.
+Only the second term sets the new classes against the old, so the replay batch must hold both, as
+the paper's reservoir does. The paper's new classes are those in the batch. Here they are the
+task's, so that the loss does not depend on how devices split a batch.
 """
 
 from typing import Any
@@ -20,7 +20,7 @@ class ERACE(Replay):
 
     balances = False
     replay_batches = ("replay",)
-    stores_first = True
+    replays_new_classes = True
 
     def loss(self, params: PyTree, context: PyTree, batch: Batch) -> tuple[Float[Array, ""], Any]:
         logits = self.forward(params, context, batch)

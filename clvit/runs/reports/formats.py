@@ -1,10 +1,11 @@
 """A table's Markdown, CSV and LaTeX forms. Text is escaped for each format."""
 
 import csv
+import dataclasses
 import io
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from clvit.classifier.tables import Cell, Number, Table
 from clvit.classifier.tables import as_text as as_text
@@ -28,9 +29,19 @@ def mean(values: Sequence[float], style: str = ".1f") -> Number:
     return Number(statistics.fmean(values), deviation, style)
 
 
+def mark_best(rows: Sequence[dict[str, Cell]], choices: Mapping[str, Callable[..., float]]) -> None:
+    """Marks the `min` or `max` of each column in `choices`, and all that round to the same."""
+    for column, choose in choices.items():
+        numbers = [(row, cell) for row in rows if isinstance(cell := row.get(column), Number)]
+        best = choose((cell.value for _, cell in numbers), default=0)
+        for row, cell in numbers if len(numbers) > 1 else ():
+            is_best = format(cell.value, cell.style) == format(best, cell.style)
+            row[column] = dataclasses.replace(cell, is_best=is_best)
+
+
 def as_markdown(table: Table) -> str:
     """Returns a pipe table, and its caption."""
-    headings, *rows = table.lines(_markdown_text)
+    headings, *rows = table.lines(_markdown_text, "**{}**")
     rule = ["---:" if is_numeric else "---" for is_numeric in table.numeric]
     lines = "".join(f"| {' | '.join(line)} |\n" for line in (headings, rule, *rows))
     return f"{lines}\n{_markdown_text(table.caption)}\n"
@@ -38,7 +49,8 @@ def as_markdown(table: Table) -> str:
 
 def as_latex(table: Table) -> str:
     """Returns a booktabs tabular."""
-    headings, *rows = (f"{' & '.join(line)} \\\\" for line in table.lines(_latex_text))
+    lines = table.lines(_latex_text, r"\textbf{{{}}}")
+    headings, *rows = (f"{' & '.join(line)} \\\\" for line in lines)
     alignment = "".join("r" if is_numeric else "l" for is_numeric in table.numeric)
     top = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", headings, r"\midrule"]
     return "\n".join([*top, *rows, r"\bottomrule", r"\end{tabular}", ""])

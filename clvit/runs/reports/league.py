@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from clvit.config import loading
-from clvit.runs.reports.formats import Cell, Number, Table
+from clvit.runs.reports.formats import Cell, Number, Table, mark_best
 from clvit.runs.reports.runs import Protocol, Variant
 from clvit.runs.reports.tables import interval
 from clvit.runs.sweeps.league import LEAGUE_METHODS, ON_FEATURES, LeagueMethod
@@ -98,9 +98,9 @@ def divisions(protocols: Sequence[Protocol]) -> list[Division]:
 def table(ranked: Sequence[Division]) -> Table:
     """Returns one table. If there are several divisions, it numbers them."""
     rows = [
-        {"Protocol": str(number) if len(ranked) > 1 else None} | _row(entry)
+        {"Protocol": str(number) if len(ranked) > 1 else None} | row
         for number, division in enumerate(ranked, start=1)
-        for entry in division.entries
+        for row in _rows(division)
     ]
     titles = [f"{division.title}." for division in ranked]
     if len(ranked) > 1:
@@ -114,7 +114,7 @@ def briefs(protocols: Sequence[Protocol]) -> list[Table]:
         Table(
             "league",
             one.title,
-            [{key: row[key] for key in _BRIEF} for row in map(_row, one.entries)],
+            [{key: row[key] for key in _BRIEF} for row in _rows(one)],
         )
         for one in divisions(protocols)
     ]
@@ -173,6 +173,8 @@ def _title(method: LeagueMethod, variant: Variant, twins: Sequence[Variant]) -> 
 
 def _method_of(variant: Variant) -> LeagueMethod | None:
     config = variant.runs[0].config
+    if config["display_name"]:  # Its author has said what it is.
+        return None
     recipe, _, size = config["recipe"].partition(":")
     for name, method in (LEAGUE_METHODS | ON_FEATURES).items():
         if method.config == recipe and _identity(config) == _identity_of(name, size):
@@ -189,6 +191,13 @@ def _identity_of(name: str, size: str) -> list[Any]:
     method = (LEAGUE_METHODS | ON_FEATURES)[name]
     config = loading.load(f"{method.config}:{size}", method.overrides).config
     return _identity(loading.values_of(config))
+
+
+def _rows(division: Division) -> list[dict[str, Cell]]:
+    rows = [*map(_row, division.entries)]
+    # Joint training has no average, and does not compete for the bold type.
+    mark_best([row for row in rows if row["Average"]], {"Last": max, "Average": max})
+    return rows
 
 
 def _row(entry: Entry) -> dict[str, Cell]:

@@ -28,7 +28,7 @@ def write_report(runs: Sequence[Run], out: Path, baseline: str = "") -> Path:
     `baseline` is the label of the row that the others are held against.
     """
     protocols = group(runs)
-    labels = [*dict.fromkeys(one.label for shown in _shown(protocols) for one in shown.variants)]
+    labels = [*dict.fromkeys(one.label for own in shown(protocols) for one in own.variants)]
     if baseline and baseline not in labels:
         raise UserError(
             f"--baseline={baseline} is none of: {'; '.join(labels)}."
@@ -56,16 +56,19 @@ def _render(
     """Returns the page, and adds its tables and figures to `out` as files, by name."""
     sections = []
     with style.drawing():
-        for number, protocol in enumerate(_shown(protocols), start=1):
+        for number, protocol in enumerate(shown(protocols), start=1):
             prefix = f"protocol{number}-" if len(protocols) > 1 else ""
             sections.append(_section(protocol, baseline, out, prefix))
         overview = _league(protocols, out) if league.is_wanted(protocols) else None
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     page = templates.get_template("page.html")
-    return page.render(league=overview, sections=sections, version=__version__)
+    return page.render(
+        league=overview, sections=sections, version=__version__, escape=templates.filters["escape"]
+    )
 
 
-def _shown(protocols: Sequence[Protocol]) -> Sequence[Protocol]:
+def shown(protocols: Sequence[Protocol]) -> Sequence[Protocol]:
+    """Returns the protocols with the labels that a report gives their variants."""
     return [*map(league.plainly_named, protocols)] if league.is_wanted(protocols) else protocols
 
 
@@ -94,7 +97,7 @@ def _exhibits(
     if out is not None:
         for table, (suffix, write) in itertools.product(made, _WRITERS.items()):
             out[f"tables/{prefix}{table.name}.{suffix}"] = write(table).encode(errors="replace")
-    shown = []
+    pngs = []
     for drawing in drawings:
         png = io.BytesIO()
         drawing.figure.savefig(png, format="png")
@@ -104,7 +107,7 @@ def _exhibits(
             )
             stem = f"figures/{prefix}{drawing.name}"
             out |= {f"{stem}.png": png.getvalue(), f"{stem}.pdf": pdf.getvalue()}
-        shown.append(
+        pngs.append(
             {
                 "name": prefix + drawing.name,
                 "caption": drawing.caption,
@@ -112,7 +115,7 @@ def _exhibits(
                 "png": base64.b64encode(png.getvalue()).decode(),
             }
         )
-    return {"tables": made, "figures": shown}
+    return {"tables": made, "figures": pngs}
 
 
 def _drawings(variants: Sequence[Variant], baseline: Variant | None) -> Iterator[Drawing]:

@@ -45,6 +45,14 @@ class Run:
         """Its config's values, by dotted key."""
         return flatten(migrations.results_config(self.results["config"]))
 
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        """The values that shaped it, beside its protocol. Another method's keys did not."""
+        ignored = ("data.", "model.", "measure.", "seed", "other_heads", "hc2d.diagnose")
+        idle = {"recipe", *OPERATIONAL, *unused_keys.find(self.config)}
+        keys = (key for key in self.config if key not in idle and not key.startswith(ignored))
+        return {key: self.config[key] for key in keys} | {"precision": self.results["precision"]}
+
     @property
     def trial(self) -> str:
         """What two runs share if they make a pair: the seed and the order of the classes."""
@@ -119,9 +127,9 @@ def group(runs: Iterable[Run]) -> list[Protocol]:
     """Sorts runs into protocols, and each protocol's into variants."""
     protocols = []
     for members in _grouped(runs, _protocol_of):
-        groups = _grouped(members, _settings_of)
-        varied = _varied([_settings_of(same[0]) for same in groups])
-        variants = [Variant(_label(same[0], varied), _distinct(same)) for same in groups]
+        groups = _grouped(members, lambda run: run.settings)
+        firsts = [same[0] for same in groups]
+        variants = [Variant(_label(same[0], firsts), _distinct(same)) for same in groups]
         variants.sort(
             key=lambda one: ([*METHODS].index(one.runs[0].config["method"]), len(one.label))
         )
@@ -168,15 +176,6 @@ def _protocol_of(run: Run) -> list[Any]:
     return [*digests, model | {"model.weights": ""}, *(run.config[key] for key in _TASK_KEYS)]
 
 
-def _settings_of(run: Run) -> dict[str, Any]:
-    """Returns what shaped the run, which another method's keys did not."""
-    config = run.config
-    ignored = ("data.", "model.", "measure.", "seed", "other_heads", "hc2d.diagnose", *OPERATIONAL)
-    idle = {"recipe", *unused_keys.find(config)}
-    own = {key: config[key] for key in config if key not in idle and not key.startswith(ignored)}
-    return own | {"precision": run.results["precision"]}
-
-
 def _varied(settings: Sequence[dict[str, Any]]) -> list[str]:
     first = dict(sorted(collections.ChainMap(*settings).items()))
     return [key for key in first if any(own.get(key, first[key]) != first[key] for own in settings)]
@@ -191,14 +190,28 @@ def _distinct(runs: Sequence[Run]) -> list[Run]:
     return list(by_trial.values())
 
 
-def _label(run: Run, varied: Sequence[str]) -> str:
-    settings = _settings_of(run)
-    name, usual = settings["learner"] or settings["method"], _values_of("")
-    keys = [key for key in varied if key in settings and key not in ("method", "learner")]
+def _name(run: Run) -> str:
+    return run.config["display_name"] or run.config["learner"] or run.config["method"]
+
+
+def _label(run: Run, compared: Sequence[Run]) -> str:
+    """Returns its name, and the settings that tell it from the `compared` runs.
+
+    A display name sets a run apart, so only its namesakes' settings matter then.
+    """
+    settings, name, usual = dict(run.settings), _name(run), _values_of("")
+    among_namesakes = _varied([one.settings for one in compared if _name(one) == name])
     recipe = run.config["recipe"]
-    if recipe.partition(":")[0] in _NAMED_RECIPES and not settings["learner"]:
-        name, usual = recipe.partition(":")[0], _values_of(recipe)
-        keys = [*dict.fromkeys(["method", *keys, *sorted(settings.keys() - {"precision"})])]
+    if run.config["display_name"]:
+        keys, usual = [key for key in among_namesakes if key in settings], {}
+    else:
+        varied = _varied([one.settings for one in compared if not one.config["display_name"]])
+        keys = [key for key in varied if key in settings and key not in ("method", "learner")]
+        if recipe.partition(":")[0] in _NAMED_RECIPES and not settings["learner"]:
+            name, usual = recipe.partition(":")[0], _values_of(recipe)
+            keys = [*dict.fromkeys(["method", *keys, *sorted(settings.keys() - {"precision"})])]
+    settings["file_sha256"] = settings["file_sha256"][:8]
+    keys = [key for key in keys if key != "file_sha256" or key in among_namesakes]
     changed = [
         f"{key.removeprefix(f'{name}.')}={str(settings[key]).removesuffix('.0')}"
         for key in keys

@@ -9,10 +9,13 @@ from typing import Any
 from scipy import stats
 
 from clvit.runs.reports import published
-from clvit.runs.reports.formats import Cell, Number, Table, mean
+from clvit.runs.reports.formats import Cell, Number, Table, mark_best, mean
 from clvit.runs.reports.runs import Protocol, Run, Variant
 
 _COMPARED = {"average_accuracy": "Average", "last_accuracy": "Last", "forgetting": "Forgetting"}
+_BEST = {"Forgetting": min} | dict.fromkeys(
+    ["Average", "Last", "Backward transfer", "Average top-5", "Last top-5", "Last, task known"], max
+)
 _TOP5 = {"average_top5_accuracy": "Average top-5", "last_top5_accuracy": "Last top-5"}
 
 
@@ -29,7 +32,7 @@ def tables(protocol: Protocol, baseline: Variant | None) -> list[Table]:
 
 def brief(protocol: Protocol) -> Table:
     """Returns the scores table, cut down to fit a terminal."""
-    columns = ("Method", "Seeds", *_COMPARED.values())
+    columns = ("Method", "Seeds", *_COMPARED.values(), "Stored images")
     rows = [{key: row.get(key) for key in columns} for row in _scores(protocol.variants).rows]
     return Table("scores", protocol.title, rows)
 
@@ -53,12 +56,13 @@ def _scores(variants: Sequence[Variant]) -> Table:
     top5 = _TOP5 if len(variants[0].runs[0].classes) >= 50 else {}
     scores = _COMPARED | {"backward_transfer": "Backward transfer"} | top5
     rows: list[dict[str, Cell]] = []
+    ranked = []  # Joint training and published figures do not compete for the bold type.
     caption = "Accuracies in percent, as mean ± standard deviation over seeds."
     for variant in variants:
         first = variant.runs[0]
         drifts = variant.values("attention_drift")
         task_known: list[Any] = [run.results.get("task_incremental") for run in variant.runs]
-        stored = statistics.fmean(variant.values("stored_images"))
+        stored = variant.values("stored_images")
         rows.append(
             {
                 "Method": variant.label,
@@ -69,13 +73,20 @@ def _scores(variants: Sequence[Variant]) -> Table:
                 else None,
                 "Attention drift": mean([own[-1] for own in drifts]) if all(drifts) else None,
                 "Parameters": Number(first.results["parameters"], style=",d"),
-                "Stored images": Number(stored, style=",.0f"),
+                "Stored images": "unknown"
+                if None in stored
+                else Number(statistics.fmean(stored), style=",.0f"),
                 "Minutes": mean([seconds / 60 for seconds in variant.values("seconds")]),
             }
         )
+        if len(first.results["tasks"]) > 1:
+            ranked.append(rows[-1])
         if figures := published.figures_for(first):
             cells = {_COMPARED[key]: Number(value, style=".2f") for key, value in figures.items()}
             rows.append({"Method": f"{variant.label} (published)", **cells})
+    mark_best(ranked, _BEST)
+    if len(ranked) > 1:
+        caption += " The best means are bold."
     if len(rows) > len(variants):
         caption += " Rows marked as published are the paper's, and were not run here."
     return Table("scores", caption, rows)

@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import re
 import urllib.parse
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from clvit.errors import UserError
@@ -53,8 +53,11 @@ class Job:
         return [f"--config={self.config}", f"--workdir={self.workdir}", *flags]
 
 
-def crossed(rows: Sequence[Row], grid: Sequence[str]) -> list[Row]:
-    """Returns each row at every combination of the `grid`'s axes, each given as "KEY=A,B"."""
+def crossed(rows: Sequence[Row], grid: Sequence[str], skipped: Collection[str] = ()) -> list[Row]:
+    """Returns each row at every combination of the `grid`'s axes, each given as "KEY=A,B".
+
+    The axes of the `skipped` keys are left out.
+    """
     axes: dict[str, list[str]] = {}
     for axis in grid:
         key, _, listed = axis.removeprefix("config.").partition("=")
@@ -64,6 +67,7 @@ def crossed(rows: Sequence[Row], grid: Sequence[str]) -> list[Row]:
             raise UserError(f"--grid={axis} is not valid. Give each key once, as --grid=KEY=A,B.")
         # A comma inside brackets belongs to a value that is a list.
         axes[key] = [*dict.fromkeys(re.split(r",(?![^(\[]*[)\]])", listed))]
+    axes = {key: values for key, values in axes.items() if key not in skipped}
     points = [dict(zip(axes, point, strict=True)) for point in itertools.product(*axes.values())]
     return [
         Row(
