@@ -156,25 +156,27 @@ def _plan(arguments: argparse.Namespace) -> tuple[Path, list[Job]]:
 
 
 def _rows_of(specs: Sequence[str], overrides: Mapping[str, str], grid: Sequence[str]) -> list[Row]:
-    """Returns the configs' rows. A key that only some of them read is set for those alone."""
+    """Returns the configs' rows. A key that only some of them read is varied for those alone."""
     from clvit.config import checks, loading, unused_keys
 
     if len(specs) == 1:
         return jobs.crossed([Row("", specs[0], overrides)], grid)
-    read = {}
-    for spec in specs:
-        loaded = loading.load(spec, {})
-        if any(name == loaded.name for name, _ in read):
+    keys = [loading.flatten(loading.load(spec, {}).config).keys() for spec in specs]
+    rows: list[Row] = []
+    read = []
+    for spec, own in zip(specs, keys, strict=True):
+        lacking = set().union(*keys) - own  # Another config's own keys.
+        kept = {key: text for key, text in overrides.items() if key not in lacking}
+        loaded = loading.load(spec, kept)
+        if any(row.name == loaded.name for row in rows):
             raise UserError(f"Two configs are named {loaded.name}. Rename one file, or drop it.")
         checks.check(loaded.config)
-        values = loading.values_of(loaded.config)
-        read[loaded.name, spec] = values.keys() - unused_keys.find(values).keys()
-    rows = []
-    for (name, spec), own in read.items():
-        skipped = set().union(*read.values()) - own
-        kept = {key: text for key, text in overrides.items() if key not in skipped}
-        rows += jobs.crossed([Row(name, spec, kept)], grid, skipped)
-    return rows
+        rows.append(Row(loaded.name, spec, kept))
+        read.append(own - unused_keys.find(loading.values_of(loaded.config)).keys())
+    pairs = zip(rows, read, strict=True)
+    return [
+        one for row, own in pairs for one in jobs.crossed([row], grid, set().union(*read) - own)
+    ]
 
 
 def _seeds(text: str) -> list[int]:

@@ -99,15 +99,15 @@ def planned(*flags):
     return command._plan(arguments)[1]
 
 
-def test_each_config_is_a_row_and_gets_only_the_keys_that_it_reads():
+def test_each_config_is_a_row_and_varies_only_the_keys_that_it_reads():
     configs = "--config=derpp:quick", "--config=icarl:quick"
-    flags = "--grid=derpp.alpha=1,2", "--config.icarl.weight=3", "--config.memory.size=200"
+    flags = "--grid=derpp.alpha=1,2", "--config.memory.size=200"
     found = {str(job.workdir): job.overrides for job in planned(*configs, *flags)}
     shared, out = {"memory.size": "200", "seed": "0"}, "runs/derpp-quick-sweep"
     assert found == {
         f"{out}/derpp-quick,derpp.alpha=1/seed0": shared | {"derpp.alpha": "1"},
         f"{out}/derpp-quick,derpp.alpha=2/seed0": shared | {"derpp.alpha": "2"},
-        f"{out}/icarl-quick/seed0": shared | {"icarl.weight": "3"},
+        f"{out}/icarl-quick/seed0": shared,
     }
     with pytest.raises(UserError, match="Two configs are named demo"):
         planned("--config=demo", "--config=configs/demo.py")

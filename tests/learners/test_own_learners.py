@@ -68,7 +68,8 @@ def test_phase_two_is_the_learners_loss_plus_the_attention_terms():
     batch = plan.setup.engine().start(own, 1, state).feed(0)
     params = jax.tree.map(lambda leaf: 2 * leaf, before)
     (expected, _), (total, terms) = (
-        jax.jit(phase.loss)(params, phase.context(state), batch) for phase in (own, joined)
+        jax.device_get(jax.jit(phase.loss)(params, phase.context(state), batch))
+        for phase in (own, joined)
     )
     assert min(terms["tie"], terms["positive"], terms["asymmetric"]) > 0
     assert total - expected == pytest.approx(

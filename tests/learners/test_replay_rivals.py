@@ -1,5 +1,6 @@
 """DER++ and ER-ACE against their formulas, and the parts of a learner that they rely on."""
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -76,9 +77,10 @@ def test_derpp_keeps_the_logits_that_each_exemplar_had_after_its_own_task(runner
     stored, learner = starts[2, "train"]["memory"], make_plan(tiny_config("method=derpp")).learner
     exemplars = memory.examples_of(stored)
     images = np.stack([exemplars.read(k) for k in range(len(exemplars))])
+    logits_of = jax.jit(learner.logits)
     for task, classes in enumerate([range(3), range(3, 5)]):
         rows, params = np.isin(stored["labels"], classes), starts[task + 1, "train"]["params"]
-        logits = learner.logits(params, images[rows], classes.stop)
+        logits = logits_of(params, images, classes.stop)[rows]
         expected = np.where(np.isfinite(logits), logits, 0)
         np.testing.assert_allclose(stored["arrays"]["logits"][rows], expected, atol=1e-5)
 

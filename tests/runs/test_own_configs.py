@@ -18,6 +18,7 @@ from clvit.runs import experiment
 from clvit.runs.plan import make_plan
 from clvit.runs.reports import formats, page, runs
 from clvit.storage import files
+from tests.commands.test_sweep import planned
 from tests.helpers import ROOT, TINY, of_width, tiny_config
 from tests.runs.test_report import table, write_run
 
@@ -58,6 +59,11 @@ def test_own_keys_can_be_set_and_belong_to_the_run(mine, tmp_path):
     assert config.mine.alpha == 2 and config.is_locked
     with pytest.raises(UserError, match=r"mine.alpha: 0.5 -> 2"):
         resuming.config_for_resume(begun(tmp_path / "run", "mine.py"), config)
+
+
+def test_a_sweep_sets_an_own_key_only_where_it_exists(mine):
+    found = planned("--config=mine.py", "--config=demo", "--config.mine.alpha=2")
+    assert [job.overrides for job in found] == [{"mine.alpha": "2", "seed": "0"}, {"seed": "0"}]
 
 
 @pytest.mark.parametrize("seeds", ["0,1", "1"])
