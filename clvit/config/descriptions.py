@@ -7,7 +7,13 @@ DESCRIPTIONS = {
     "The run": {
         "method": "The [method](methods.md). `learn` also accepts `auto`.",
         "learner": "A method of your own, which replaces `method`. Set it in a config file.",
-        "head other_heads": "The [head](methods.md#heads) that predicts, and more heads to score.",
+        "head other_heads": (
+            "The [head](methods.md#heads) that predicts, and more heads to score. A config file "
+            "may give a subclass of `clvit.heads.Head`."
+        ),
+        "display_name": "The run's name in tables and figures.",
+        "file_sha256": "The digest of a config file that holds code. Loading sets it.",
+        "logger": "A function from the config's values to a function that takes the metrics.",
         "recipe": "The shipped config that this one builds on. Loading sets it.",
         "seed": "Seeds the class order, the weights, the batches and the augmentation.",
         "precision": "`float32`, `bfloat16` or `auto`. Parameters are always float32.",
@@ -20,6 +26,7 @@ DESCRIPTIONS = {
         "measure.drift measure.pictures measure.flops": (
             "Record attention drift, attention maps and training FLOPs."
         ),
+        "measure.profile_steps": "Traces this many steps of each phase into `WORKDIR/profile`.",
         "measure.refit": "Also scores a head that is refitted on all training images so far.",
     },
     "Data": {
@@ -90,6 +97,7 @@ DESCRIPTIONS = {
         "train.epochs train.warmup_epochs": "Epochs per task, and how many warm up.",
         "train.parameters": "Trains `all` of the backbone, or only `qkv`.",
         "train.optimizer train.weight_decay": "`adamw`, `adam` or `sgd`, and its weight decay.",
+        "train.clip_norm": "Unless 0, clips the gradient to this global norm.",
         "train.learning_rate train.head_rate_factor": (
             "The peak learning rate, and its multiplier for the head."
         ),
@@ -181,6 +189,7 @@ DESCRIPTIONS = {
         "bic.held_out": "The fraction of stored images that fits the bias correction.",
         "ewc.weight ewc.cap": "The penalty's weight, and the cap on a parameter's importance.",
         "der.weight": "The auxiliary loss's weight.",
+        "derpp.alpha derpp.beta": "The weights of the losses on stored logits and stored labels.",
         "slca.reset_norm": "Resets the final layer norm before training.",
         "l2p.size l2p.length l2p.picks": (
             "Prompts in the pool, tokens per prompt, and prompts per image."

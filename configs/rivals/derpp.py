@@ -3,7 +3,8 @@
     python main.py --config=configs/rivals/derpp.py        # as hc2d_cifar
     python main.py --config=configs/rivals/derpp.py:cpu    # as hc2d_cifar:cpu
 
-docs/rivals-scratch.md describes it, and docs/league.md compares it.
+Exemplars are herded after their task, and their logits are stored then. The paper fills a
+reservoir during training instead.
 """
 
 from ml_collections import ConfigDict

@@ -3,7 +3,8 @@
     python main.py --config=configs/rivals/er_ace.py        # as hc2d_cifar
     python main.py --config=configs/rivals/er_ace.py:cpu    # as hc2d_cifar:cpu
 
-docs/rivals-scratch.md describes it, and docs/league.md compares it.
+Each task takes several epochs, and its exemplars are herded afterwards. The paper makes one pass,
+and fills a reservoir.
 """
 
 from ml_collections import ConfigDict

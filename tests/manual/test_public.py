@@ -12,7 +12,7 @@ from clvit.learners.methods import METHODS
 from clvit.runs.sweeps.named import SWEEPS
 from tests.helpers import ROOT
 
-MODULES = ["clvit", "clvit.config", "clvit.learners", "clvit.models"]
+MODULES = ["clvit", "clvit.config", "clvit.heads", "clvit.learners", "clvit.models"]
 MODULES += ["hc2d_jax", "arcl_jax", "arcl_jax.linen", "arcl_jax.nnx"]
 ALIASES = ("Batch", "Stage", "State")
 
