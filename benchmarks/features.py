@@ -1,6 +1,7 @@
 """DINOv2-S's features of CIFAR-100 at 224 pixels, and the model that `learn` makes of such."""
 
 import argparse
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,13 +19,19 @@ from clvit.data.images import decoder
 from clvit.data.sources import datasets
 from clvit.heads.statistics import Features, Labels
 from clvit.inference.backbone import Backbone
+from clvit.inference.runtime import Runtime
 from clvit.models import networks, pretrained
 
 ByClass = Float[np.ndarray, "classes images width"]  # The class token, then the mean patch token.
 
 _PER_CLASS = {"train": 62, "test": 25}
-_TREES = ("maple_tree", "oak_tree", "palm_tree", "pine_tree", "willow_tree")
-_LOOKALIKES = ("baby", "boy", "girl", "man", "woman", *_TREES)
+_LOOKALIKES = (
+    *("baby", "boy", "girl", "man", "woman"),
+    *("maple_tree", "oak_tree", "palm_tree", "pine_tree", "willow_tree"),
+    *("hamster", "mouse", "rabbit", "shrew", "squirrel"),
+    *("beaver", "dolphin", "otter", "seal", "whale"),
+    *("aquarium_fish", "flatfish", "ray", "shark", "trout"),
+)
 _UNLIKE = (
     "apple",
     "bee",
@@ -45,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares what `cifar` takes."""
     parser.add_argument("features", type=Path, help="a folder that keeps them for the next time")
     parser.add_argument("--source", default="cifar100")
+    parser.add_argument("--int8", action="store_true", help="embed in 8 bits, in half the time")
 
 
 def cifar(arguments: argparse.Namespace, split: str) -> ByClass:
@@ -53,8 +61,13 @@ def cifar(arguments: argparse.Namespace, split: str) -> ByClass:
 
 
 def lookalikes(arguments: argparse.Namespace) -> ByClass:
-    """Returns those of all 500 training images of the five kinds of people and of trees."""
+    """Returns those of all 500 training images of 25 classes, in five families."""
     return _kept(arguments, "cifar_lookalikes", "train", 500, _LOOKALIKES)
+
+
+def all_of_cifar(arguments: argparse.Namespace, split: str) -> ByClass:
+    """Returns those of every image."""
+    return _kept(arguments, f"cifar_all_{split}", split, {"train": 500, "test": 100}[split])
 
 
 def twelve_classes(arguments: argparse.Namespace) -> ByClass:
@@ -65,32 +78,45 @@ def twelve_classes(arguments: argparse.Namespace) -> ByClass:
 def _kept(
     arguments: argparse.Namespace, file: str, split: str, count: int, names: Sequence[str] = ()
 ) -> ByClass:
-    if not (path := arguments.features / f"{file}.npy").exists():
+    if not (path := path_for(arguments, file)).exists():
         dataset = datasets.load(arguments.source, decoder.Decoding(448))
         examples, known = getattr(dataset, split), dataset.class_names
         by_class = positions_by_class(examples.labels, len(known))
         places = np.array([by_class[known.index(name)][:count] for name in sorted(names or known)])
         path.parent.mkdir(parents=True, exist_ok=True)
-        np.save(path, embedded(examples.take(places.ravel())).reshape(*places.shape, -1))
+        embeddings = embedded(examples.take(places.ravel()), arguments.int8)
+        np.save(path, embeddings.reshape(*places.shape, -1))
     return np.load(path).astype(np.float32)
 
 
-def embedded(examples: Examples) -> Features:
+def path_for(arguments: argparse.Namespace, name: str) -> Path:
+    """Returns the file that keeps a set of features."""
+    return arguments.features / f"{name}{'-int8' * arguments.int8}.npy"
+
+
+def embedded(examples: Examples, int8: bool = False) -> Features:
     """Returns the features, in half precision."""
     config = load_config("frozen")
     config.model.embedding = "joined"
-    weights = pretrained.load(config.model.weights, config.model.image_size)
+    weights = _weights()
     transform = Transform(config.model.image_size, **config.augment)
     network = networks.initial(config.model, 1, weights)
-    backbone = Backbone(network, weights.params, transform, decoder.Decoding.of(config), "float32")
+    engine, decoding = Runtime(network, weights.params, int8), decoder.Decoding.of(config)
+    backbone = Backbone(network, weights.params, transform, decoding, "float32", engine)
     stream = backbone.stream(range(len(examples)), lambda k: transform.plain(examples.read(k)))
     return np.array([embedding for _, embedding in stream], np.float16)
+
+
+@functools.cache
+def _weights() -> pretrained.Pretrained:
+    model = load_config("frozen").model
+    return pretrained.load(model.weights, model.image_size)
 
 
 def learned(embeddings: Features, labels: Labels) -> SavedModel:
     """Returns the frozen recipe's model of these images, but for its backbone's weights."""
     config, count = load_config("frozen"), int(labels.max()) + 1
-    weights = pretrained.load(config.model.weights, config.model.image_size)
+    weights = _weights()
     network = networks.initial(config.model, count, weights)
     model = SavedModel(config, network, [*map(str, range(count))], [count], params=weights.params)
     inputs, rows = model.head.inputs(embeddings), np.arange(len(labels))

@@ -6,12 +6,15 @@ FOLDER. `--test` then scores the default on CIFAR-100's test images. Each figure
 
 import argparse
 import collections
+import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from scipy import linalg
+from sklearn.linear_model import LogisticRegression
 
 from benchmarks import features
 from benchmarks.features import ByClass
@@ -24,21 +27,13 @@ from clvit.data.examples import rank_in_class
 from clvit.data.images.decoder import Decoding
 from clvit.data.sources import reader
 from clvit.data.sources.hints import Hints
-from clvit.heads import HEADS, novelty, whitening
-from clvit.heads.base import Head
+from clvit.heads import HEADS, novelty
+from clvit.heads.base import Logits
+from clvit.heads.folds import balanced_weights
 from clvit.heads.statistics import Features, Labels, unit_length
 from clvit.storage.network import Network
 
-_DRAWS, _KNOWN_SHARE, _FIRST_RELEASE = 5, 0.8, "discriminant, class token"
-# Each is a head, whether the mean patch token is joined, and whether the features get length 1.
-_HEADS = {
-    _FIRST_RELEASE: ("discriminant", False, False),
-    "discriminant, joined": ("discriminant", True, False),
-    "discriminant, joined, unit length": ("discriminant", True, True),
-    "ranpac of 5,000 units, joined, unit length": ("ranpac", True, True),
-    "cosine, class token": ("cosine", False, False),
-    "cosine, joined": ("cosine", True, False),
-}
+_DRAWS, _KNOWN_SHARE, _MOST_ASKED = 3, 0.8, 100
 
 Figures = Iterator[tuple[str, str, float]]  # A row, a column, and one draw's value in percent.
 
@@ -64,45 +59,59 @@ def drawn(by_class: ByClass, size: str, seed: int) -> tuple[Images, Images]:
     pool = flattened(shuffled[:, : bounds[-1]])
     is_taken = rank_in_class(pool.labels) < sizes[pool.labels]
     taken = Images(pool.embeddings[is_taken], pool.labels[is_taken])
-    return taken, flattened(shuffled[:, bounds[-1] :][:, :25])
+    return taken, flattened(shuffled[:, bounds[-1] :][:, :_MOST_ASKED])
 
 
-def head_of(name: str, is_joined: bool) -> Head:
-    """Returns the head with the frozen recipe's settings."""
+def _shipped(name: str, taught: Images, queries: Features) -> Logits:
     config = load_config("frozen")
-    config.ranpac.units = 5000
-    return HEADS[name](config, Network("vit", {"width": 384}, 0, 224, (), (), is_joined=is_joined))
+    config.wide.units = 4000
+    head = HEADS[name](config, Network("vit", {"width": 384}, 0, 224, (), (), is_joined=True))
+    stats = head.add(None, head.inputs(taught.embeddings), taught.labels)
+    return head.logits(head.fit(stats, {}, 0), queries)
+
+
+def _logistic(taught: Images, queries: Features) -> Logits:
+    """Class-balanced, on unit features."""
+    model = LogisticRegression(C=10, class_weight="balanced", max_iter=300)
+    model.fit(unit_length(taught.embeddings), taught.labels)
+    return model.decision_function(unit_length(queries))
+
+
+def _exact_kernel_ridge(taught: Images, queries: Features) -> Logits:
+    """Class-balanced, on unit features. It needs every image's features in order to predict."""
+    inputs, labels = unit_length(taught.embeddings), taught.labels
+    system = np.exp(inputs @ inputs.T - 1)
+    system[np.diag_indices_from(system)] += 0.1 / balanced_weights(labels)
+    targets = np.eye(labels.max() + 1, dtype=system.dtype)[labels]
+    coefficients = linalg.cho_solve(linalg.cho_factor(system.T, overwrite_a=True), targets)
+    return np.exp(unit_length(queries) @ inputs.T - 1) @ coefficients
+
+
+_HEADS: dict[str, Callable[[Images, Features], Logits]] = {
+    "default": lambda taught, queries: predictor_of(features.learned(*taught)).logits(queries),
+    "cosine": functools.partial(_shipped, "cosine"),
+    "wide of 4,000 units": functools.partial(_shipped, "wide"),
+    "logistic regression": _logistic,
+    "exact kernel ridge": _exact_kernel_ridge,
+}
 
 
 def accuracy(candidate: str, taught: Images, asked: Images) -> float:
-    """Fits as `learn` does, where the discriminant's folds correct it for small classes."""
-    name, is_joined, is_unit = _HEADS[candidate]
-    head, labels = head_of(name, is_joined), taught.labels
-    inputs, queries = (
-        unit_length(own.embeddings) if is_unit else head.inputs(own.embeddings)
-        for own in (taught, asked)
-    )
-    fold_of = (rank_in_class(labels) + labels) % 5
-    folds = [fold_of == fold for fold in np.unique(fold_of)] if name == "discriminant" else []
-    fitted, _ = head.cross_validate(head.add(None, inputs, labels), inputs, labels, folds)
-    return 100 * np.mean(head.logits(fitted, queries).argmax(axis=1) == asked.labels)
+    """Returns one head's accuracy in percent."""
+    return 100 * np.mean(_HEADS[candidate](taught, asked.embeddings).argmax(axis=1) == asked.labels)
 
 
 def novelties(taught: Images, queries: Features) -> dict[str, novelty.Novelty]:
-    """Returns each score that was considered."""
-    head = head_of("cosine", is_joined=True)
-    kept = head.add(None, *taught)
-    logits = head.logits(head.fit(kept, {}, 0), queries)
-    factor = np.linalg.cholesky(whitening.metric(kept, head.config.heads.shrinkage).precision)
-    white, means = queries @ factor, kept["means"] @ factor
-    nearness = (2 * white @ means.T - (means**2).sum(axis=1)).max(axis=1)
-    nearest = (unit_length(queries) @ unit_length(taught.embeddings).T).max(axis=1)
+    """Returns the default score, and the two that it is the sum of."""
+    predictor = predictor_of(model := features.learned(*taught))
+    logits, plain = (
+        predictor.logits(queries),
+        model.head.detector(model.head_stats, model.live_columns),
+    )
     return {
-        "highest probability": np.exp(logits - logits.max(axis=1, keepdims=True)).sum(axis=1),
+        "default": predictor.novelty(queries),
         "highest logit": novelty.score({}, queries, logits),
-        "nearest learned image": -nearest,
-        "Mahalanobis distance": (white**2).sum(axis=1) - nearness,
-        "whitened cosine": novelty.score(head.detector(kept, range(len(means))), queries, logits),
+        "whitened cosine": novelty.score(plain, queries, logits),
     }
 
 
@@ -125,21 +134,18 @@ def validation(name: str, by_class: ByClass, sizes: tuple[str, ...], seed: int) 
 
 
 def test(train: ByClass, held: ByClass, seed: int) -> Figures:
-    """Scores the default against the first release, and holds its thresholds to their rates."""
-    for size in ("2", "5", "40"):
-        for candidate in (_FIRST_RELEASE, "cosine, joined"):
-            value = accuracy(candidate, drawn(train, size, seed)[0], flattened(held))
-            yield f"accuracy: {candidate}", size, value
+    """Scores the default, and holds its thresholds to their rates."""
+    for size in ("5", "40"):
+        yield "accuracy", size, accuracy("default", drawn(train, size, seed)[0], flattened(held))
     yield from rates(train, held, seed)
 
 
-def rates(train: ByClass, held: ByClass | None, seed: int) -> Figures:
-    """Asks about the `held` images of 80 known and 20 unknown classes, or else training images."""
+def rates(train: ByClass, held: ByClass, seed: int) -> Figures:
+    """Asks about the `held` images of 80 known and 20 unknown classes."""
     known, unknown = known_and_unknown(len(train), seed)
-    others = flattened((train if held is None else held)[unknown]).embeddings
-    for size in ("5", "15", "40"):
-        taught, rest = drawn(train[known], size, seed)
-        ours, truth = rest if held is None else flattened(held[known])
+    (ours, truth), others = flattened(held[known]), flattened(held[unknown]).embeddings
+    for size in ("5", "40"):
+        taught, _ = drawn(train[known], size, seed)
         predictor = predictor_of(features.learned(*taught))
         of_ours, of_others = predictor.novelty(ours), predictor.novelty(others)
         yield "AUROC", size, auroc(of_ours, of_others)
@@ -154,11 +160,12 @@ def rates(train: ByClass, held: ByClass | None, seed: int) -> Figures:
             yield f"candidates at {coverage}", size, sets.sum(axis=1).mean()
 
 
-def of_folder(folder: Path, kept_in: Path) -> ByClass:
+def of_folder(folder: Path, arguments: argparse.Namespace) -> ByClass:
     """Returns the features of a folder whose classes are of one size, and keeps them."""
-    if not (path := kept_in / f"{folder.name}.npy").exists():
+    if not (path := features.path_for(arguments, folder.name)).exists():
         classes = reader.list_images(reader.source_at(folder, Hints()).train).classes
-        embeddings = features.embedded(labelled.as_examples(classes, [*classes], Decoding(448)))
+        examples = labelled.as_examples(classes, [*classes], Decoding(448))
+        embeddings = features.embedded(examples, arguments.int8)
         np.save(path, embeddings.reshape(len(classes), -1, embeddings.shape[1]))
     return np.load(path).astype(np.float32)
 
@@ -168,12 +175,17 @@ def figures(arguments: argparse.Namespace, seed: int) -> Figures:
     train = features.cifar(arguments, "train")
     if arguments.test:
         yield from test(train, features.cifar(arguments, "test"), seed)
+        if not seed:  # The order of the tasks makes no difference, so this has one draw.
+            whole = [flattened(features.all_of_cifar(arguments, own)) for own in ("train", "test")]
+            yield from (
+                ("all of CIFAR-100", name, accuracy(name, *whole)) for name in ("default", "cosine")
+            )
         return
-    yield from validation("CIFAR-100", train, ("2", "5", "2-40", "40"), seed)
-    yield from validation("lookalikes", features.lookalikes(arguments), ("2-475", "475"), seed)
-    yield from rates(train, None, seed)
+    sizes = "3", "10", "40", "3-400", "400"
+    yield from validation("lookalikes", features.lookalikes(arguments), sizes, seed)
+    yield from validation("CIFAR-100", train, ("5", "40"), seed)
     for folder in arguments.folders:
-        yield from validation(folder.name, of_folder(folder, arguments.features), ("5", "25"), seed)
+        yield from validation(folder.name, of_folder(folder, arguments), ("25",), seed)
 
 
 if __name__ == "__main__":

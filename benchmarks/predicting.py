@@ -33,8 +33,20 @@ ENGINES = {
     "timm": "baselines.serving.Timm",
     "onnxruntime": "baselines.serving.OnnxRuntime",
     "onnxruntime_int8": "baselines.serving.OnnxRuntimeInt8",
+    "openvino": "baselines.serving.OpenVino",
+    "openvino_int8": "baselines.serving.OpenVinoInt8",
 }
-_LIBRARIES = ("jax", "onnxruntime", "pillow", "timm", "torch", "torchvision", "transformers")
+_LIBRARIES = (
+    "jax",
+    "nncf",
+    "onnxruntime",
+    "openvino",
+    "pillow",
+    "timm",
+    "torch",
+    "torchvision",
+    "transformers",
+)
 _TURNS, _WARM_UP, _LEAST_AGREEMENT = 5, 8, 0.9
 
 
@@ -61,7 +73,8 @@ def compare(workers: dict[str, Worker], turns: Sequence[Sequence[Path]]) -> dict
     labels = {name: np.concatenate([turn[name][1] for turn in taken]) for name in workers}
     results = {}
     for name, own in labels.items():
-        if (same := float(np.mean(own == next(iter(labels.values()))))) < _LEAST_AGREEMENT:
+        same = float(np.mean(own == next(iter(labels.values()))))
+        if same < _LEAST_AGREEMENT and not name.endswith("int8"):  # There it is a finding.
             raise SystemExit(f"{name} gives other labels: only {same:.0%} are the same.")
         results[name] = {
             "images_per_second": len(own) / sum(turn[name][0] for turn in taken),
@@ -86,8 +99,10 @@ def main() -> None:
         work = Path(scratch)
         predictor, _ = open_model(shutil.copytree(arguments.model, work / "model"))
         safetensors_export.write(predictor, work / "export")
-        onnx_export.write(predictor, work / "onnx")
-        onnx_export.write(predictor, work / "int8", int8=True)
+        if "export" in arguments.engines:
+            onnx_export.write(predictor, work / "onnx")
+        if "export_int8" in arguments.engines:
+            onnx_export.write(predictor, work / "int8", int8=True)
         large = enlarged(paths[:: max(1, len(paths) // 10)], work)
         kinds = {
             "photographs": in_turns(paths, arguments.photographs),

@@ -17,7 +17,7 @@ class Engine(abc.ABC):
     """Labels one list of files in each turn. `work` holds the model in each of its forms."""
 
     def __init__(self, work: Path, turns: Turns):
-        self.work, self._turns = work, iter(turns)
+        self.work, self._turns, self.first_files = work, iter(turns), turns[0]
         self.load()
 
     @abc.abstractmethod

@@ -52,7 +52,7 @@ def table(league: Path = _RESULTS / "league") -> str:
         "|---|---:|---:|---|---|---|",
     ]
     for name, method in LEAGUE_METHODS.items():
-        if (published := method.published) or loading.is_rival(method.config):
+        if (published := method.published) or loading.is_rival(name):
             theirs = [str(value or "") for value in published[:3]] if published else [""] * 3
             cells = method.title, *theirs, *_ours(name, published, league)
             lines.append(f"| {' | '.join(cells)} |")

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from clvit.api.estimator import Classifier
     from clvit.api.model import Lesson, Model, Withdrawal, combine, load
     from clvit.api.reading import (
+        Change,
         Embeddings,
         Evaluation,
         Explanation,
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from clvit.api.running import run
 
 __all__ = [
+    "Change",
     "Classifier",
     "Embeddings",
     "Evaluation",

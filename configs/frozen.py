@@ -1,4 +1,4 @@
-"""A frozen DINOv2 with the cosine head, for your own images.
+"""A frozen DINOv2 under a head that chooses itself, for your own images.
 
     python main.py learn MODEL_DIR FOLDER --config=frozen
 

@@ -1,4 +1,4 @@
-"""Training without stored images, by weight averaging and drift-compensated class statistics.
+"""Training with weight averaging, under a closed-form head that is refitted to the old images.
 
     python main.py learn MODEL_DIR FOLDER --config=recommended    # DINOv2-S at 224 pixels
     python main.py --config=configs/recommended.py:cpu            # CIFAR-100, as arcl_cifar:cpu
@@ -17,13 +17,14 @@ VARIANTS = ("cpu", "quick")
 
 def get_config(variant: str = "") -> ConfigDict:
     config = default_config()
-    config.update(method="seq_ft", head="cosine", batch_size=16, checkpoint_seconds=120)
+    config.update(method="seq_ft", head="auto", batch_size=16, checkpoint_seconds=120)
     config.micro_batches = 4  # On a CPU a whole batch at once takes 6 GB.
     config.data.feature_cache_mb = 1024
     config.model.update(weights="facebook/dinov2-small", image_size=224, embedding="auto")
     config.augment.update(crop="resized", policy="none")
     config.pixels.update(colour_profiles=True, background="contrast", auto_crop=True)
     config.heads.update(carry=True, carry_ridge=3.0, fit_shrinkage=True, keep_features=True)
+    config.heads.embed_again = True
     config.average.update(floor=0.0, by_images=True)
     config.train.update(
         parameters="qkv",

@@ -1,8 +1,8 @@
 """What a user would run instead of `clvit predict`, on the weights of clvit's own export."""
 
-import abc
 import functools
 import json
+import sys
 import timeit
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -35,9 +35,9 @@ class Baseline(Engine):
         """Returns the network's input."""
         return self.processor(image, return_tensors="pt").pixel_values[0]
 
-    @abc.abstractmethod
     def logits(self, batch: torch.Tensor) -> Any:
         """Runs the network."""
+        return self.model(batch).logits
 
     def warm_up(self) -> None:
         """Also keeps the batch size that is the faster on this machine."""
@@ -65,9 +65,6 @@ class Baseline(Engine):
 
 class Transformers(Baseline):
     """transformers' processor and model, on PyTorch."""
-
-    def logits(self, batch: torch.Tensor) -> torch.Tensor:
-        return self.model(batch).logits
 
 
 class Timm(Baseline):
@@ -120,6 +117,55 @@ class OnnxRuntimeInt8(OnnxRuntime):
         path = super().graph()
         quantize_dynamic(path, path, ["MatMul"], per_channel=True)
         return path
+
+
+class OpenVino(Baseline):
+    """The usual export on OpenVINO in float32, tuned for throughput: each core takes an image."""
+
+    def load(self) -> None:
+        super().load()
+        sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+        import openvino
+
+        core = openvino.Core()
+        model = core.read_model(
+            usual_export(self.export, self.work / f"{type(self).__name__}.onnx")
+        )
+        model.reshape([1, 3, *[self.model.config.image_size] * 2])
+        settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "THROUGHPUT"}
+        compiled = core.compile_model(
+            self.converted(model), "CPU", settings | {"NUM_STREAMS": cores()}
+        )
+        self.queue = openvino.AsyncInferQueue(compiled, 2 * cores())
+
+    def converted(self, model: Any) -> Any:
+        """Returns the model to compile."""
+        return model
+
+    def warm_up(self) -> None:
+        self.turn()
+
+    def labels(self, paths: Sequence[Path]) -> list[str]:
+        labels = [""] * len(paths)
+
+        def note(request: Any, place: int) -> None:
+            labels[place] = self.classes[request.get_output_tensor().data.argmax()]
+
+        self.queue.set_callback(note)
+        for place, pixels in enumerate(self.threads.map(self._read, paths)):
+            self.queue.start_async([pixels[None].numpy()], place)
+        self.queue.wait_all()
+        return labels
+
+
+class OpenVinoInt8(OpenVino):
+    """The same after NNCF's quantisation for transformers, calibrated on the warm-up's images."""
+
+    def converted(self, model: Any) -> Any:
+        import nncf
+
+        images = nncf.Dataset([self._read(path)[None].numpy() for path in self.first_files])
+        return nncf.quantize(model, images, model_type=nncf.ModelType.TRANSFORMER)
 
 
 def usual_export(export: Path, path: Path) -> Path:

@@ -25,7 +25,7 @@ from clvit.api.results import Results
 from clvit.classifier import answers, evaluation, image_files
 from clvit.classifier.answers import Prediction
 from clvit.classifier.metrics import Evaluation
-from clvit.classifier.model import SavedModel
+from clvit.classifier.model import Change, SavedModel
 from clvit.classifier.predictor import Predictor
 from clvit.data.sources.names import listed
 from clvit.errors import UserError
@@ -62,6 +62,12 @@ class ModelReader:
     def classes(self) -> list[str]:
         """The names that it can answer with, in the order of learning."""
         return [*self._predictor.classes] if self._version else []
+
+    @property
+    def history(self) -> list[Change]:
+        """The changes that made it, with their dates, the oldest first. An export has none."""
+        model = self._version.model if self._version else None
+        return Results(model.history if model else ())
 
     def predict(
         self,

@@ -1,6 +1,7 @@
-"""Computes the summaries and features that a model lacks, when it is shown its images again.
+"""Computes the summaries and features that a model lacks or has outdated, from its images' files.
 
-A run's model has neither, and one without `heads.keep_features` has no features.
+A run's model has no summaries, one without `heads.keep_features` has no features, and training the
+backbone outdates those that it has.
 """
 
 import logging
@@ -8,7 +9,7 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from clvit.classifier import calibration_set
+from clvit.classifier.finder import readable_images
 from clvit.classifier.image_table import Features, Rows, Summaries
 from clvit.classifier.model import SavedModel
 from clvit.classifier.predictor import backbone_of
@@ -16,6 +17,7 @@ from clvit.data.examples import rank_in_class
 from clvit.data.image_summary import summarise
 from clvit.data.images.decoder import Decoding
 from clvit.data.labelled import ImageRef
+from clvit.heads import folds
 from clvit.training import progress
 
 log = logging.getLogger(__name__)
@@ -29,7 +31,7 @@ def for_calibration(model: SavedModel, present: Present) -> SavedModel:
         return model
     images, rows = model.images, np.flatnonzero(model.images.among(present))
     rows = rows[np.lexsort(images.digests[rows].T)]
-    rows = rows[rank_in_class(images.labels[rows]) < calibration_set.per_class(len(model.classes))]
+    rows = rows[rank_in_class(images.labels[rows]) < folds.per_class(len(model.classes))]
     return completed(model, present, [images.keys[row] for row in rows])
 
 
@@ -47,13 +49,47 @@ def completed(model: SavedModel, present: Present, wanted: Collection[bytes]) ->
         features = Features.fresh(rows, _embedded(model, present, rows), np.zeros(len(rows), bool))
         return model.replace(images=images.with_columns(features))
     # The statistics hold what an earlier backbone made of the images, so only all can replace them.
-    if not images.among(present).all():
+    return _replaced(model, present) if images.among(present).all() else model
+
+
+def after_training(model: SavedModel, readable: Present, earlier: int) -> SavedModel:
+    """Embeds its `earlier` first images again, as far as they can still be read.
+
+    The others keep the estimates that drift compensation made. The model then needs calibrating.
+    """
+    images = model.images
+    if not earlier or not model.head.can("remove"):
         return model
-    rows, was_trained_on = np.arange(len(images)), np.ones(len(images), bool)
-    was_trained_on[images.features.rows] = images.features.was_trained_on
-    features = Features.fresh(rows, inputs := _embedded(model, present, rows), was_trained_on)
-    model = model.with_head_stats(model.head.add(None, inputs, images.labels))
-    return model.replace(images=images.with_columns(features))
+    found = readable_images(images, readable, range(earlier))
+    if len(found) == earlier:
+        return _replaced(model, {**readable, **found}, earlier)
+    stale = images.features.take(images.among(found)[images.features.rows])
+    if model.config.heads.keep_features:
+        log.warning(
+            "%s learned image(s) are no longer where they were learned. Training may cost their "
+            "classes some accuracy, unless you give those images as a source too.",
+            f"{earlier - len(found):,}",
+        )
+    if not stale:
+        return model
+    inputs, labels = _embedded(model, found, stale.rows), images.labels[stale.rows]
+    stats = model.head.add(model.head_stats, inputs, labels)
+    model = model.with_head_stats(model.head.remove(stats, stale.embeddings, labels))
+    fresh = Features.fresh(stale.rows, inputs, stale.was_trained_on)
+    return model.replace(images=images.with_columns(fresh))
+
+
+def _replaced(model: SavedModel, present: Present, stale: int | None = None) -> SavedModel:
+    """Makes the statistics anew. Features of images after the first `stale` are reused."""
+    images, features = model.images, model.images.features
+    was_trained_on = np.ones(len(images), bool)
+    was_trained_on[features.rows] = features.was_trained_on
+    current = features.take(features.rows >= (len(images) if stale is None else stale))
+    rows = np.flatnonzero(~images.has(current))
+    fresh = Features.fresh(rows, _embedded(model, present, rows), was_trained_on[rows])
+    images = images.with_columns(fresh)
+    stats = model.head.add(None, images.features.embeddings, images.labels)
+    return model.with_head_stats(stats).replace(images=images)
 
 
 def _embedded(model: SavedModel, present: Present, rows: Rows) -> np.ndarray:

@@ -7,22 +7,21 @@ never trained on them. Every class weighs the same, whatever its size.
 
 import numpy as np
 from jaxtyping import Float
-from scipy import optimize, special
+from scipy import special
 
 from clvit.classifier import calibration_set, size_bands, thresholds
 from clvit.classifier.groups import Grouping
-from clvit.classifier.image_table import Features
+from clvit.classifier.image_table import Features, as_digests
 from clvit.classifier.model import SavedModel
 from clvit.classifier.predictor import predictor_of
-from clvit.classifier.scores import Scores, balanced_weights
-from clvit.data.examples import rank_in_class
+from clvit.classifier.scores import Scores
 from clvit.heads import novelty
 from clvit.heads.base import Folds, HeadParams
+from clvit.heads.folds import balanced_weights, dealt
 from clvit.heads.statistics import Labels
+from clvit.heads.temperature import temperature
 
 _Logits = Float[np.ndarray, "examples classes"]
-_Weights = Float[np.ndarray, " examples"]
-_FOLDS = 5
 _MOST_LOGITS, _FEWEST_IMAGES = 2**24, 1024
 _IMAGES_WORTH_OF_PRIOR = 50
 
@@ -73,7 +72,8 @@ def refitted(model: SavedModel) -> SavedModel:
 
 def with_thresholds(model: SavedModel) -> SavedModel:
     """Fits the detector and the thresholds of a model that lacks them. Its answers stay."""
-    if not model.images.features:
+    # A run's head has a temperature of its own folded in, which a refit would not share.
+    if not model.images.features or (model.head.reads_features and not model.is_calibrated):
         return model
     fitted, _ = calibrated(model)
     return model.replace(detector=fitted.detector, held_out=fitted.held_out)
@@ -84,29 +84,6 @@ def without_features(model: SavedModel) -> SavedModel:
     prior = model.temperature if model.is_calibrated else None
     images = model.images.without_features()
     return model.replace(images=images, held_out={}, prior_temperature=prior)
-
-
-def temperature(logits: _Logits, truth: Labels, weights: _Weights | None = None) -> float:
-    """Returns the divisor of the logits that makes the right answers likeliest.
-
-    As in Platt scaling, n examples support a confidence of (n + 1) / (n + 2) at most. Without that,
-    a few right answers would send the temperature to 0.
-    """
-    logits = logits - logits.max(axis=1, keepdims=True)
-    count, classes = logits.shape
-    weights = np.ones(count) if weights is None else weights
-    doubt = 1 / (weights.sum() ** 2 / np.square(weights).sum() + 2)  # Kish's effective number.
-    right = logits[np.arange(count), truth]
-    expected = (1 - doubt) * right + doubt * (logits.sum(axis=1) - right) / (classes - 1)
-    scale = -logits.mean() or 1.0
-
-    def loss(exponent: float) -> float:
-        divisor = scale * np.exp(exponent)
-        powers = logits / divisor  # Each row's greatest is 0, so their sum cannot overflow.
-        losses = np.log(np.exp(powers, out=powers).sum(axis=1)) - expected / divisor
-        return float(np.average(losses, weights=weights))
-
-    return float(scale * np.exp(optimize.minimize_scalar(loss, bounds=(-9, 4)).x))
 
 
 def _sample(model: SavedModel, groups: Grouping) -> tuple[Features, float]:
@@ -125,28 +102,34 @@ def _most_images(model: SavedModel) -> int:
 
 
 def _in_folds(model: SavedModel, sample: Features, groups: Grouping) -> tuple[Features, Folds]:
-    """Deals each class's groups to the folds in turn, but for those that would empty a class."""
+    """Returns those images of the sample that can be held out, and their folds."""
     if not sample:
         return sample, []
     labels = model.images.labels[sample.rows]
-    leaders, group = np.unique(groups.firsts(sample.rows), return_inverse=True)
-    # A class starts at its first image's position. Its column depends on the order of learning.
-    _, start, own = np.unique(labels[leaders], return_index=True, return_inverse=True)
-    fold_of = ((rank_in_class(labels[leaders]) + start[own]) % _FOLDS)[group]
-    cells = labels * _FOLDS + fold_of
-    can_leave = np.bincount(cells)[cells] < model.head_stats["counts"][labels]
-    fold_of = fold_of[can_leave]
-    return sample.take(can_leave), [fold_of == fold for fold in np.unique(fold_of)]
+    fold_of = dealt(labels, groups.firsts(sample.rows), model.head_stats["counts"])
+    sample, fold_of = sample.take(fold_of >= 0), fold_of[fold_of >= 0]
+    return sample, [fold_of == fold for fold in np.unique(fold_of)]
 
 
 def _cross_validated(
     model: SavedModel, sample: Features, folds: Folds
 ) -> tuple[SavedModel, _Logits]:
     """Returns the model with its head solved, and each image's logits from outside its fold."""
-    head, stats = model.head, model.head_stats
-    inputs = sample.embeddings if sample else stats["means"][:0]
-    fitted, logits = head.cross_validate(stats, inputs, model.images.labels[sample.rows], folds)
+    head, stats, images = model.head, model.head_stats, model.images
+    if folds and head.reads_features and _has_all_features(model):
+        order = np.lexsort(as_digests(images.pixel_keys).T)
+        places = np.argsort(order)[sample.rows]
+        inputs, labels = images.features.embeddings[order], images.labels[order]
+        fitted, logits = head.fit_features(stats, inputs, labels, [places[fold] for fold in folds])
+        logits = logits[np.argsort(np.concatenate([*map(np.flatnonzero, folds)]))]
+    else:
+        inputs = sample.embeddings if sample else stats["means"][:0]
+        fitted, logits = head.cross_validate(stats, inputs, images.labels[sample.rows], folds)
     return model.replace(heads={head.name: fitted}), logits[:, model.live_columns]
+
+
+def _has_all_features(model: SavedModel) -> bool:
+    return model.config.heads.keep_features and len(model.images.features) == len(model.images)
 
 
 def _plain_logits(model: SavedModel, inputs: np.ndarray) -> _Logits:
@@ -181,11 +164,17 @@ def _novelty(
     inputs, labels = sample.embeddings.astype(float), model.images.labels[sample.rows]
     if not (detector := model.detector):
         return {}, novelty.score({}, inputs, logits)
-    bands = size_bands.of_classes(stats["counts"][columns], truth)
-    cosines = np.zeros((len(truth), bands.max() + 1))
+    by_class = np.zeros_like(logits)
     for fold in folds:
         rest = head.detector(head.remove(stats, inputs[fold], labels[fold]), columns)
-        cosines[fold] = size_bands.greatest(novelty.similarities(rest, inputs[fold]), bands)
+        by_class[fold] = novelty.similarities(rest, inputs[fold], logits[fold])
+    # Without the features, thresholds are mixed with earlier ones, and the scale must not change.
+    if head.reads_features and model.config.heads.keep_features:
+        weight, offset = novelty.logit_term(by_class, logits)
+        detector = novelty.with_logits(detector, weight, offset)
+        by_class += weight * logits + offset
+    bands = size_bands.of_classes(stats["counts"][columns], truth)
+    cosines = size_bands.greatest(by_class, bands)
     if bands.any():
         scales, offsets = size_bands.alignment(cosines, bands[truth], balanced_weights(truth))
         detector = novelty.rescaled(detector, scales[bands], offsets[bands])

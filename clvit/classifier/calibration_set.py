@@ -12,8 +12,7 @@ from clvit.classifier.groups import Grouping
 from clvit.classifier.image_table import Features, ImageTable, Locations
 from clvit.classifier.model import SavedModel
 from clvit.data.examples import rank_in_class
-
-_MOST_IN_ALL, _PER_CLASS = 4096, (4, 200)
+from clvit.heads import folds
 
 
 def of(images: ImageTable, groups: Grouping) -> Features:
@@ -30,14 +29,9 @@ def of(images: ImageTable, groups: Grouping) -> Features:
     # A class's groups are taken until its quota is reached, but enough of them to fill the folds.
     cells = groups.firsts(unseen.rows[order]) * (labels.max() + 1) + labels
     _, starts, cell = np.unique(cells, return_index=True, return_inverse=True)
-    is_taken = rank_in_class(labels)[starts] < per_class(len(np.unique(labels)))
-    is_taken |= rank_in_class(labels[starts]) < _PER_CLASS[0]
+    is_taken = rank_in_class(labels)[starts] < folds.per_class(len(np.unique(labels)))
+    is_taken |= rank_in_class(labels[starts]) < folds.FEWEST_OF_A_CLASS
     return unseen.take(order[is_taken[cell]])
-
-
-def per_class(classes: int) -> int:
-    """Returns the quota of images for each of so many classes."""
-    return int(np.clip(_MOST_IN_ALL // classes, *_PER_CLASS))
 
 
 def keeps_all_features(model: SavedModel) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from clvit.classifier.image_table import ImageTable
@@ -37,3 +38,14 @@ def is_there(image: ImageRef) -> bool:
     with contextlib.suppress(OSError, UserError):
         return bool(image.picture())
     return False
+
+
+def readable_images(
+    images: ImageTable, given: Mapping[bytes, ImageRef], rows: Iterable[int]
+) -> dict[bytes, ImageRef]:
+    """Returns, by digest, those images of `rows` that are `given` or are still in their place."""
+    finder, found = Finder(images), {}
+    for row in rows:
+        if (key := images.keys[row]) in given or is_there(finder.image(row)):
+            found[key] = given.get(key) or finder.image(row)
+    return found

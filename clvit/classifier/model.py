@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import datetime
 import functools
 import itertools
 from typing import TYPE_CHECKING, Any, Literal
@@ -18,6 +19,29 @@ if TYPE_CHECKING:  # Listing or renaming classes need not wait for these imports
     from clvit.heads.base import Head, HeadParams, HeadStats
 
 Operation = Literal["run", "learn", "edit", "forget"]
+_WITHOUT_DETAILS: dict[Operation, str] = {
+    "run": "running its config",
+    "learn": "learning images",
+    "edit": "editing classes",
+    "forget": "forgetting images",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Change:
+    """One entry of a model's history.
+
+    Attributes:
+        date: The local time with its offset, in ISO 8601, or "" if it was not recorded.
+        operation: The kind of change.
+        description: What was done, such as "renaming a to b".
+        classes: How many classes the model had afterwards.
+    """
+
+    date: str
+    operation: Operation
+    description: str
+    classes: int
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,8 +59,7 @@ class SavedModel:
         prior_temperature: The temperature at the time when training made the features of the
             held-out images stale. It serves as a prior in their place.
         former_names: The column of each name that a class had before it was renamed or merged.
-        operation: What made this version.
-        change: The same for messages, such as "renaming a to b".
+        history: The changes that made this version, the oldest first.
         was_trained: Whether `learn` has trained the backbone. See `has_trained`.
         images: The images that it has learned.
         withdrawn: The markers of the images that it has forgotten or removed.
@@ -57,8 +80,7 @@ class SavedModel:
     is_calibrated: bool = False
     prior_temperature: float | None = None
     former_names: dict[str, int] = dataclasses.field(default_factory=dict)
-    operation: Operation = "learn"
-    change: str = ""
+    history: tuple[Change, ...] = ()
     was_trained: bool = False
     images: ImageTable = dataclasses.field(default_factory=ImageTable)
     withdrawn: Markers = dataclasses.field(default_factory=Markers)
@@ -73,6 +95,25 @@ class SavedModel:
     def replace(self, **fields: Any) -> "SavedModel":
         """Returns a copy with other values in these fields."""
         return dataclasses.replace(self, **fields)
+
+    def with_change(self, operation: Operation, description: str) -> "SavedModel":
+        """Adds an entry to its history, dated now."""
+        now = datetime.datetime.now().astimezone().isoformat(timespec="seconds")
+        change = Change(now, operation, description, len(self.classes))
+        return self.replace(history=(*self.history, change))
+
+    @property
+    def last_change(self) -> str:
+        """What made this version, for a message."""
+        return self.history[-1].description
+
+    def without_past_names(self) -> "SavedModel":
+        """Drops the names of sources and classes from its history, since they may be personal."""
+        bare = (
+            dataclasses.replace(one, description=_WITHOUT_DETAILS[one.operation])
+            for one in self.history
+        )
+        return self.replace(history=tuple(bare))
 
     @functools.cached_property
     def classes(self) -> list[str]:

@@ -165,11 +165,15 @@ def _counts(model: SavedModel) -> list[int]:
     return np.bincount(model.images.labels, minlength=len(model.names)).tolist()
 
 
+def _last_change(record: Json) -> str:
+    return migrations.model(record)["history"][-1]["description"]
+
+
 def _conflict(folder: Path, newest: Json, is_same_model: bool) -> UserError:
     if is_same_model:
         return UserError(
             f"{folder} has changed since this model was loaded or saved, last by "
-            f"{newest['model']['change']}. Saving would undo that.\n"
+            f"{_last_change(newest)}. Saving would undo that.\n"
             "Load it again and repeat your change. In Python, overwrite=True replaces it."
         )
     return UserError(
@@ -198,6 +202,6 @@ def _recovery_advice(folder: Path) -> str:
                 )
             return (
                 f"`clvit classes {shlex.quote(str(folder))} undo` goes back to the version after "
-                f"{previous['model']['change']}, which is whole."
+                f"{_last_change(previous)}, which is whole."
             )
     return "No earlier version is whole. Restore a backup, or make the model again in a new folder."

@@ -7,16 +7,12 @@ from collections.abc import Collection
 import numpy as np
 from jaxtyping import Float, Int
 
+from clvit.heads.folds import balanced_weights
+
 BINS = 10
 
 # Two classes that are one are confused half of the time, and two that merely look alike far less.
 _FEWEST_MISTAKES, _OFTEN = 2, 0.2
-
-
-def balanced_weights(labels: Int[np.ndarray, " images"]) -> Float[np.ndarray, " images"]:
-    """Returns weights of mean 1 under which each class that has images weighs the same."""
-    counts = np.bincount(labels)
-    return len(labels) / np.count_nonzero(counts) / counts[labels]
 
 
 @dataclasses.dataclass(frozen=True)

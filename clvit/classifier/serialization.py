@@ -22,7 +22,7 @@ from clvit.classifier.image_table import (
     as_keys,
 )
 from clvit.classifier.markers import Markers
-from clvit.classifier.model import SavedModel
+from clvit.classifier.model import Change, SavedModel
 from clvit.config import loading
 from clvit.storage.network import Network
 from clvit.storage.store import Arrays
@@ -34,8 +34,6 @@ _PLAIN_FIELDS = (
     "is_calibrated",
     "prior_temperature",
     "former_names",
-    "operation",
-    "change",
     "was_trained",
 )
 _NO_STAMP = bytes(16)
@@ -46,6 +44,7 @@ def to_json(model: SavedModel) -> dict[str, Any]:
     described = {
         "config": loading.as_json(model.config),
         "network": dataclasses.asdict(model.network),
+        "history": [*map(dataclasses.asdict, model.history)],
     }
     return described | {name: getattr(model, name) for name in _PLAIN_FIELDS}
 
@@ -53,7 +52,9 @@ def to_json(model: SavedModel) -> dict[str, Any]:
 def from_json(stored: Mapping[str, Any]) -> SavedModel:
     """Returns the model without its arrays."""
     config, network = loading.from_json(stored["config"]), Network.from_json(stored["network"])
-    return SavedModel(config, network, **{name: stored[name] for name in _PLAIN_FIELDS})
+    history = tuple(Change(**change) for change in stored["history"])
+    plain = {name: stored[name] for name in _PLAIN_FIELDS}
+    return SavedModel(config, network, history=history, **plain)
 
 
 def to_entries(model: SavedModel, folder: Path) -> Arrays:

@@ -6,12 +6,13 @@ import numpy as np
 
 from clvit.errors import UserError
 from clvit.storage import store, trees
+from clvit.storage.network import checkpoints_in
 from clvit.storage.store import Arrays
 
 Note = dict[str, Any]  # The record's "borrowed": "weights", "image_size" and each array's digest.
 
 # Resized positions are sums, whose last bits may differ from one processor to another.
-_ALWAYS_STORED = {"encoder/positions"}
+_ALWAYS_STORED = "encoder/positions"
 
 
 def public_name(weights: str) -> str:
@@ -20,13 +21,15 @@ def public_name(weights: str) -> str:
 
     if not weights:
         raise UserError("Only a model on a public backbone can be slim, and this one's is its own.")
-    (found := hub.Files(weights)).find("config.json")
-    if not found.pinned:
-        raise UserError(
-            f"A slim model names its backbone on the Hugging Face Hub, and {weights} is a folder. "
-            "Save this model whole."
-        )
-    return found.pinned
+    checkpoints = [*map(hub.Files, checkpoints_in(weights))]
+    for found in checkpoints:
+        found.find("config.json")
+        if not found.pinned:
+            raise UserError(
+                f"A slim model names its backbone on the Hugging Face Hub, and {found.source} is a "
+                "folder. Save this model whole."
+            )
+    return "+".join(found.pinned for found in checkpoints)
 
 
 def split(params: Arrays, weights: str, image_size: int) -> tuple[Arrays, Note]:
@@ -34,8 +37,9 @@ def split(params: Arrays, weights: str, image_size: int) -> tuple[Arrays, Note]:
     own, public = trees.flattened(params), _public(weights, image_size)
     digests = {
         path: digest
-        for path in sorted((own.keys() & public.keys()) - _ALWAYS_STORED)
-        if (digest := store.digest_of(own[path])) == store.digest_of(public[path])
+        for path in sorted(own.keys() & public.keys())
+        if not path.endswith(_ALWAYS_STORED)
+        and (digest := store.digest_of(own[path])) == store.digest_of(public[path])
     }
     rest = trees.nested({path: leaf for path, leaf in own.items() if path not in digests})
     return rest, {"weights": weights, "image_size": image_size, "digests": digests}

@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
     if action == "list":
         _list(folder)
     elif action == "undo":
-        print(f"{folder} is back to its version after {saved.undo(folder).change}.")
+        print(f"{folder} is back to its version after {saved.undo(folder).last_change}.")
     elif action == "rename":
         _rename(folder, *names)
     else:
@@ -86,7 +86,7 @@ def _rename(folder: Path, old: str, new: str) -> None:
     with workdir.claim(folder):
         model = naming.rename(saved.load(folder, only=()), old, new)
         saved.save_names(model, folder)
-    print(f"{folder} knows {len(model.classes)} class(es) after {model.change}.")
+    print(f"{folder} knows {len(model.classes)} class(es) after {model.last_change}.")
 
 
 def _edit(folder: Path, action: str, names: list[str], into: str | None) -> None:
@@ -102,7 +102,7 @@ def _edit(folder: Path, action: str, names: list[str], into: str | None) -> None
         else:
             model = class_edits.remove(model, names)
         saved.save(model, folder, started_from=before.commit)
-    print(f"{folder} knows {len(model.classes)} class(es) after {model.change}.")
+    print(f"{folder} knows {len(model.classes)} class(es) after {model.last_change}.")
     if action == "remove":
         removed = forgetting.of_classes(before, {*before.classes} - {*model.classes})
         remains = forgetting.remains(before, removed) or [forgetting.NOTHING_REMAINS]

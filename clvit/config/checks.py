@@ -115,6 +115,7 @@ _RULES = {
     "augment.least_area": _FRACTION,
     "augment.brightness": _BELOW_1,
     "model.weights": _ANY,
+    "model.candidates": _each((str,), _Rule(bool, ""), "a list of values for model.weights"),
     "model.embedding": _one_of(["class", "joined", "auto"]),
     "model.drop_path": _BELOW_1,
     "model.stem": _one_of(["linear", "convolutional"]),

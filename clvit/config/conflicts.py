@@ -7,6 +7,7 @@ from ml_collections import ConfigDict
 from clvit.config.loading import flatten
 from clvit.errors import UserError
 from clvit.heads import HEADS, kind_of, kinds
+from clvit.storage.network import checkpoints_in
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,9 @@ def check(config: ConfigDict) -> None:
         raise UserError("data.domain_order is for data.increment=domains. Set that, or clear it.")
     if not config.model.weights:
         _check_convit(config)
+    for weights in (config.model.weights, *config.model.candidates):
+        if len(checkpoints_in(str(weights))) > 1:
+            _check_joined_backbones(config, weights)
 
 
 def _check_heads(config: ConfigDict) -> None:
@@ -65,7 +69,7 @@ def _check_heads(config: ConfigDict) -> None:
     if train.lone_class and not (train.head_start == "discriminant" and head.has_scatter):
         raise UserError(
             "train.lone_class needs the earlier classes' statistics. Set "
-            "train.head_start=discriminant, and head=discriminant or cosine."
+            "train.head_start=discriminant, and head=auto, cosine or discriminant."
         )
     for kind in kinds(config) if train.freeze_after else ():
         if not kind.can("solve"):
@@ -73,6 +77,17 @@ def _check_heads(config: ConfigDict) -> None:
                 f"The {kind.name} head needs training for each class, which train.freeze_after "
                 "ends. Choose one that does not, such as class_mean or discriminant."
             )
+
+
+def _check_joined_backbones(config: ConfigDict, weights: str) -> None:
+    if not all(checkpoints_in(weights)):
+        raise UserError(f"model.weights={weights} needs a name on each side of a +.")
+    are_closed_form = all(kind.can("solve") for kind in kinds(config))
+    if config.learner or config.method != "frozen" or not are_closed_form:
+        raise UserError(
+            "Joined backbones cannot be trained. Use method=frozen with a closed-form head, as "
+            "--config=frozen does, or give model.weights one backbone."
+        )
 
 
 def _check_convit(config: ConfigDict) -> None:

@@ -71,6 +71,7 @@ def default_config() -> ConfigDict:
             },
             "model": {
                 "weights": "",
+                "candidates": (),
                 "image_size": 32,
                 "embedding": "class",
                 "patch_size": 4,
@@ -111,6 +112,7 @@ def default_config() -> ConfigDict:
                 "carry": False,
                 "carry_ridge": 0.3,
                 "keep_features": False,
+                "embed_again": False,
             },
             "wide": {"units": 10_000},
             "ranpac": {"units": 10_000, "ridge": 0.0},

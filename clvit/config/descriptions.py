@@ -79,9 +79,10 @@ DESCRIPTIONS = {
     },
     "Model": {
         "model.weights": (
-            "A [pretrained backbone](your-images.md#choose-a-backbone). Empty trains a ConViT from "
-            "scratch."
+            "A [pretrained backbone](your-images.md#choose-a-backbone). `A+B` joins two. Empty "
+            "trains a ConViT from scratch."
         ),
+        "model.candidates": "Backbones among which `learn` chooses, the cheapest first.",
         "model.image_size": "The input's side, a multiple of the patch size.",
         "model.embedding": (
             "`class` is the class token, and `joined` appends the mean patch token. `auto` joins "
@@ -132,7 +133,8 @@ DESCRIPTIONS = {
         "heads.carry heads.carry_ridge": (
             "Compensates class statistics for backbone drift, with this ridge penalty."
         ),
-        "heads.keep_features": "Makes `learn` keep each image's path and embedding.",
+        "heads.keep_features": "Keeps each image's embedding, and in `learn` its path.",
+        "heads.embed_again": "Lets a run embed the earlier tasks' images again after training.",
         "heads.refine_epochs heads.refine_group": (
             "The `refined` head's epochs and, unless 0, the most classes it trains together."
         ),

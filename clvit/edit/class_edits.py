@@ -35,8 +35,7 @@ def merge(model: SavedModel, names: Sequence[str], into: str) -> SavedModel:
         exemplars = memory.by_merit(model.learner_state["memory"])
         exemplars |= {"labels": labels.astype(exemplars["labels"].dtype)[exemplars["labels"]]}
         merged = merged.replace(learner_state=model.learner_state | {"memory": exemplars})
-    change = f"merging {', '.join(names)} into {into}"
-    return refitted(merged).replace(operation="edit", change=change)
+    return refitted(merged).with_change("edit", f"merging {', '.join(names)} into {into}")
 
 
 def remove(model: SavedModel, names: Sequence[str]) -> SavedModel:
@@ -47,4 +46,4 @@ def remove(model: SavedModel, names: Sequence[str]) -> SavedModel:
     leaving = model.images.take(is_leaving := forgetting.of_classes(model, names))
     forgetting.uncache(leaving.row_of)
     rest = forgetting.without(model, is_leaving).with_markers(Markers.of(leaving))
-    return refitted(rest).replace(operation="edit", change=f"removing {', '.join(names)}")
+    return refitted(rest).with_change("edit", f"removing {', '.join(names)}")

@@ -18,6 +18,7 @@ from clvit.edit import forgetting
 from clvit.errors import UserError
 from clvit.heads.base import HeadStats
 from clvit.storage import trees
+from clvit.storage.network import Network
 
 log = logging.getLogger(__name__)
 
@@ -44,11 +45,10 @@ def combine(models: Sequence[Named], out: str = "MODEL_DIR") -> tuple[SavedModel
         whole = _joined(whole, named).with_markers(named[1].withdrawn)
     whole = whole.without_report_data().replace(
         config=loading.with_values(whole.config, {"pixels.range": _pixel_range(models)}),
-        operation="edit",
-        change=f"combining {len(models)} models",
+        history=(),
         was_trained=any(model.has_trained for _, model in models),
     )
-    whole, scores = calibrated(whole)
+    whole, scores = calibrated(whole.with_change("edit", f"combining {len(models)} models"))
     return calibration_set.trimmed(whole), _account(whole, scores, twins, out)
 
 
@@ -93,8 +93,7 @@ def _difference(first: Named, second: Named) -> str:
         pairs = (f"{k} is {ours[k]} and {theirs[k]}" for k in keys if ours[k] != theirs[k])
         return ", ".join(pairs)
 
-    networks = [dataclasses.replace(m.network, columns=0, weights="") for _, m in (first, second)]
-    if networks[0] != networks[1]:
+    if _architecture(first[1].network) != _architecture(second[1].network):
         keys = differing("model.weights", "model.image_size", "model.embedding")
         return f"their backbones differ ({keys})" if keys else "their backbones differ"
     one, other = (_backbone_params(model) for _, model in (first, second))
@@ -103,6 +102,11 @@ def _difference(first: Named, second: Named) -> str:
             return f"training has changed the backbone of {' and of '.join(trained)}"
         return differing("model.weights") or "their backbones have different weights"
     return differing(*_SHAPE_FEATURES, *_READ_PIXELS)
+
+
+def _architecture(network: Network) -> Network:
+    others = tuple(map(_architecture, network.others))
+    return dataclasses.replace(network, columns=0, weights="", others=others)
 
 
 def _backbone_params(model: SavedModel) -> dict[str, np.ndarray]:

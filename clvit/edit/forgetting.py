@@ -86,7 +86,8 @@ def forget(
     versions = [one.images for one in (model, earlier) if one]
     matches = [_matches(images, targets) for images in versions]
     # After an erasure nothing can show that a path was ever learned, and repeating it must work.
-    may_be_erased = purge and bool(marked or is_interrupted or model.operation == "forget")
+    has_forgotten = any(one.operation == "forget" for one in model.history[-1:])
+    may_be_erased = purge and bool(marked or is_interrupted or has_forgotten)
     purges_all = purge and not targets
     for target, *found in zip(targets, *matches, strict=True):
         if not any(found) and not marked.match(*target.digests):
@@ -104,7 +105,7 @@ def forget(
     if earlier:  # Its other images go with it, as after an undo or a rebuild.
         digests |= earlier.images.row_of.keys() - model.images.row_of.keys()
     uncache(digests)
-    return rest.replace(operation="forget", change="forgetting images"), withdrawal
+    return rest.without_past_names().with_change("forget", "forgetting images"), withdrawal
 
 
 def _withdrawn(

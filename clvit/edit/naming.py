@@ -13,7 +13,7 @@ def rename(model: SavedModel, old: str, new: str) -> SavedModel:
     (old,), new = known(model, [old]), valid(new)
     if new in model.classes:
         raise UserError(f"There is a class {new} already. To join the two, merge them.")
-    return named(model, [old], new).replace(operation="edit", change=f"renaming {old} to {new}")
+    return named(model, [old], new).with_change("edit", f"renaming {old} to {new}")
 
 
 def named(model: SavedModel, names: Sequence[str], new: str) -> SavedModel:

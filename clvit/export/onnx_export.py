@@ -1,4 +1,4 @@
-"""Writes a model as one ONNX file: images of any size in, probabilities and novelty out."""
+"""Writes a model as one ONNX file that maps images of any size to answers and embeddings."""
 
 import importlib.resources
 import json
@@ -91,7 +91,7 @@ def _answers(predictor: Predictor, embedding: Node) -> dict[str, Node]:
         return {"probabilities": jax.nn.softmax(logits[0]), "novelty": strangeness}
 
     results = translate(answer, {}, embedding)
-    return {name: results[name] for name in ("probabilities", "novelty")}
+    return {name: results[name] for name in ("probabilities", "novelty")} | {"embedding": embedding}
 
 
 def _refuse_too_large(predictor: Predictor, int8: bool) -> None:
@@ -114,6 +114,7 @@ def _readme(predictor: Predictor, int8: bool, agreements: Sequence[agreement.Agr
     template = importlib.resources.files(__package__).joinpath("onnx_readme.md").read_text("utf-8")
     return string.Template(template).substitute(
         classes=len(predictor.classes),
+        width=predictor.backbone.network.embedding_width,
         opset=writing.OPSET,
         notes="".join(f"\n{note}" for note in notes),
         agreements="\n".join(f"- {one}" for one in agreements),

@@ -24,6 +24,7 @@ from clvit.export.contents import CLASSES, DECODER, WEIGHTS
 from clvit.heads import kind_of
 from clvit.inference.backbone import Backbone
 from clvit.models import networks, to_transformers
+from clvit.models.classifier import Classifier
 from clvit.storage import files, migrations, outputs, store, trees, workdir
 from clvit.storage.network import Network
 
@@ -54,7 +55,8 @@ def write(predictor: Predictor, out: Path) -> list[str]:
     }
     if not about["is_linear"]:  # No other library's classifier could hold it.
         tensors = trees.flattened(backbone.params | {"served": head})
-    elif to_transformers.fits(spec := backbone.model.encoder.spec, 1 + backbone.model.is_joined):
+    elif _fits_transformers(backbone.model):
+        spec = backbone.model.encoder.spec
         tensors = to_transformers.tensors(backbone.params, head, spec)
         documents["config.json"] = to_transformers.config(spec, network.image_size, predictor.names)
     else:
@@ -90,7 +92,8 @@ def read(path: Path) -> Predictor:
     if not about["is_linear"]:
         params = trees.nested(tensors)
         head = params.pop("served")
-    elif to_transformers.fits(spec := model.encoder.spec, inputs := 1 + model.is_joined):
+    elif _fits_transformers(model):
+        spec, inputs = model.encoder.spec, 1 + model.is_joined
         params, head = to_transformers.read_back(tensors, spec, model.image_size, str(path), inputs)
     else:
         params = trees.nested(tensors)
@@ -101,6 +104,10 @@ def read(path: Path) -> Predictor:
     )
     backbone = Backbone(network, params, Transform(**about["transform"]), decoding)
     return Predictor(backbone, kind, head, about["names"], **_read_novelty(path.parent, about))
+
+
+def _fits_transformers(model: Classifier) -> bool:
+    return not model.others and to_transformers.fits(model.encoder.spec, 1 + model.is_joined)
 
 
 def _read_novelty(folder: Path, about: dict[str, Any]) -> dict[str, Any]:

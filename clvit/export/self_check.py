@@ -22,6 +22,7 @@ from clvit.inference.runtime import Embedding
 
 _CROPS = ((0, 0, 427, 427), (250, 50, 600, 400), (100, 0, 640, 300), (200, 150, 450, 427))
 _SIZES = ((640, 427), (333, 500), (1024, 768), (75, 100))
+_ANSWERS = ["probabilities", "novelty"]
 _PLEASE_REPORT = "This is a fault in clvit. Please report it, and export without --format for now."
 
 
@@ -114,7 +115,7 @@ class Checker:
         self, name: str, session: Session, pairs: Iterable[tuple[Pixels, Embedding]]
     ) -> Agreement:
         def exported(pixels: Pixels) -> Answer:
-            (probabilities,), (novelty,) = session.run(None, {"image": pixels[None]})
+            (probabilities,), (novelty,) = session.run(_ANSWERS, {"image": pixels[None]})
             return Answer(probabilities, novelty)
 
         answers = ((self.predictor.answer(row), exported(pixels)) for pixels, row in pairs)

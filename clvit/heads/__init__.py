@@ -4,6 +4,7 @@ from ml_collections import ConfigDict
 
 from clvit.heads.aligned import Aligned
 from clvit.heads.anacp import AnaCP
+from clvit.heads.auto import Auto
 from clvit.heads.base import Head, LinearHead
 from clvit.heads.class_mean import ClassMean
 from clvit.heads.concatenated import Concatenated
@@ -26,6 +27,7 @@ _ALL: tuple[type[Head], ...] = (
     ClassMean,
     Discriminant,
     Cosine,
+    Auto,
     Wide,
     RanPAC,
     FeCAM,

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from ml_collections import ConfigDict
 
 from clvit.errors import UserError
@@ -19,6 +19,7 @@ HeadStats = dict[str, Any]  # A head's statistics of its images, in state["stati
 HeadParams = dict[str, np.ndarray]  # The arrays that it predicts with, in state["heads"][name].
 Logits = Float[np.ndarray, "examples classes"]
 Folds = Sequence[Bool[np.ndarray, " examples"]]
+HeldOut = Sequence[Int[np.ndarray, " rows"]]  # The rows of each fold.
 Operation = Literal["add", "remove", "merge", "merge_classes", "carry", "solve"]
 
 
@@ -34,12 +35,14 @@ class Head(abc.ABC):
         keys: The head-specific config keys that it reads.
         cannot: For each unsupported operation, the reason that an error message gives.
         has_scatter: Whether its statistics include the pooled within-class scatter matrix.
+        reads_features: Whether `fit_features` can do better than `fit`, given every image.
     """
 
     name: ClassVar[str]
     keys: ClassVar[tuple[str, ...]] = ()
     cannot: ClassVar[Mapping[Operation, str]] = {}
     has_scatter: ClassVar[bool] = False
+    reads_features: ClassVar[bool] = False
 
     def __init__(self, config: ConfigDict, network: Network):
         self.config, self.network = config, network
@@ -51,8 +54,7 @@ class Head(abc.ABC):
 
     def inputs(self, embeddings: Features) -> Features:
         """Returns the features that the head reads. For DyTox that is the first task's token."""
-        vectors = 2 if self.network.is_joined else 1
-        return embeddings[:, : vectors * self.network.spec["width"]]
+        return embeddings[:, : self.network.embedding_width]
 
     def add(self, stats: HeadStats | None, inputs: Features, labels: Labels) -> HeadStats:
         """Adds images of new or known classes."""
@@ -99,6 +101,17 @@ class Head(abc.ABC):
             rest = self.remove(stats, inputs[fold], labels[fold])
             logits[fold] = self.logits(self.fit(rest, {}, 0), inputs[fold])
         return fitted, logits
+
+    def fit_features(
+        self, stats: HeadStats, inputs: Features, labels: Labels, folds: HeldOut
+    ) -> tuple[HeadParams, Logits]:
+        """Like `cross_validate`, but given all the images, in the order of their digests.
+
+        The logits are those of the first fold's images, then the second's, and so on.
+        """
+        rows = np.concatenate([np.zeros(0, int), *folds])
+        masks = [np.isin(rows, fold) for fold in folds]
+        return self.cross_validate(stats, inputs[rows], labels[rows], masks)
 
     def fitted(self, state: State) -> HeadParams:
         """Returns the head's parameters from `state`."""

@@ -9,6 +9,9 @@ from clvit.heads import statistics, whitening
 from clvit.heads.statistics import Features, Statistics
 
 Novelty = Float[np.ndarray, " examples"]
+ByClass = Float[np.ndarray, "examples classes"]
+
+_LEAST_SPREAD = 1e-3  # Logits that vary less differ only by rounding.
 
 
 def detector(stats: Statistics, columns: Sequence[int], shrinkage: float) -> dict[str, np.ndarray]:
@@ -27,7 +30,7 @@ def detector(stats: Statistics, columns: Sequence[int], shrinkage: float) -> dic
 def score(
     arrays: Mapping[str, np.ndarray],
     embeddings: Features,
-    logits: Float[np.ndarray, "examples classes"],
+    logits: ByClass,
 ) -> Novelty:
     """Returns each image's novelty, which is higher for unfamiliar images. Accepts JAX arrays too.
 
@@ -38,16 +41,38 @@ def score(
     """
     if not arrays:
         return -logits.max(axis=1)
-    return 1 - similarities(arrays, embeddings).max(axis=1)
+    return 1 - similarities(arrays, embeddings, logits).max(axis=1)
 
 
 def similarities(
-    arrays: Mapping[str, np.ndarray], embeddings: Features
-) -> Float[np.ndarray, "examples classes"]:
-    """Returns the whitened cosines with the class means, including any change by `rescaled`."""
+    arrays: Mapping[str, np.ndarray], embeddings: Features, logits: ByClass
+) -> ByClass:
+    """Returns the whitened cosines with the class means, after `with_logits` and `rescaled`."""
     white = embeddings[:, : len(arrays["whitening"])] @ arrays["whitening"]
-    cosines = white @ arrays["directions"] / (white * white).sum(axis=1, keepdims=True) ** 0.5
-    return cosines + arrays["offsets"][None] if "offsets" in arrays else cosines
+    values = white @ arrays["directions"] / (white * white).sum(axis=1, keepdims=True) ** 0.5
+    if "logit_weights" in arrays:
+        values = values + logits * arrays["logit_weights"][None]
+    return values + arrays["offsets"][None] if "offsets" in arrays else values
+
+
+def logit_term(cosines: ByClass, logits: ByClass) -> tuple[float, float]:
+    """Returns the weight and offset that make the highest logit vary as the highest cosine does.
+
+    The cosine is the better score among many classes, and the logit among few. Their sum is near
+    the better one in both cases. Choosing one by leaving out classes was worse: it favours logits.
+    """
+    highest = logits.max(axis=1)
+    spread = highest.std()
+    weight = cosines.max(axis=1).std() / spread if spread > _LEAST_SPREAD else 0.0
+    return float(weight), float(-weight * highest.max())  # Novelty then stays above about 0.
+
+
+def with_logits(
+    arrays: Mapping[str, np.ndarray], weight: float, offset: float
+) -> dict[str, np.ndarray]:
+    """Returns the detector that adds `weight` * logit + `offset` to each class's cosine."""
+    ones = np.ones(arrays["directions"].shape[1], np.float32)
+    return {**arrays, "logit_weights": weight * ones, "offsets": offset * ones}
 
 
 def rescaled(
@@ -55,6 +80,7 @@ def rescaled(
     scales: Float[np.ndarray, " classes"],
     offsets: Float[np.ndarray, " classes"],
 ) -> dict[str, np.ndarray]:
-    """Returns the detector under which a class's cosine c becomes `scales` * c + `offsets`."""
-    changed = {"directions": arrays["directions"] * scales, "offsets": offsets}
+    """Returns the detector under which a class's similarity s becomes `scales` * s + `offsets`."""
+    changed = {k: arrays[k] * scales for k in ("directions", "logit_weights") if k in arrays}
+    changed["offsets"] = arrays.get("offsets", 0) * scales + offsets
     return {**arrays, **statistics.in_float32(changed)}

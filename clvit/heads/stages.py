@@ -4,21 +4,18 @@ While the task trains, the state's "features_before" holds its images' features 
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from clvit.data.examples import Examples
 from clvit.data.tasks import Task
-from clvit.heads import carrying, statistics
-from clvit.heads.base import Head
-from clvit.heads.carrying import AffineMap
+from clvit.heads import carrying, kept_features, statistics
+from clvit.heads.auto import Auto
+from clvit.heads.base import Head, HeadParams
 from clvit.heads.cosine import Cosine
 from clvit.heads.statistics import Features
 from clvit.inference.evaluator import Evaluator
 from clvit.inference.surveys import Survey
 from clvit.training.phase import Stage, State, Update
-
-# Applies the drift map of the first head's statistics to other entries of the state.
-CarryAlong = Callable[[State, AffineMap], State]
 
 
 def head_start(head: Head, evaluator: Evaluator, task: Task) -> Stage:
@@ -29,7 +26,8 @@ def head_start(head: Head, evaluator: Evaluator, task: Task) -> Stage:
 
     def start(state: State, embeddings: Features) -> State:
         by_head = state.get("statistics", {})
-        known = by_head.get(head.name, by_head.get(Cosine.name))  # It has the same statistics.
+        alike = (by_head[one] for one in (head.name, Auto.name, Cosine.name) if one in by_head)
+        known = next(alike, None)  # These heads have the same statistics.
         stats = head.add(known, head.inputs(embeddings), task.train.labels)
         params, columns = state["params"], slice(task.classes.start, task.classes.stop)
         linear = {name: leaf.copy() for name, leaf in params["head"]["linear"].items()}
@@ -49,7 +47,6 @@ def with_drift_compensation(
     evaluator: Evaluator,
     task: Task,
     ridge: float,
-    carry_along: CarryAlong | None,
 ) -> list[Stage]:
     """Embeds the task's images before and after `training`, and compensates the heads for drift."""
     heads = [head for head in heads if head.can("carry")]
@@ -67,7 +64,7 @@ def with_drift_compensation(
         state["statistics"] = stats | {
             head.name: head.carry(stats[head.name], move) for head in heads
         }
-        return carry_along(state, move) if carry_along else state
+        return kept_features.carried(state, move)
 
     return [
         Survey("features before", evaluator, task.train, evaluator.embed, note),
@@ -76,12 +73,14 @@ def with_drift_compensation(
     ]
 
 
-def adding(heads: Sequence[Head], evaluator: Evaluator, examples: Examples) -> list[Stage]:
-    """Adds `examples` to the statistics of those heads that keep any."""
+def adding(
+    heads: Sequence[Head], evaluator: Evaluator, examples: Examples, afresh: bool = False
+) -> list[Stage]:
+    """Adds `examples` to the statistics of those heads that keep any, or starts them `afresh`."""
     heads = [head for head in heads if head.can("add")]
 
     def add(state: State, embeddings: Features) -> State:
-        stats = state.get("statistics", {})
+        stats = {} if afresh else state.get("statistics", {})
         after = {
             head.name: head.add(stats.get(head.name), head.inputs(embeddings), examples.labels)
             for head in heads
@@ -98,7 +97,10 @@ def fitting(heads: Sequence[Head], task: Task) -> list[Stage]:
 
 
 def _fit(heads: Sequence[Head], task: int, state: State) -> State:
-    stats, trained = state["statistics"], state["params"]["head"]["linear"]
-    return state | {
-        "heads": {head.name: head.fit(stats[head.name], trained, task) for head in heads}
-    }
+    def fitted(head: Head) -> HeadParams:
+        stats = state["statistics"][head.name]
+        if head.reads_features and "features" in state:
+            return kept_features.fitted(head, stats, state["features"])
+        return head.fit(stats, state["params"]["head"]["linear"], task)
+
+    return state | {"heads": {head.name: fitted(head) for head in heads}}

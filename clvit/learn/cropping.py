@@ -31,7 +31,7 @@ def for_new_model(recipe: ConfigDict, aspects: Aspects) -> ConfigDict:
     if _long_classes(aspects) or are_many_long([one for own in aspects.values() for one in own]):
         log.info("Many pictures are longer than 2:1, so the model stretches and does not crop.")
         chosen: pretrained.Framing | None = pretrained.Framing(crop=1.0, stretch=True)
-    elif weights and weights.partition("@")[0] != _RECIPES_OWN:
+    elif weights and not recipe.model.candidates and weights.partition("@")[0] != _RECIPES_OWN:
         chosen = pretrained.framing(weights)
     else:
         chosen = None

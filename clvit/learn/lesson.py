@@ -2,8 +2,19 @@
 
 import dataclasses
 import logging
+from typing import NamedTuple
 
 from clvit.data.sources import names
+
+
+class Trial(NamedTuple):
+    """A value of `model.weights`, with its held-out accuracy in percent, its speed and its size."""
+
+    weights: str
+    accuracy: float
+    images_per_second: float
+    megabytes: float
+    is_chosen: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +38,7 @@ class Lesson:
             and whether training was kept.
         withdrawn: How many images were left out because they had been forgotten or removed.
         warnings: In sentences, what looks wrong with the images or with the model.
+        backbones: What `--config=best` measured of each pretrained network that it tried.
     """
 
     new_classes: dict[str, int]
@@ -43,6 +55,7 @@ class Lesson:
     notes: list[str] = dataclasses.field(default_factory=list)
     withdrawn: int = 0
     warnings: list[str] = dataclasses.field(default_factory=list)
+    backbones: list[Trial] = dataclasses.field(default_factory=list)
 
     def log_warnings(self) -> None:
         """Writes `warnings` to the log."""
@@ -80,7 +93,23 @@ class Lesson:
                 f"{len(self.gone):,} learned image(s) are gone from the source, and still in the "
                 f"model: {names.few(self.gone)}. `clvit forget MODEL_DIR PATH...` withdraws them."
             )
-        return "\n".join([*lines, *self.notes])
+        return "\n".join([*_table(self.backbones), *lines, *self.notes])
+
+
+def _table(trials: list[Trial]) -> list[str]:
+    if not trials:
+        return []
+    width = max(len("Pretrained network"), *(len(one.weights) for one in trials))
+    rows = (
+        f"{one.weights:<{width}}  {one.accuracy:>7.1f}%  {one.images_per_second:>8.1f}  "
+        f"{one.megabytes:>5.0f}{'  chosen' * one.is_chosen}"
+        for one in trials
+    )
+    return [
+        f"{'Pretrained network':<{width}}  Accuracy  Images/s     MB",
+        *rows,
+        "The chosen one is the cheapest whose accuracy is within chance of the best.",
+    ]
 
 
 def _listed(counts: dict[str, int]) -> str:

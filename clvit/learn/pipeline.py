@@ -5,6 +5,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+import jax
 from ml_collections import ConfigDict
 
 from clvit.classifier import backfill, calibration, calibration_set, evaluation, locations
@@ -16,10 +17,17 @@ from clvit.config import loading
 from clvit.data.labelled import Source, Split
 from clvit.data.sources import names, reader
 from clvit.errors import UserError
-from clvit.learn import corrections, intake, recipes, train_task, training_gate, warnings
+from clvit.learn import (
+    backbone_search,
+    corrections,
+    intake,
+    recipes,
+    train_task,
+    training_gate,
+    warnings,
+)
 from clvit.learn.intake import Decision, Decoded
 from clvit.learn.lesson import Lesson
-from clvit.models import networks
 from clvit.training import devices
 
 log = logging.getLogger(__name__)
@@ -68,9 +76,15 @@ def learn_decoded(
         decoded, decision = intake.with_moved_as_new(decoded, decision)
     known = model.columns if model else {}
     sizes = {name: len(own) for name, own in decision.new.items()}
-    lesson.new_classes.update({name: size for name, size in sizes.items() if name not in known})
+    new_classes = {name: size for name, size in sizes.items() if name not in known}
+    lesson = dataclasses.replace(lesson, new_classes=new_classes)
     if not decision.new:
         return _without_new_images(before, model, decision, sources, lesson)
+
+    if decoded.recipe.model.candidates:
+        recipe, trials = backbone_search.choose(decoded.recipe, decision.new, decoded.summaries)
+        decoded = dataclasses.replace(decoded, recipe=recipe)
+        lesson = dataclasses.replace(lesson, backbones=trials)
 
     # Embed the new images, train if the recipe does, and fit and calibrate the head.
     model, held_out, lesson = _fitted(model, decoded, decision, scratch, lesson)
@@ -78,7 +92,7 @@ def learn_decoded(
     # Make the new version, and score it.
     origin = names.few(Path(name).resolve().name for name in sources)
     change = f"learning {sum(sizes.values()):,} images from {origin}"
-    model = model.replace(config=loading.as_stored(decoded.recipe), change=change)
+    model = model.replace(config=loading.as_stored(decoded.recipe)).with_change("learn", change)
     model = calibration_set.trimmed(_with_paths(model, decision, sources))
     return model, _scored(model, lesson, decision, test, held_out)
 
@@ -124,7 +138,7 @@ def _without_new_images(
             f"{' and '.join(decision.doubled[0])}. Keep each in one."
         )
     if model is not before:
-        model = calibration.refitted(model).replace(operation="learn", change="noting its images")
+        model = calibration.refitted(model).with_change("learn", "noting its images")
         return _with_paths(model, decision, sources), lesson
     if (moved := _with_paths(model, decision, sources)).images.paths == model.images.paths:
         return model, lesson
@@ -145,26 +159,29 @@ def _fitted(
         [*lesson.new_classes.values()],
         lambda: training_gate.unchecked(before, readable) if before else [],
     )
-    log.info(
-        "Learning %s images by %s on %s, under the %s head, on %s in %s.",
-        f"{sum(map(len, decision.new.values())):,}",
-        *(loading.method_name(config), config.model.weights or "a ConViT", config.head),
-        *(devices.describe(), networks.resolve_precision(config.precision)),
-    )
+    _announce(config, sum(map(len, decision.new.values())))
 
     def fit(config: ConfigDict) -> tuple[SavedModel, Scores | None]:
-        model = train_task.learn(before, config, decision.new, decoded.summaries, scratch)
+        model = train_task.learn(before, config, decision.new, decoded.summaries, readable, scratch)
         return calibration.calibrated(model)
 
     (model, scores), notes = fit(config), lesson.notes
     if baseline := recipes.to_beat(decoded.recipe, config):
         frozen, frozen_scores = fit(baseline)
-        verdict = training_gate.judge(model, frozen, readable)
+        verdict = training_gate.judge(model, frozen)
         notes = [*notes, str(verdict)]
         if not verdict.has_helped:
             model, scores, config = frozen, frozen_scores, baseline
     method = loading.method_name(config)
     return model, scores, dataclasses.replace(lesson, method=method, notes=notes)
+
+
+def _announce(config: ConfigDict, images: int) -> None:
+    network = backbone_search.short_name(config.model.weights) or "a new network"
+    where = "the CPU" if jax.default_backend() == "cpu" else devices.describe()
+    method = loading.method_name(config)
+    how = "" if method == "frozen" else f", training it by {method}"
+    log.info("Learning %s images with %s on %s%s.", f"{images:,}", network, where, how)
 
 
 def _with_paths(model: SavedModel, decision: Decision, sources: Sequence[str]) -> SavedModel:
@@ -193,6 +210,7 @@ def _scored(
         return lesson
     return dataclasses.replace(
         lesson,
+        notes=[*lesson.notes, *backbone_search.advice(model.config, scores)],
         accuracy=scores.accuracy,
         calibration_error=scores.calibration_error,
         scored=len(scores),

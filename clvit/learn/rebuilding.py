@@ -72,8 +72,8 @@ def rebuild(
     rebuilt, lesson = pipeline.learn_decoded(None, decoded, paths, None, scratch)
     columns, once = rebuilt.columns, model.present_names
     former = {old: columns[now] for old, now in once.items() if old != now and now in columns}
-    rebuilt = rebuilt.replace(former_names=former, change="rebuilding")
-    rebuilt = rebuilt.with_markers(model.withdrawn)
+    rebuilt = rebuilt.replace(former_names=former, history=model.history)
+    rebuilt = rebuilt.with_markers(model.withdrawn).with_change("learn", "rebuilding")
     if rebuilt.classes == model.classes and rebuilt.head.can("solve") and not rebuilt.has_trained:
         rebuilt = rebuilt.replace(task_sizes=[*map(len, model.additions)])
     return rebuilt, lesson

@@ -14,6 +14,7 @@ from clvit.errors import UserError
 from clvit.heads import HEADS
 from clvit.heads.own import is_head_class
 from clvit.learn import cropping
+from clvit.storage.network import checkpoints_in
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,16 @@ def choose(
     typed = loading.departures(config) | {*overrides}
     if not model and typed & {*cropping.KEYS}:
         config.pixels.auto_crop = False
+    if "model.weights" in typed and "model.candidates" not in typed:  # The user has chosen.
+        config.model.candidates = ()
+    if config.model.candidates and model and model.config.recipe != config.recipe:
+        raise UserError(
+            "A model keeps the pretrained network that it began with. To choose another, run "
+            f"`clvit rebuild MODEL_DIR SOURCE... --config={config.recipe}`."
+        )
+    weights = config.model.weights, *config.model.candidates
+    if config.method == _AUTO and any(len(checkpoints_in(one)) > 1 for one in weights):
+        config.method = "frozen"
     config.other_heads = ()  # Only a run scores them.
     config.measure.update(drift=False, pictures=False)
     checks.check(_with_method(config, "seq_ft") if config.method == _AUTO else config)
@@ -115,6 +126,7 @@ def _can_alternate(config: ConfigDict) -> bool:
 def _fitted_to(model: SavedModel, config: ConfigDict, given: Collection[str]) -> ConfigDict:
     """Gives `config` the model's values of the fixed keys, or refuses if it asks for others."""
     stored = loading.values_of(model.config)
+    config = loading.with_values(config, {"model.candidates": ()})  # It has chosen already.
     changes = resuming.changes(stored, config)
     methods = {model.config.method, config.method}
     if _can_alternate(config) and methods <= {_AUTO, "frozen", "seq_ft"}:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from ml_collections import ConfigDict
 
-from clvit.classifier import calibration, calibration_set
+from clvit.classifier import backfill, calibration, calibration_set
 from clvit.classifier.groups import Grouping
 from clvit.classifier.image_table import (
     Features,
@@ -27,7 +27,6 @@ from clvit.data.image_summary import Summary
 from clvit.data.images import decoder
 from clvit.data.tasks import Task, cached
 from clvit.errors import UserError
-from clvit.heads.carrying import AffineMap
 from clvit.inference.surveys import Survey
 from clvit.learn import growth
 from clvit.learners import memory, task_stages
@@ -51,10 +50,12 @@ def learn(
     config: ConfigDict,
     new: labelled.Classes,
     summaries: Mapping[bytes, Summary],
+    readable: backfill.Present,
     scratch: Path | None,
 ) -> SavedModel:
     """Returns the model with the `new` images. It then needs calibrating.
 
+    If the backbone trains, the earlier images are embedded again, from `readable` or their paths.
     Training saves under `scratch`, if given, and resumes from there when it is asked for the same.
     """
     # Nothing of an image is to be written outside the model's folder.
@@ -93,12 +94,15 @@ def learn(
         start = functools.partial(head.start_column, column=task.classes.start)
         own.append(Update("start column", start))
     counted = examples if head.can("solve") else taught
-    stages = task_stages.learn_task(learner, task, counted, own, _carried, not head.can("solve"))
+    stages = task_stages.learn_task(learner, task, counted, own, fits=not head.can("solve"))
     saves = attempts.begin(scratch, _identity(model, taught)) if trains and scratch else None
     state = _run(stages, learner.setup, task, state, saves)
     images = dataclasses.replace(images, features=_features_in(state))
     model = model.with_training_state({k: entry for k, entry in state.items() if k != "features"})
-    return model.replace(images=images).without_report_data().with_markers(model.withdrawn)
+    model = model.replace(images=images).without_report_data().with_markers(model.withdrawn)
+    if trains and not learner.setup.is_frozen:
+        return backfill.after_training(model, readable, earlier=len(images) - len(examples))
+    return model
 
 
 def _held_out_of(groups: int) -> int:
@@ -124,15 +128,6 @@ def _keeping_features(setup: Setup, examples: Examples, rows: Rows, was_trained_
     return Survey("features", setup.evaluator, examples, setup.evaluator.embed, keep)
 
 
-def _carried(state: State, move: AffineMap) -> State:
-    """Moves the features as drift compensation has moved the statistics that hold them."""
-    if not (old := _features_in(state)):
-        return state
-    embeddings = (old.embeddings @ move.matrix + move.shift).astype(np.float32)
-    moved = Features(old.rows, embeddings, old.was_trained_on, np.ones(len(old), bool))
-    return state | {"features": vars(moved)}
-
-
 def _with_room(
     before: SavedModel | None, config: ConfigDict, names: list[str]
 ) -> tuple[SavedModel, Learner]:
@@ -153,7 +148,6 @@ def _with_room(
         network=networks.describe(built),
         names=[*before.names, *added],
         task_sizes=sizes,
-        operation="learn",
         was_trained=before.has_trained,
         params=classifier.with_adapter_params(params, built, config.seed),
     )

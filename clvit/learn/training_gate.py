@@ -1,25 +1,22 @@
 """Whether training helped: a model that trained on an addition, against one that did not.
 
-Both answer for the same images, old classes' too, with those taken out of their heads. Each image
-is read again: kept features move with the statistics, and so cannot show forgetting.
+Both answer for the same images, old classes' too, with those taken out of their heads. Only images
+that were embedded again count: a drift-compensated estimate cannot show forgetting.
 """
 
-import collections
 import dataclasses
+import itertools
 import math
-from collections.abc import Mapping
 
 import numpy as np
 
 from clvit.classifier import calibration_set
 from clvit.classifier.backfill import Present
-from clvit.classifier.finder import Finder, is_there
+from clvit.classifier.finder import readable_images
 from clvit.classifier.groups import Grouping
-from clvit.classifier.image_table import Mask
+from clvit.classifier.image_table import Mask, Rows
 from clvit.classifier.model import SavedModel
-from clvit.classifier.predictor import backbone_of
-from clvit.data.examples import Pixels
-from clvit.data.labelled import ImageRef
+from clvit.data.examples import positions_by_class, rank_in_class
 
 _MOST_OF_A_CLASS = 20
 
@@ -57,55 +54,47 @@ class Verdict:
 
 def unchecked(model: SavedModel, readable: Present) -> list[str]:
     """Returns the classes of which no image can be read again."""
-    return _lacking(model, _sample(model, readable, most=1))
+    rows, found = model.images.features.rows, []
+    for own in positions_by_class(model.images.labels[rows], len(model.names)):
+        readable_rows = (row for row in rows[own] if readable_images(model.images, readable, [row]))
+        found += itertools.islice(readable_rows, 1)
+    return _lacking(model, np.array(found, int))
 
 
-def judge(trained: SavedModel, frozen: SavedModel, readable: Present) -> Verdict:
+def judge(trained: SavedModel, frozen: SavedModel) -> Verdict:
     """Compares two closed-form models of the same images."""
-    sample = _sample(trained, readable, _MOST_OF_A_CLASS)
-    if lacking := _lacking(trained, sample):
+    rows = _sample(trained)
+    if lacking := _lacking(trained, rows):
         return Verdict(0, 0, 0, tuple(lacking))
-    after, before = (_are_right(model, sample) for model in (trained, frozen))
-    return Verdict(len(sample), int((after & ~before).sum()), int((before & ~after).sum()))
+    after, before = (_are_right(model, rows) for model in (trained, frozen))
+    return Verdict(len(rows), int((after & ~before).sum()), int((before & ~after).sum()))
 
 
-def _lacking(model: SavedModel, sample: Mapping[int, ImageRef]) -> list[str]:
-    covered = {model.names[model.images.labels[row]] for row in sample}
+def _lacking(model: SavedModel, rows: Rows) -> list[str]:
+    covered = {model.names[label] for label in model.images.labels[rows]}
     return [name for name in model.classes if name not in covered]
 
 
-def _sample(model: SavedModel, readable: Present, most: int) -> dict[int, ImageRef]:
-    """Finds up to `most` images of each class that have features, and at most half of it, by row.
+def _sample(model: SavedModel) -> Rows:
+    """Returns up to half of each class, from the images that nothing trained on.
 
-    They are from the calibration set, which nothing trained on. A class of which none of those can
-    be found gives one other image, which is enough to show that it has been forgotten.
+    A class that has none gives one other image, which is enough to show that it was forgotten.
     """
-    images, finder = model.images, Finder(model.images)
-    groups, half = Grouping.of(images), np.clip(np.bincount(images.labels) // 2, 1, most)
-    unseen = calibration_set.of(images, groups).rows
-    unseen, one_each = unseen[groups.are_whole(unseen)], np.ones_like(half)
-    sample, counts = {}, collections.Counter[int]()
-    for rows, quota in ((unseen, half), (images.features.rows, one_each)):
-        for row, label in zip(rows, images.labels[rows], strict=True):
-            if counts[label] < quota[label]:
-                image = readable.get(images.keys[row]) or finder.image(row)
-                if images.keys[row] in readable or is_there(image):
-                    sample[row] = image
-                    counts[label] += 1
-    return sample
+    images, labels = model.images, model.images.labels
+    groups, current = Grouping.of(images), images.features.rows[images.features.is_carried == 0]
+    rows = calibration_set.of(images, groups).rows
+    rows = rows[groups.are_whole(rows) & np.isin(rows, current)]
+    quota = np.clip(np.bincount(labels) // 2, 1, _MOST_OF_A_CLASS)
+    rows = rows[rank_in_class(labels[rows]) < quota[labels[rows]]]
+    others = current[~np.isin(labels[current], labels[rows])]
+    return np.concatenate([rows, others[rank_in_class(labels[others]) == 0]])
 
 
-def _are_right(model: SavedModel, sample: Mapping[int, ImageRef]) -> Mask:
+def _are_right(model: SavedModel, rows: Rows) -> Mask:
     """Returns which of the images the model gets right once its head has left them out."""
-    head, backbone, stats = model.head, backbone_of(model), model.head_stats
-    features, labels = model.images.features, model.images.labels[[*sample]]
-    kept = features.embeddings[np.searchsorted(features.rows, [*sample])]
+    head, stats, features = model.head, model.head_stats, model.images.features
+    inputs = features.embeddings[np.searchsorted(features.rows, rows)]
+    labels, columns = model.images.labels[rows], np.array(model.live_columns)
     if (can_leave := stats["counts"][labels] > 1).any():  # A class must remain.
-        stats = head.remove(stats, kept[can_leave], labels[can_leave])
-
-    def load(image: ImageRef) -> Pixels:
-        return backbone.transform.plain(image.read(backbone.decoding))
-
-    inputs = head.inputs(np.stack([row for _, row in backbone.stream(sample.values(), load)]))
-    columns = np.array(model.live_columns)
+        stats = head.remove(stats, inputs[can_leave], labels[can_leave])
     return columns[head.logits(head.fit(stats, {}, 0), inputs)[:, columns].argmax(axis=1)] == labels

@@ -8,7 +8,7 @@ from ml_collections import ConfigDict
 
 from clvit.data.examples import Examples
 from clvit.data.tasks import Task
-from clvit.heads import HEADS
+from clvit.heads import HEADS, kept_features
 from clvit.heads import stages as head_stages
 from clvit.inference.surveys import merge_surveys
 from clvit.learners import slots
@@ -57,8 +57,8 @@ def learn_task(
     task: Task,
     counted: Examples | None = None,
     before_fitting: Sequence[Stage] = (),
-    carry_along: head_stages.CarryAlong | None = None,
     fits: bool = True,
+    earlier: Sequence[Task] = (),
 ) -> list[Stage]:
     """Returns the stages that learn `task`: the learner's own, and those of the test-time heads.
 
@@ -67,24 +67,31 @@ def learn_task(
         task: Its classes and training images.
         counted: The images that the heads are fitted on, if those are not the training images.
         before_fitting: Extra stages to run after the statistics are updated.
-        carry_along: Applies each drift compensation to the caller's state entries too.
         fits: Whether to fit the heads at the end. False if the caller fits them itself.
+        earlier: Tasks whose training images are embedded again if this one trains the backbone.
     """
     setup = learner.setup
     config, evaluator, heads = setup.config, setup.evaluator, setup.heads
-    stages = learner.stages(task)
+    stages, examples = learner.stages(task), task.train if counted is None else counted
+    starts_afresh = bool(earlier) and trains(learner, task) and not setup.is_frozen
+    if starts_afresh:
+        examples = Examples.joined([*(one.train for one in earlier), examples])
+    keeps_features = fits and config.heads.keep_features and any(h.reads_features for h in heads)
     if trains(learner, task):
-        if config.heads.carry and task.index and not setup.is_frozen:
+        if config.heads.carry and task.index and not (setup.is_frozen or starts_afresh):
             ridge = config.heads.carry_ridge
-            stages = head_stages.with_drift_compensation(
-                stages, heads, evaluator, task, ridge, carry_along
-            )
+            stages = head_stages.with_drift_compensation(stages, heads, evaluator, task, ridge)
         if config.train.head_start == "zero":
             columns = learner.as_trained(task).classes
             stages.insert(0, Update("head start", functools.partial(slots.zeroed, columns)))
         elif config.train.head_start != "random":
             start = HEADS[config.train.head_start](config, networks.describe(setup.model))
             stages.insert(0, head_stages.head_start(start, evaluator, learner.as_trained(task)))
-    stages += head_stages.adding(heads, evaluator, task.train if counted is None else counted)
+    stages += head_stages.adding(heads, evaluator, examples, starts_afresh)
+    if keeps_features:
+        was_trained_on = not setup.is_frozen and trains(learner, task)
+        stages.append(
+            kept_features.adding(heads[0], evaluator, examples, was_trained_on, starts_afresh)
+        )
     fitting = head_stages.fitting(heads, task) if fits else []
     return merge_surveys([*stages, *before_fitting, *fitting])

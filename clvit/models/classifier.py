@@ -55,6 +55,7 @@ class Classifier(nn.Module):
     std: tuple[float, ...]
     weights: str = ""  # NAME@COMMIT, if it started from the Hugging Face Hub.
     is_joined: bool = False  # Whether the mean patch token follows the features in an embedding.
+    others: tuple["Classifier", ...] = ()  # Further backbones, which only `embed` runs.
 
     @property
     def family(self) -> families.Family:
@@ -64,7 +65,7 @@ class Classifier(nn.Module):
     @property
     def can_join(self) -> bool:
         """Whether its embedding can be the class token followed by the mean patch token."""
-        return isinstance(self.readout, vit.Readout) and not self.family.head_norm
+        return isinstance(self.readout, vit.Readout) and not (self.family.head_norm or self.others)
 
     @property
     def class_tokens(self) -> int:
@@ -125,8 +126,19 @@ class Classifier(nn.Module):
     def embed(self, pixels: PixelBatch) -> Features:
         """Returns the embedding that classifier heads read. It starts with the normed features."""
         if self.is_joined:
-            return self.readout(self.encode(pixels), joined=True)[0]
-        return self.head.norm(self.features(pixels))
+            own = self.readout(self.encode(pixels), joined=True)[0]
+        else:
+            own = self.head.norm(self.features(pixels))
+        if not self.others:
+            return own
+        # Backbones differ in scale. A scale that no data decides keeps the order of learning free.
+        parts = [own, *(other.embed(pixels) for other in self.others)]
+        return jnp.concatenate([*map(_at_unit_rms, parts)], axis=1)
+
+
+def _at_unit_rms(features: Features) -> Features:
+    features = features.astype(jnp.float32)
+    return features * jax.lax.rsqrt((features * features).mean(axis=1, keepdims=True))
 
 
 def with_spec(model: Classifier, **changes: Any) -> Classifier:

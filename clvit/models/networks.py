@@ -35,7 +35,9 @@ def initial(model: ConfigDict, columns: int, pretrained: Pretrained | None = Non
     mean, std = _normalisation(model, pretrained)
     weights = pretrained.pinned if pretrained else ""
     is_joined = _joins_patches(model.embedding, pretrained)
-    return Network(kind, spec, columns, model.image_size, mean, std, (), weights, is_joined)
+    others = tuple(initial(model, 0, other) for other in (pretrained.others if pretrained else ()))
+    size = model.image_size
+    return Network(kind, spec, columns, size, mean, std, (), weights, is_joined, others=others)
 
 
 def _normalisation(model: ConfigDict, pretrained: Pretrained | None) -> list[tuple[float, ...]]:
@@ -79,6 +81,7 @@ def describe(model: Classifier) -> Network:
         weights=model.weights,
         is_joined=model.is_joined,
         adapters=tuple(map(adapters.describe, model.adapters)),
+        others=tuple(map(describe, model.others)),
     )
 
 
@@ -102,6 +105,7 @@ def build(network: Network, precision: str) -> Classifier:
         network.std,
         network.weights,
         network.is_joined,
+        tuple(build(other, precision) for other in network.others),
     )
     model = adapters.with_adapters(model, *map(adapters.build, network.adapters))
     sizes = network.task_tokens

@@ -1,4 +1,4 @@
-"""Loads a pretrained backbone from a Hugging Face name or a local folder.
+"""Loads a pretrained backbone from a Hugging Face name or a local folder, or several as "A+B".
 
 Weights without a config, such as iBOT's state dict saved as model.safetensors, are read in timm's
 layout with heads of width 64. They need `model.mean` and `model.std`.
@@ -24,6 +24,7 @@ from clvit.models import hub, vit
 from clvit.models.checkpoint import Checkpoint, Tensors, refusal
 from clvit.models.families import FAMILIES
 from clvit.storage import files
+from clvit.storage.network import checkpoints_in
 
 _WEIGHTS = "model.safetensors", "pytorch_model.bin"  # The first that is there is read.
 _LOADERS = {kind: one.load for one in FAMILIES.values() if one.load for kind in one.model_types}
@@ -31,7 +32,10 @@ _LOADERS = {kind: one.load for one in FAMILIES.values() if one.load for kind in 
 
 @dataclasses.dataclass(frozen=True)
 class Pretrained:
-    """A loaded backbone. `mean`, `std` and `pinned` (NAME@COMMIT) are empty if they are unknown."""
+    """A loaded backbone. `mean`, `std` and `pinned` (NAME@COMMIT) are empty if they are unknown.
+
+    If it has `others`, then its `params`, `sha256` and `pinned` cover them too.
+    """
 
     spec: vit.Spec
     params: PyTree
@@ -39,6 +43,7 @@ class Pretrained:
     std: tuple[float, ...]
     sha256: str
     pinned: str
+    others: tuple["Pretrained", ...] = ()
 
 
 class Framing(NamedTuple):
@@ -48,18 +53,23 @@ class Framing(NamedTuple):
     stretch: bool
 
 
-def load(source: str, image_size: int) -> Pretrained:
-    """Reads the backbone, with its position embeddings resized for `image_size`."""
-    found = hub.Files(source)
-    spec, params = _converted(found, image_size)
-    with _reading(source):
-        mean, std = _normalisation(_processor(found, _config(found)))
-    return Pretrained(spec, params, mean, std, _digest(_weights(found)), found.pinned)
+def load(weights: str, image_size: int) -> Pretrained:
+    """Reads the backbones, with their position embeddings resized for `image_size`."""
+    first, *others = every = [_load_one(source, image_size) for source in checkpoints_in(weights)]
+    if not others:
+        return first
+    return dataclasses.replace(
+        first,
+        params=_together([one.params for one in every]),
+        sha256=hashlib.sha256("".join(one.sha256 for one in every).encode()).hexdigest(),
+        pinned="+".join(one.pinned for one in every) if all(one.pinned for one in every) else "",
+        others=tuple(others),
+    )
 
 
-def framing(source: str) -> Framing | None:
-    """Returns what the checkpoint's image processor does, or None if it does not say."""
-    found = hub.Files(source)
+def framing(weights: str) -> Framing | None:
+    """Returns what the first checkpoint's image processor does, or None if it does not say."""
+    found = hub.Files(source := checkpoints_in(weights)[0])
     with _reading(source):
         processor = _processor(found, _config(found))
         if crop := processor.get("crop_pct"):  # timm's.
@@ -72,17 +82,31 @@ def framing(source: str) -> Framing | None:
         return Framing(min(_side(crop_size or size) / _side(size), 1.0), stretch)
 
 
-def params_of(source: str, image_size: int) -> PyTree:
+def params_of(weights: str, image_size: int) -> PyTree:
     """Returns the parameters that `load` would, without reading how images are prepared."""
-    return _converted(hub.Files(source), image_size)[1]
+    found = map(hub.Files, checkpoints_in(weights))
+    return _together([_converted(one, image_size)[1] for one in found])
 
 
-def fetch(source: str) -> None:
-    """Gets the checkpoint's weights without reading them, or says how to get them."""
+def fetch(weights: str) -> None:
+    """Gets the checkpoints' weights without reading them, or says how to get them."""
+    for found in map(hub.Files, checkpoints_in(weights)):
+        _config(found)
+        if _weights(found)[0].suffix != ".safetensors":
+            _require_torch(found.source)
+
+
+def _load_one(source: str, image_size: int) -> Pretrained:
     found = hub.Files(source)
-    _config(found)
-    if _weights(found)[0].suffix != ".safetensors":
-        _require_torch(source)
+    spec, params = _converted(found, image_size)
+    with _reading(source):
+        mean, std = _normalisation(_processor(found, _config(found)))
+    return Pretrained(spec, params, mean, std, _digest(_weights(found)), found.pinned)
+
+
+def _together(params: list[PyTree]) -> PyTree:
+    """Nests further backbones' parameters under the names that Flax gives `Classifier.others`."""
+    return params[0] | {f"others_{place}": own for place, own in enumerate(params[1:])}
 
 
 def _converted(found: hub.Files, image_size: int) -> tuple[vit.Spec, PyTree]:

@@ -2,6 +2,7 @@
 
 The path starts where every patch that enters the last block is the mean of them all, and ends at
 the image's own tokens. Only that block runs again, so it costs a few predictions and not hundreds.
+Of several backbones, it follows the first.
 """
 
 import functools
@@ -58,7 +59,8 @@ def embedded(model: Classifier, params: PyTree, pixels: PixelBatch, tokens: Toke
     """Returns `model.embed(pixels)`, had the encoder given the last block these `tokens`."""
 
     def replace(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        return tokens if context.method_name == "encode" else call(*args, **kwargs)
+        is_first_encoder = context.method_name == "encode" and not context.module.path
+        return tokens if is_first_encoder else call(*args, **kwargs)
 
     with nn.intercept_methods(replace):
         return model.using(params).embed(pixels)

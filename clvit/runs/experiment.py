@@ -157,7 +157,7 @@ def _model_of(plan: Plan) -> SavedModel:
     temperature = 1.0 if setup.heads[0].can("solve") else config.train.temperature
     names, sizes = [*plan.dataset.class_names], [*setup.task_sizes]
     model = SavedModel(config, networks.describe(setup.model), [*names], sizes, temperature)
-    return model.replace(operation="run", change="running its config")
+    return model.with_change("run", "running its config")
 
 
 def _begin(plan: Plan, checkpoints: Checkpoints, workdir: Path) -> tuple[Record, State]:
@@ -171,10 +171,11 @@ def _begin(plan: Plan, checkpoints: Checkpoints, workdir: Path) -> tuple[Record,
         )
     if restored:
         _refuse_changes(workdir, record.origin, origin)
-        if (model := checkpoints.restored_model) and model["operation"] != "run":
+        model = checkpoints.restored_model
+        if model and (last := model["history"][-1])["operation"] != "run":
             raise UserError(
-                f"{workdir} has become another model by {model['change']}, so its run cannot end "
-                "again. Choose a new --workdir."
+                f"{workdir} has become another model by {last['description']}, so its run cannot "
+                "end again. Choose a new --workdir."
             )
         restored[1].pop("learned", None)  # A stop after the last save leaves it behind.
         log.info("Resuming %s after %d task(s).", workdir, record.task)

@@ -48,7 +48,11 @@ class Plan:
         measure = self.setup.config.measure
         drift = Drift(self.setup.evaluator, tasks[0].test, measure.pictures)
         measures = [drift] if measure.drift else []
-        return [[*task_stages.learn_task(self.learner, task), *measures] for task in tasks]
+        at_hand = tasks if self.setup.config.heads.embed_again else []
+        return [
+            [*task_stages.learn_task(self.learner, task, earlier=at_hand[:place]), *measures]
+            for place, task in enumerate(tasks)
+        ]
 
     def with_fused_attention(self) -> "Plan":
         """Returns the same plan, with a learner whose ViT attends by cuDNN's kernel."""

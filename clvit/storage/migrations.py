@@ -16,7 +16,7 @@ Entries = dict[str, Any]
 
 def model(record: Json) -> Json:
     """Returns a record's description of its model."""
-    about = record["model"]
+    about = record["model"] if "history" in record["model"] else _with_history(record["model"])
     if record["format"] >= 3:
         return about | {"config": _completed(about["config"])}
     # The stored mean and deviation gave way to a checkpoint's. Today they would win.
@@ -26,13 +26,19 @@ def model(record: Json) -> Json:
         about["config"], asked if was_used else {"mean": [], "std": []}
     )
     config["pixels"]["range"] = config["pixels"]["range"] or "dtype"
+    return {"was_trained": False, **about, "config": {"recipe": ""} | config}
+
+
+def _with_history(about: Json) -> Json:
+    """Only the last change was recorded, and it had no date."""
     operation = "run" if about["change"] == "running its config" else "learn"
-    return {
-        "was_trained": False,
-        **about,
-        "config": {"recipe": ""} | config,
-        "operation": operation,
+    change = {
+        "date": "",
+        "operation": about.get("operation", operation),
+        "description": about["change"],
+        "classes": len({*about["names"]} - {None}),
     }
+    return about | {"history": [change]}
 
 
 def run_config(stored: Json, record: Json) -> Json:

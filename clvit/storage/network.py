@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 
@@ -20,6 +21,7 @@ class Network:
         weights: The pretrained checkpoint as NAME@COMMIT, if it came from the Hugging Face Hub.
         is_joined: Whether the embedding is the class token followed by the mean patch token.
         adapters: The description of each adapter.
+        others: Further frozen backbones, whose embeddings are appended to this one's.
     """
 
     kind: str
@@ -32,9 +34,21 @@ class Network:
     weights: str = ""
     is_joined: bool = False
     adapters: tuple[dict[str, Any], ...] = ()
+    others: tuple["Network", ...] = ()
+
+    @property
+    def embedding_width(self) -> int:
+        """The number of features that a head reads."""
+        own = (2 if self.is_joined else 1) * self.spec["width"]
+        return own + sum(other.embedding_width for other in self.others)
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Network":
         """Reads what `dataclasses.asdict` gave, after JSON has turned its tuples into lists."""
         values: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()}
-        return cls(**values)
+        return cls(**values | {"others": tuple(map(cls.from_json, stored.get("others", ())))})
+
+
+def checkpoints_in(weights: str) -> list[str]:
+    """Splits `model.weights` at each "+", unless all of it is the name of a folder."""
+    return [weights] if Path(weights).expanduser().is_dir() else weights.split("+")

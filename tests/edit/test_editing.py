@@ -54,7 +54,7 @@ def test_removing_leaves_no_trace_and_undo_brings_it_back(
         probabilities(clvit.load(copy), held_out), probabilities(expected, held_out), atol=1e-4
     )
     state = arrays_of(saved.load(copy))
-    assert not state["statistics"]["cosine"]["means"][1].any()
+    assert not state["statistics"]["auto"]["means"][1].any()
     assert 1 not in {*state["features"]["labels"], *state["learned"]["labels"]}
     again = clvit.load(copy)
     folder = write_digits(tmp_path / "digits", {"1": 30})

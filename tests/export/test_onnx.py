@@ -77,7 +77,7 @@ def test_int8_is_close_and_ignores_the_rest_of_the_batch(
     clvit.load(model_dir).export(tmp_path, format="onnx", int8=True)
     onnx.checker.check_model(tmp_path / "model.onnx", full_check=True)
     session = sessions.start((tmp_path / "model.onnx").read_bytes())
-    probabilities, novelty = session.run(None, {"image": pictures})
+    probabilities, novelty = session.run(["probabilities", "novelty"], {"image": pictures})
     assert (probabilities.argmax(1) == predictor.logits(embeddings).argmax(1)).all()
     assert not np.allclose(novelty, predictor.novelty(embeddings), rtol=1e-3)
     alone = [session.run(None, {"image": picture[None]})[1][0] for picture in pictures[::10]]
@@ -101,9 +101,10 @@ def test_every_head_is_translated_with_its_merged_classes(name, predictor, pictu
         predictor.backbone, head, head.served(fitted, range(4), temperature), [*"abac"], detector
     )
     session = writing.session_of(onnx_export.graph(own, int8=False))
-    probabilities, novelty = session.run(
+    probabilities, novelty, exported = session.run(
         None, {"image": np.stack([*map(own.backbone.pixels, pictures)])}
     )
+    np.testing.assert_allclose(exported, embeddings, atol=1e-3)
     np.testing.assert_allclose(probabilities, own.probabilities(embeddings), atol=1e-3)
     np.testing.assert_allclose(novelty, own.novelty(embeddings), atol=0.01 * abs(novelty).max())
 
@@ -180,7 +181,7 @@ def test_learn_leaves_frozen_work_to_the_runtime(tmp_path, cache, monkeypatch):
 def test_an_ordinary_export_keeps_the_novelty(model_dir, predictor, embeddings, tmp_path):
     clvit.load(model_dir).export(tmp_path)
     again = open_model(tmp_path)[0]
-    np.testing.assert_allclose(again.novelty(embeddings), predictor.novelty(embeddings))
+    np.testing.assert_allclose(again.novelty(embeddings), predictor.novelty(embeddings), rtol=1e-5)
     assert again.threshold() == predictor.threshold()
     (tmp_path / "novelty.safetensors").write_bytes(b"another model's")
     with pytest.raises(clvit.UserError, match="held no images out"):

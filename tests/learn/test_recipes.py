@@ -1,6 +1,7 @@
 """How `learn` chooses whether to train."""
 
 import logging
+import shutil
 
 import numpy as np
 import pytest
@@ -55,8 +56,8 @@ def test_a_model_alternates_until_the_user_chooses(tmp_path, monkeypatch, held_o
     assert not same(*encoders[:2]) and same(encoders[1], encoders[3])
     assert not same(*encoders[3:])
     assert not same(
-        few.statistics["cosine"]["means"],
-        many.statistics["cosine"]["means"][:2],
+        few.statistics["auto"]["means"],
+        many.statistics["auto"]["means"][:2],
     )
     assert min(recall(clvit.load(folder), held_out, name) for name in "0146") >= 0.9
 
@@ -81,18 +82,19 @@ def test_a_runs_keys_are_refused():
         recipes.choose(None, None, {"data.train_per_class": "5"})
 
 
-def test_features_are_carried_with_the_statistics_and_not_scored(tmp_path, monkeypatch):
+def test_features_of_images_that_are_gone_are_carried_and_not_scored(tmp_path, monkeypatch):
     monkeypatch.setattr("clvit.classifier.groups._NEAR", 0)  # This backbone embeds digits alike.
     model = small_model("method=seq_ft", "train.temperature=1e4", "train.learning_rate=1e-2")
     for names in ("01", "46"):
         model._config.method = "frozen" if names == "01" else "seq_ft"
         lesson = model.learn(write_digits(tmp_path / names, dict.fromkeys(names, 20)))
+        shutil.rmtree(tmp_path / names)
     assert (lesson.method, lesson.scored) == ("seq_ft", 8)
     probes, kept = (arrays_of(model._model)[name] for name in ("features", "statistics"))
     assert probes["is_carried"].tolist() == [True] * 40 + [False] * 40
     assert probes["was_trained_on"].sum() == 32
     np.testing.assert_allclose(
-        probes["embeddings"][:20].mean(0), kept["cosine"]["means"][0], atol=1e-5
+        probes["embeddings"][:20].mean(0), kept["auto"]["means"][0], atol=1e-5
     )
 
 

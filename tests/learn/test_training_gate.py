@@ -1,5 +1,6 @@
 """`auto` keeps a trained addition only if held-out images do better for it."""
 
+import dataclasses
 import shutil
 
 import jax
@@ -7,6 +8,8 @@ import numpy as np
 import pytest
 
 from clvit import Model
+from clvit.classifier import backfill
+from clvit.classifier.predictor import backbone_of
 from clvit.learn import recipes, training_gate
 from clvit.learn.training_gate import Verdict
 from tests.helpers import same, tiny_config
@@ -66,16 +69,36 @@ def test_training_that_helps_is_kept(tmp_path, monkeypatch):
     assert not same(*(model._model.params["encoder"] for model in (tried, frozen)))
 
 
-def test_forgetting_shows_only_in_the_images_themselves(tmp_path):
+def test_forgetting_shows_only_in_images_that_were_embedded_again(tmp_path):
     model, images = small_model(), write_digits(tmp_path / "images", dict.fromkeys("0146", 10))
     model.learn(images)
     good = model._model
     zeros = jax.tree.map(np.zeros_like, good.params["encoder"])
-    blind = good.replace(params=good.params | {"encoder": zeros})  # It gives all images one answer.
-    assert training_gate.judge(blind, good, {}) == Verdict(20, 0, 15)
-    assert training_gate.judge(good, blind, {}) == Verdict(20, 15, 0)
-    shutil.rmtree(images)
-    assert not training_gate.judge(good, blind, {}).has_helped
+    stale = dataclasses.replace(good.images.features, is_carried=np.ones(40, bool))
+    trained = good.replace(
+        params=good.params | {"encoder": zeros}, images=good.images.with_columns(stale)
+    )
+    blind = backfill.after_training(trained, {}, 40)  # It gives all images one answer.
+    assert training_gate.judge(blind, good) == Verdict(20, 0, 15)
+    assert training_gate.judge(good, blind) == Verdict(20, 15, 0)
+    shutil.rmtree(images / "4")
+    assert training_gate.judge(backfill.after_training(trained, {}, 40), good).unchecked == ("4",)
+
+
+@pytest.mark.parametrize("gone", [(), ("1",)], ids=["all at hand", "one class gone"])
+def test_after_training_the_old_images_are_embedded_again(tmp_path, gone):
+    model = small_model("method=seq_ft", "train.temperature=1e4", "train.learning_rate=1e-2")
+    model.learn(old := write_digits(tmp_path / "old", {"0": 6, "1": 6}))
+    for name in gone:
+        shutil.rmtree(old / name)
+    model.learn(write_digits(tmp_path / "new", {"4": 6, "6": 6}))
+    table, backbone = model._model.images, backbone_of(model._model)
+    assert [*table.features.is_carried] == [model._model.names[k] in gone for k in table.labels]
+    ((_, now),) = backbone.stream([old / "0/0.png"], backbone.pixels)
+    kept = table.features.embeddings
+    np.testing.assert_allclose(kept[table.paths.index(str(old / "0/0.png"))], now, atol=1e-4)
+    means = [kept[table.labels == label].mean(axis=0) for label in range(4)]
+    np.testing.assert_allclose(model._model.head_stats["means"], means, atol=1e-4)
 
 
 @pytest.mark.parametrize(

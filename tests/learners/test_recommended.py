@@ -232,3 +232,9 @@ def test_the_head_start_needs_no_kept_covariance(runner):
 def test_the_cpu_variant_has_arcls_protocol():
     ours, arcl = (tiny_config(spec=f"{name}:cpu") for name in ("recommended", "arcl_cifar"))
     assert (ours.data, ours.model, ours.train.epochs) == (arcl.data, arcl.model, arcl.train.epochs)
+
+
+def test_embedding_the_old_images_again_gives_the_refitted_head(runner):
+    carried, again = (runner(TINY_VIT, *ALL, *own)[0] for own in ((), ("heads.embed_again=true",)))
+    assert again["accuracy_matrix"] == again["other_heads"]["refitted"]["accuracy_matrix"]
+    assert (carried["stored_images"], again["stored_images"]) == (0, sum(again["train_counts"]))

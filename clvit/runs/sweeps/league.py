@@ -83,6 +83,9 @@ CLOSED_FORM = {
     "ranpac_frozen": LeagueMethod("RanPAC, not adapted", "ranpac", _FROZEN, published=_in21k(89.0)),
     "anacp": LeagueMethod("AnaCP", "anacp", search=Search(100, 100, "anacp.ridge")),
     "frozen": LeagueMethod("clvit, frozen", "recommended", _FROZEN),
+    "cosine": LeagueMethod(
+        "clvit, frozen, cosine head", "recommended", _FROZEN | {"head": "cosine"}
+    ),
     "wide": LeagueMethod("clvit, frozen, wide head", "recommended", _FROZEN | {"head": "wide"}),
 }
 PRETRAINED = {
@@ -108,7 +111,10 @@ PRETRAINED = {
     "slca": LeagueMethod("SLCA", "slca", {}, Search(1e-4, 1e-6), _in21k(91.53, 94.09)),
     "e2_lora": LeagueMethod("E²-LoRA", "e2_lora", {}, Search(5e-4, 5e-4), _in21k(92.13, 95.01)),
     "arcl": LeagueMethod("ARCL", "arcl_cifar", {}, Search(1e-4, 1e-4), _in21k(90.87)),
-    "recommended": LeagueMethod("clvit, recommended", "recommended", {}, Search(1e-5, 5e-5)),
+    # Its rivals never see the old images again, so neither does it.
+    "recommended": LeagueMethod(
+        "clvit, recommended", "recommended", {"heads.embed_again": "false"}, Search(1e-5, 5e-5)
+    ),
     # The controls use the recommended recipe's learning rate.
     "first_task": LeagueMethod(
         "First task, then frozen", "recommended", {"train.freeze_after": "1"}
@@ -273,7 +279,7 @@ ON_FEATURES = {
         f"{name}_joined": _on(CLOSED_FORM[name], "joined", "with patch tokens")
         for name in ("fecam", "ranpac_frozen", "anacp")
     },
-    "frozen_class": _on(CLOSED_FORM["frozen"], "class", "class token alone"),
+    "cosine_class": _on(CLOSED_FORM["cosine"], "class", "class token alone"),
     "probe": PROBE,
 }
 # At this size WA's weight norms hardly move, and DER's backbones are too small to add anything.
