@@ -14,6 +14,7 @@ from jaxtyping import PyTree
 from clvit.config.loading import as_json, method_name
 from clvit.data.tasks import Task
 from clvit.heads import wanted
+from clvit.learners import task_stages
 from clvit.learners.base import MEASURES, Learner
 from clvit.models.networks import resolve_precision
 from clvit.storage import provenance
@@ -57,7 +58,7 @@ def collect(
         "first_step": record.first_step or {"loss": None, "grad_norm": None},
         "parameters": int(parameter_overview.count_parameters(state["params"])),
         "params_sha256": params_sha256(state["params"]),
-        "stored_images": learner.stored_images(state),
+        "stored_images": _stored_images(learner, tasks, state),
         "stored_bytes": sum(stored.values()),
         "stored_bytes_by_part": stored,
         "training_flops": float(flops) if config.measure.flops else None,
@@ -69,6 +70,15 @@ def collect(
         "code_sha256": provenance.code_sha256(),
         "config": as_json(config),
     }
+
+
+def _stored_images(learner: Learner, tasks: Sequence[Task], state: State) -> int | None:
+    """A run that embeds the earlier images again needs them all."""
+    setup = learner.setup
+    embeds_again = setup.config.heads.embed_again and not setup.is_frozen
+    if embeds_again and any(task_stages.trains(learner, task) for task in tasks[1:]):
+        return sum(len(task.train) for task in tasks)
+    return learner.stored_images(state)
 
 
 def stored_bytes(state: State, head: str) -> dict[str, int]:
