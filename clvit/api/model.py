@@ -124,7 +124,7 @@ class Model(ModelReader):
         return lesson
 
     def rename(self, old: str, new: str) -> None:
-        """Renames a class. A folder that has the old name goes on feeding it."""
+        """Renames a class. A folder with the old name still adds images to it."""
         with self._turn:
             self._set(naming.rename(self._model, old, new))
 

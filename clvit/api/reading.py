@@ -93,8 +93,8 @@ class ModelReader:
             top_k: How many classes each prediction's `top` holds.
             pixel_range: As for `learn`, in place of the model's own.
             unknown: Whether an image of no known class gets an empty label. It adds `novelty`.
-            unknown_rate: The share of known images that this may befall, 0.05 unless it is given.
-                Giving it implies `unknown`.
+            unknown_rate: The fraction of known-class images that may be wrongly marked unknown,
+                by default 0.05. Giving it implies `unknown`.
             coverage: Adds `candidates`, which hold the right class for this share of known images.
             fast: Whether a CPU computes in 8 bits, once they are seen to agree with float32.
             sort_into: Takes a copy of each image, which must be a file, in its label's folder.

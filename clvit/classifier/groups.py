@@ -18,7 +18,9 @@ from clvit.heads.statistics import unit_length
 
 _Pairs = Int[np.ndarray, "2 pairs"]
 _MOST_COPIES = 16  # A larger group that is most of a class shows how the class looks.
-_NEAR = 0.2  # As a fraction of the upper quartile of a class's cosine distances.
+# As a fraction of the upper quartile of a class's cosine distances. On DINOv2-S, the frames of one
+# clip lay within 0.10, and other clips beyond 0.43.
+_NEAR = 0.2
 _WINDOW = 2048  # A larger class is compared in windows, so that the cost stays linear.
 
 

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares the flags for clusters that are not found on their own."""
     group = parser.add_argument_group("several hosts (Slurm and TPU pods need none of these)")
     group.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
-    group.add_argument("--num-processes", type=int, metavar="N")
+    group.add_argument("--num-processes", type=int, metavar="N", help="how many hosts take part")
     group.add_argument("--process-id", type=int, metavar="I", help="from 0 to N-1")
 
 

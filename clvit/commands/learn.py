@@ -20,12 +20,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_config(
         parser,
-        "auto, frozen, recommended, arcl, hc2d or a file (default: the model's own, or auto)",
+        "how to learn: auto, best, frozen, recommended, arcl, hc2d or a file "
+        "(default: the model's own, or auto)",
     )
     parser.add_argument(
         "--relabel",
         action="store_true",
-        help="give learned images that have moved their new class",
+        help="change the label of each learned image that is in another class now",
     )
     parser.add_argument(
         "--relearn", action="store_true", help="also learn images that were forgotten or removed"
@@ -36,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--slim",
         action=argparse.BooleanOptionalAction,
-        help="from now on, name the public backbone and do not hold its weights",
+        help="save space by downloading the pretrained network when needed, and not storing it",
     )
 
 

@@ -89,13 +89,13 @@ def add_hints(parser: argparse.ArgumentParser) -> None:
         choices=LAYOUTS,
         default="auto",
         metavar="L",
-        help=f"what its subfolders are: {', '.join(LAYOUTS)}",
+        help=f"how the source's folders are arranged: {', '.join(LAYOUTS)}",
     )
     for flag, metavar, purpose in (
         ("--images", "DIR", "the folder or archive of a table's images"),
-        ("--path-column", "C", "the column that names them"),
-        ("--label-column", "C", "the column of their classes"),
-        ("--group-column", "C", "the column of scenes or patients, held out whole"),
+        ("--path-column", "C", "the table's column of image paths"),
+        ("--label-column", "C", "the table's column of class names"),
+        ("--group-column", "C", "a column such as the patient, whose images are held out together"),
         ("--encoding", "NAME", "the code page of a table or a zip, such as cp1251"),
     ):
         parser.add_argument(flag, default="", metavar=metavar, help=purpose)
@@ -133,7 +133,7 @@ def add_unknown_rate(parser: argparse.ArgumentParser) -> None:
         "--unknown-rate",
         type=share,
         metavar="R",
-        help="the share of known images that may be called unknown (default: 0.05)",
+        help="the fraction of known-class images that may be wrongly marked unknown (default: 0.05)",
     )
 
 
@@ -144,7 +144,7 @@ def add_rates(parser: argparse.ArgumentParser, sets: str) -> None:
         "--coverage",
         type=share,
         metavar="P",
-        help=f"{sets} hold the right class for this share of known images, such as 0.95",
+        help=f"{sets} hold the right class for this fraction of known-class images, such as 0.95",
     )
 
 
@@ -153,7 +153,7 @@ def add_fast(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--fast",
         action="store_true",
-        help="in 8 bits on a CPU: faster, and checked against float32 as it goes",
+        help="on a CPU, compute in 8 bits, which is faster. It keeps checking against float32",
     )
 
 

@@ -1,4 +1,4 @@
-"""Learns a model's images again, under another backbone or head. Its edits stay."""
+"""Learns a model's images again with other settings. Your corrections are kept."""
 
 import argparse
 
@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "sources", nargs="+", type=options.path, metavar="SOURCE", help="what it learned from"
     )
-    options.add_config(parser, "as for learn (default: the model's own; auto is today's default)")
+    options.add_config(parser, "as for learn (default: the model's own). best picks a network")
     parser.add_argument(
         "--drop-missing", action="store_true", help="go on without the images that no SOURCE has"
     )

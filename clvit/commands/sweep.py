@@ -27,25 +27,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     search = "Each league has a NAME_search, which tunes its methods on validation images."
     parser.epilog = "\n".join([heading, *named, search])
     parser.add_argument("name", nargs="?", metavar="NAME", help="a named sweep")
-    options.add_config(parser, "or else a config to run; repeat it to compare several", many=True)
+    options.add_config(
+        parser, "a config to run in place of a named sweep; repeat it to compare several", many=True
+    )
     parser.add_argument(
         "--grid", action="append", default=[], metavar="KEY=A,B", help="values to try; repeatable"
     )
     parser.add_argument(
-        "--seeds", type=_seeds, metavar="0,1,2", help="default: the paper's, or the config's"
+        "--seeds",
+        type=_seeds,
+        metavar="0,1,2",
+        help="the seeds (default: the sweep's, or the config's)",
     )
     parser.add_argument(
         "--only", default="*", metavar="PATTERN", help="the rows to keep, such as 'cifar-*'"
     )
     parser.add_argument(
-        "--out", type=options.path, metavar="DIR", help="holds the workdirs (default: runs/NAME)"
+        "--out",
+        type=options.path,
+        metavar="DIR",
+        help="the folder for the runs (default: runs/NAME)",
     )
     parser.add_argument(
         "--jobs",
         type=options.count,
         default=1,
         metavar="N",
-        help="runs at a time, which share out the visible GPUs, or else the cores",
+        help="how many runs at a time. They divide the visible GPUs, or else the cores",
     )
     parser.add_argument(
         "--print", action="store_true", help="print the commands, one a line, and run nothing"

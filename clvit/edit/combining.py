@@ -89,6 +89,9 @@ def _difference(first: Named, second: Named) -> str:
     """Says why the two models would make different features of one image, if they would."""
     ours, theirs = (loading.values_of(model.config) for _, model in (first, second))
 
+    if {ours["head"], theirs["head"]} == {"auto", "cosine"}:  # They keep the same statistics.
+        theirs["head"] = ours["head"]
+
     def differing(*keys: str) -> str:
         pairs = (f"{k} is {ours[k]} and {theirs[k]}" for k in keys if ours[k] != theirs[k])
         return ", ".join(pairs)

@@ -9,7 +9,7 @@ from clvit.errors import UserError, did_you_mean
 
 
 def rename(model: SavedModel, old: str, new: str) -> SavedModel:
-    """Renames a class. A folder that has the old name goes on feeding it."""
+    """Renames a class. A folder with the old name still adds images to it."""
     (old,), new = known(model, [old]), valid(new)
     if new in model.classes:
         raise UserError(f"There is a class {new} already. To join the two, merge them.")

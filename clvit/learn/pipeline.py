@@ -166,7 +166,7 @@ def _fitted(
         return calibration.calibrated(model)
 
     (model, scores), notes = fit(config), lesson.notes
-    if baseline := recipes.to_beat(decoded.recipe, config):
+    if baseline := recipes.frozen_baseline(decoded.recipe, config):
         frozen, frozen_scores = fit(baseline)
         verdict = training_gate.judge(model, frozen)
         notes = [*notes, str(verdict)]

@@ -84,26 +84,24 @@ def for_addition(
     if recipe.method != _AUTO:
         return recipe
     if not _can_alternate(recipe):
-        reason = "only a closed-form head with heads.carry could follow it"
+        reason = "that needs a closed-form head and heads.carry"
     elif sum(size >= _FEWEST_TO_TRAIN_ON for size in new_class_sizes) < 2:
-        reason = f"training wants two new classes of {_FEWEST_TO_TRAIN_ON} images or more"
+        reason = f"that needs two new classes of {_FEWEST_TO_TRAIN_ON} images or more"
     elif not _has_accelerator():
-        reason = "on a CPU, training takes about six times as long"
+        reason = "that is slow on a CPU"
     elif blind := unchecked():
         reason = f"no image of {names.listed(blind)} is at hand to show what training would forget"
     else:
         log.info(
-            "The backbone trains, since there are an accelerator and enough images. "
-            "--config.method=frozen keeps it as it is."
+            "The pretrained network is fine-tuned, since there are an accelerator and enough "
+            "images. --config=frozen leaves it as it is."
         )
         return _with_method(recipe, "seq_ft")
-    can_train = _can_alternate(recipe) and len(new_class_sizes) > 1
-    advice = " --config.method=seq_ft trains it." if can_train else ""
-    log.info("The backbone stays frozen, since %s.%s", reason, advice)
+    log.info("The pretrained network is used without fine-tuning, since %s.", reason)
     return _with_method(recipe, "frozen")
 
 
-def to_beat(recipe: ConfigDict, chosen: ConfigDict) -> ConfigDict | None:
+def frozen_baseline(recipe: ConfigDict, chosen: ConfigDict) -> ConfigDict | None:
     """Returns the frozen config, if "auto" chose to train and must show that it pays."""
     is_on_trial = recipe.method == _AUTO and chosen.method != "frozen" and recipe.train.on_trial
     return _with_method(recipe, "frozen") if is_on_trial else None

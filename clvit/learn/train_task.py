@@ -42,7 +42,8 @@ from clvit.training.phase import Stage, State, Update
 
 log = logging.getLogger(__name__)
 
-_MOST_HELD_OUT = 20  # Groups of one class, in one addition.
+# Training never sees a fifth of each new class, or at most this many groups, which calibrate it.
+_MOST_HELD_OUT = 20
 
 
 def learn(

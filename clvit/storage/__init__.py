@@ -19,7 +19,8 @@ The two commits share their unchanged arrays, so a folder is not its own backup.
 
 - "format", the version, and "sha256", the digest of the rest, which names the commit.
 - "run", in a workdir: the task, stage and step, the scores so far, and the inputs' digests.
-- "model", once it can predict: the config, the architecture, the classes and the temperature.
+- "model", once it can predict: the config, the architecture, the classes, the temperature, and the
+  history of its changes.
 - "images", the number of images of each column, so that `classes` reads no array.
 - "borrowed", in a slim model: the backbone as NAME@COMMIT, and the digests of its arrays.
 - "arrays": for each entry and path, the checkpoint that holds the array, and its digest.
@@ -29,7 +30,7 @@ The entries are:
 - "params", the network, and inside a phase "training", the optimiser's state and its parameters.
 - "snapshot", "hippocampal", "teacher" and "lambda_units", inside a task of HC2D or DyTox.
 - "unaveraged", "averaged" and "features_before", for weight averaging and drift compensation.
-- "memory", the stored images' pixels, and "masks", the sum of ARCL's masks.
+- "memory", the stored images' pixels and any arrays of a method's, and "masks", the sum of ARCL's masks.
 - "statistics" and "heads", by each head's name: what it keeps, and the arrays that it answers with.
 - "learned", each image's digests, column and relative path, and "features", its embedding.
 - "withdrawn", the hashes of forgotten and removed images.

@@ -139,3 +139,15 @@ def test_a_run_keeps_the_features_for_its_model(tmp_path, always_kernel, method)
     features, labels = model.images.features, model.images.labels
     means = [features.embeddings[labels[features.rows] == k].mean(axis=0) for k in range(6)]
     np.testing.assert_allclose(model.head_stats["means"], means, atol=1e-4)
+
+
+def test_a_model_with_the_earlier_default_head_combines_with_a_new_one(like):
+    inputs, labels = blobs(60, 0, False)
+    old, new = (
+        of_embeddings(like, inputs[:30], labels[:30])[0],
+        made(like, inputs[30:], labels[30:])[0],
+    )
+    combined, _ = combining.combine([("old", old), ("new", new)])
+    whole, _ = of_embeddings(like, inputs, labels)
+    found, right = (predictor_of(one).probabilities(inputs) for one in (combined, whole))
+    np.testing.assert_allclose(found, right, atol=1e-4)

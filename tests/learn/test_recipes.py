@@ -18,7 +18,7 @@ from tests.small_models import FLAGS, recall, small_model, write_digits
     ("has_accelerator", "sizes", "overrides", "method", "said"),
     [
         (False, [500, 500], {}, "frozen", "on a CPU"),
-        (True, [50, 50, 3], {}, "seq_ft", "The backbone trains"),
+        (True, [50, 50, 3], {}, "seq_ft", "is fine-tuned"),
         (True, [500, 49], {}, "frozen", "two new classes of 50 images"),
         (True, [], {}, "frozen", "two new classes of 50 images"),
         (True, [50, 50], {"heads.carry": "false"}, "frozen", "heads.carry"),

@@ -37,7 +37,9 @@ def desk(tmp_path, monkeypatch):
     load = loading.load
 
     def small(spec, overrides):
-        changes = SMALL if load(spec, {}).config.model.weights else SHORT
+        model = load(spec, {}).config.model
+        changes = SMALL if model.weights else SHORT
+        changes += (f"model.candidates={SMALL[0].partition('=')[2]}",) * bool(model.candidates)
         return load(spec, dict(change.split("=") for change in changes) | dict(overrides))
 
     monkeypatch.setattr(loading, "load", small)
