@@ -5,26 +5,25 @@ Equation numbers are those of "Attention Retention for Continual Learning with V
 jaxtyping. The adapters `arcl_jax.linen` and `arcl_jax.nnx` also need Flax.
 """
 
-from ._attention import paired_attention, retained_attention, retained_attention_qkv
 from ._lanes import paired_value_and_grad
-from ._masks import MaskMean, attention_drift, image_masks, rollout, threshold, update_mask_mean
-from ._optimizer import accumulate_paired_gradients, paired_optimizer
+from ._masks import MaskMean, image_masks, update_mask_mean
+from ._optimizer import paired_optimizer
+from ._pairs import PairedGradient
+from ._probes import paired_attention
 from ._protection import protected_attention
-from ._transform import scale_by_gradient_ratio
+from ._rollout import attention_drift, rollout
+from ._thresholds import threshold
 
 __all__ = [
     "MaskMean",
-    "accumulate_paired_gradients",
+    "PairedGradient",
     "attention_drift",
     "image_masks",
     "paired_attention",
     "paired_optimizer",
     "paired_value_and_grad",
     "protected_attention",
-    "retained_attention",
-    "retained_attention_qkv",
     "rollout",
-    "scale_by_gradient_ratio",
     "threshold",
     "update_mask_mean",
 ]

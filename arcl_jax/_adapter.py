@@ -22,6 +22,7 @@ from jaxtyping import Array, ArrayLike, Float, PyTree, Shaped
 
 from . import _lanes
 from ._attention import AXES, Attend, check_choice
+from ._pairs import is_pair
 from ._protection import Sow, probabilities, protect
 
 PROJECTIONS = ("query", "key", "value")
@@ -72,11 +73,11 @@ def attention_maps(
     """Returns every self-attention layer's probabilities, and the changed state."""
     # Try injecting among the parameters first: that keeps a teacher's attention out of the maps.
     run, found = _find_layers(runs[::-1], params)
-    shapes = [layer.attention for layer in found.values()]
-    if len(set(shapes)) > 1:
+    shapes = {query.shape[:-1] for layer in found.values() for query in layer.queries}
+    if len(shapes) > 1:
         raise ValueError(
-            f"The attention layers differ in shape: {shapes}. "
-            "Choose layers of one shape with where=."
+            f"The attention layers' calls differ in [batch, tokens, heads]: {sorted(shapes)}. "
+            "Choose layers of one shape with where=, and run them on one batch."
         )
 
     def hook(layer: Layer, attend: Attend, sow: Sow | None, *qkv: Array) -> Array:
@@ -94,20 +95,24 @@ def attention_maps(
         return sum((jnp.sum(leaf, dtype=jnp.float32) for leaf in floats), jnp.zeros(())), state
 
     # A tap's gradient does not depend on the cotangent, so under jit no backward pass remains.
-    taps = {name: jnp.zeros(layer.stack + layer.attention) for name, layer in found.items()}
+    taps = {name: _tap(layer) for name, layer in found.items()}
     with _RUN(object()):
         by_layer, state = jax.grad(sum_of_outputs, has_aux=True)(taps)
-    maps = jnp.concatenate([by_layer[name].reshape(-1, *shapes[0]) for name in found])
+    stacks = ((by_layer[name], len(layer.stack)) for name, layer in found.items())
+    maps = jnp.concatenate([stack.reshape(-1, *stack.shape[axes:]) for stack, axes in stacks])
     # A layer that runs several times gives the sum of its maps, so normalising averages them. A
     # layer that no gradient reaches gives zeros, which become NaN and cannot be taken for a map.
-    maps /= maps.sum(axis=-1, keepdims=True)
+    # In any other layer a row of zeros is padding, and stays as it is.
+    sums = maps.sum(axis=-1, keepdims=True)
+    is_reached = (sums != 0).any(axis=tuple(range(1, sums.ndim)), keepdims=True)
+    maps /= jnp.where((sums == 0) & is_reached, 1, sums)
     return einops.rearrange(maps, "l ... h q k -> (...) l h q k"), state
 
 
 def paired_gradients(
     runs: Sequence[Run], params: PyTree, masks: Masks | None, axis: str, has_aux: bool
-) -> tuple[Any, PyTree, PyTree, PyTree]:
-    """Returns the function's value, its plain and its masked gradient, and the changed state."""
+) -> tuple[Any, PyTree, PyTree]:
+    """Returns the function's value, its gradients and the changed state."""
     check_choice("axis", axis, AXES)
     if hasattr(masks, "mask"):
         raise ValueError("masks must be an array. Pass the running mean's .mask.")
@@ -125,27 +130,41 @@ def paired_gradients(
                 "Call arcl_jax.protected_attention in that layer."
             )
         query, key, value = qkv
-        return protect(attend, query, key, value, 1 - _lanes.of_lane(1, layer.injected), axis, sow)
+        mask = 1 - _lanes.of_lane(1, layer.injected)
+        return protect(attend, query, key, value, mask, axis, layer.is_standard, sow)
 
     def loss(params: PyTree) -> tuple[Array, tuple[Any, PyTree]]:
         output, state = run(params, inject, hook)
         return output[0] if has_aux else output, (output, state)
 
     with _RUN(object()):
-        (_, (value, state)), grads, masked = _lanes.paired_value_and_grad(loss, has_aux=True)(
-            params
-        )
-    return value, grads, masked, state
+        (_, (value, state)), grads = _lanes.paired_value_and_grad(loss, has_aux=True)(params)
+    return value, jax.tree.map_with_path(_unless_bias, grads, is_leaf=is_pair), state
 
 
-def is_projection_bias(path: Sequence[Any]) -> bool:
+def _unless_bias(path: jax.tree_util.KeyPath, grad: Any) -> Any:
     """ARCL trains no biases, so the adapters give them no masked gradient."""
-    return len(path) > 1 and path[-2] in PROJECTIONS and path[-1] == "bias"
+    names = [part.key for part in path if isinstance(part, jax.tree_util.DictKey)]
+    is_bias = len(names) > 1 and names[-2] in PROJECTIONS and names[-1] == "bias"
+    return grad.plain if is_bias and is_pair(grad) else grad
 
 
 class _Shapes(NamedTuple):
     stack: tuple[int, ...]  # The leading axes that a scan gives the layer's parameters.
-    attention: tuple[int, ...]
+    queries: frozenset[Any]  # The type of the queries in each of its calls.
+
+
+def _tap(layer: _Shapes) -> Array:
+    """Returns zeros of the type of the layer's stacked probabilities, sharding included."""
+    query, *_ = layer.queries
+    *batch, tokens, heads, _ = query.shape
+    *over_batch, over_tokens, over_heads, _ = query.sharding.spec
+    spec = jax.P(*[None] * len(layer.stack), *over_batch, over_heads, over_tokens, None)
+    zeros = jnp.zeros(
+        (*layer.stack, *batch, heads, tokens, tokens),
+        out_sharding=query.sharding.update(spec=spec) if any(spec) else None,
+    )
+    return jax.lax.pcast(zeros, tuple(query.manual_axis_type.varying), to="varying")
 
 
 def _find_layers(runs: Sequence[Run], params: PyTree) -> tuple[Run, dict[str, _Shapes]]:
@@ -167,8 +186,8 @@ def _trace(run: Run, params: PyTree) -> dict[str, _Shapes]:
         return jnp.zeros_like(sample)
 
     def hook(layer: Layer, attend: Attend, sow: Sow | None, *qkv: Array) -> Array:
-        *batch, tokens, heads, _ = qkv[0].shape
-        if qkv[1].shape[-3] == tokens:  # Otherwise it is cross-attention, such as a pooling head.
+        # A layer with more keys than queries is cross-attention, such as a pooling head.
+        if qkv[0].shape[-3] == qkv[1].shape[-3]:
             whole, own = whole_shapes[layer.name], layer.sample.shape
             stack = whole[: len(whole) - len(own)]
             if whole != stack + own or layer.injected.shape != own:
@@ -176,9 +195,8 @@ def _trace(run: Run, params: PyTree) -> dict[str, _Shapes]:
                     f"A layer's parameters must all be stacked on their leading axes; got {whole} "
                     f"for {own} in {layer.name!r}."
                 )
-            if layer.name in found and found[layer.name].attention[-1] != tokens:
-                raise ValueError(f"{layer.name!r} runs on two numbers of tokens, so no mask fits.")
-            found[layer.name] = _Shapes(stack, (*batch, heads, tokens, tokens))
+            earlier = found[layer.name].queries if layer.name in found else frozenset()
+            found[layer.name] = _Shapes(stack, earlier | {jax.typeof(qkv[0])})
         return _attend_unchanged(attend, sow, *qkv)
 
     with _RUN(object()):

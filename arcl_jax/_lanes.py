@@ -15,13 +15,14 @@ from jax.lax import stop_gradient
 from jaxtyping import Array, ArrayLike, PyTree
 
 from ._attention import share_gradient
+from ._pairs import PairedGradient
 
 _LANE = "arcl_lane"
 
 
 def paired_value_and_grad(
     loss_fn: Callable[..., Any], *, has_aux: bool = False
-) -> Callable[..., tuple[Any, PyTree, PyTree]]:
+) -> Callable[..., tuple[Any, PyTree]]:
     """Like `jax.value_and_grad`, for a model of any framework that calls `protected_attention`.
 
     Args:
@@ -29,11 +30,12 @@ def paired_value_and_grad(
         has_aux: As in `jax.value_and_grad`.
 
     Returns:
-        A function from the same arguments to (value, grads, masked). `masked` mirrors `grads`, with
-        None for each parameter that no protected query, key or value is made from.
+        A function from the same arguments to (value, grads), for `paired_optimizer`. `grads`
+        mirrors `params`. It has a `PairedGradient` for each parameter that a protected query, key
+        or value is made from, and an ordinary gradient for each other.
     """
 
-    def paired(params: PyTree, *args: Any, **kwargs: Any) -> tuple[Any, PyTree, PyTree]:
+    def paired(params: PyTree, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
         differs: list[bool] = []
 
         def both(lane: Array) -> tuple[Any, PyTree]:
@@ -42,18 +44,18 @@ def paired_value_and_grad(
             return value, grads
 
         values, grads = jax.vmap(both, axis_name=_LANE)(jnp.arange(2))
-        leaves, structure = jax.tree.flatten(grads)
-        masked = [leaf[1] if own else None for leaf, own in zip(leaves, differs, strict=True)]
-        value, plain = jax.tree.map(lambda lanes: lanes[0], (values, grads))
-        return value, plain, jax.tree.unflatten(structure, masked)
+        lanes, structure = jax.tree.flatten(grads)
+        leaves = [
+            PairedGradient(leaf[0], leaf[1]) if is_protected else leaf[0]
+            for leaf, is_protected in zip(lanes, differs, strict=True)
+        ]
+        return jax.tree.map(lambda leaf: leaf[0], values), jax.tree.unflatten(structure, leaves)
 
     return paired
 
 
 def by_lane(plain: ArrayLike, masked: ArrayLike) -> Array:
-    """Returns `plain` in lane 0 and `masked` in lane 1. Under plain `jax.grad`, returns `plain`."""
-    if not _has_lanes():
-        return jnp.asarray(plain)
+    """Returns `plain` in lane 0 and `masked` in lane 1."""
     return jnp.where(jax.lax.axis_index(_LANE) == 0, plain, masked)
 
 
@@ -80,10 +82,16 @@ def scale_gradient(x: Array, plain: ArrayLike, masked: ArrayLike) -> Array:
 
 
 def _scale_backward(factors: tuple[ArrayLike, ...], gradient: Array) -> tuple[Array, None, None]:
-    plain, masked = (
-        gradient * jnp.broadcast_to(jnp.asarray(factor, gradient.dtype), gradient.shape)
-        for factor in factors
-    )
+    def times(factor: ArrayLike) -> Array:
+        factor = jnp.broadcast_to(jnp.asarray(factor, gradient.dtype), gradient.shape)
+        return jnp.where(factor == 0, 0, gradient * factor)  # A zero stops even a NaN.
+
+    if not _has_lanes():
+        raise TypeError(
+            "An ordinary gradient through protected_attention would ignore its mask. Take it with "
+            "arcl_jax.paired_value_and_grad, or pass mask=None."
+        )
+    plain, masked = map(times, factors)
     return by_lane(plain, masked), None, None
 
 

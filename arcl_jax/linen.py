@@ -2,7 +2,14 @@
 
 The layers are those whose queries and keys are equally many, in the order in which they first run.
 If `params` holds attention layers, only those count. A layer under `nn.scan` counts once for each
-iteration.
+iteration, and its parameters must be stacked on their leading axis. Several layers in one scanned
+body are listed one stack after another, which is not the rollout's order, so give `image_masks`
+`kind="raw"`.
+
+A loss may loop or scan over `apply` itself, and the whole model may be one `nn.scan`. In those
+cases the loss sees one more leaf among each layer's parameters. A sum of squares ignores it, but a
+`jax.tree.map` against a saved copy fails. If `params` holds no attention layer, as with LoRA
+factors that the loss merges, the layers are told apart by their module paths.
 """
 
 import functools
@@ -46,27 +53,27 @@ def attention_maps(
 
 def paired_value_and_grad(
     loss_fn: Callable[..., Any], *, axis: str = "query", has_aux: bool = False, where: Where = None
-) -> Callable[..., tuple[Any, PyTree, PyTree]]:
+) -> Callable[..., tuple[Any, PyTree]]:
     """Like `jax.value_and_grad`, but gives the masked gradient too, in the same backward pass.
 
     Args:
         loss_fn: Maps (params, *args, **kwargs) to a scalar, or to (scalar, aux) if `has_aux`.
-        axis: See `arcl_jax.paired_attention`.
+        axis: See `arcl_jax.protected_attention`. "key" needs Flax's own `attention_fn`.
         has_aux: As in `jax.value_and_grad`.
         where: As in `attention_maps`. Give both the same.
 
     Returns:
-        A function from (params, masks, *args, **kwargs) to (value, grads, masked). `masks` is
-        `MaskMean.mask`, or None in the first task. `masked` mirrors `grads`, with None for all but
-        what Q, K and V are made from: their kernels, LoRA factors and norms, but not their biases.
+        A function from (params, masks, *args, **kwargs) to (value, grads), for `paired_optimizer`.
+        `masks` is `MaskMean.mask`, or None in the first task. `grads` mirrors `params`, with a
+        `PairedGradient` for what Q, K and V are made from: their kernels, LoRA factors and norms,
+        but not their biases.
     """
 
     def paired(
         params: PyTree, masks: Masks | None, *args: Any, **kwargs: Any
-    ) -> tuple[Any, PyTree, PyTree]:
+    ) -> tuple[Any, PyTree]:
         runs = _runs(lambda params: loss_fn(params, *args, **kwargs), where)
-        value, grads, masked, _ = _adapter.paired_gradients(runs, params, masks, axis, has_aux)
-        return value, grads, _prune_unmasked(masked)
+        return _adapter.paired_gradients(runs, params, masks, axis, has_aux)[:2]
 
     return paired
 
@@ -149,23 +156,6 @@ def _prefix_in_params(applied: dict[_Path, Any], known: dict[_Path, Any]) -> _Pa
     if len(places) != 1:
         raise ValueError("The applied layers match no unique part of the parameters.")
     return places[0]
-
-
-def _prune_unmasked(masked: PyTree) -> PyTree:
-    """Puts one None for each bias, box or whole layer that has no masked gradient."""
-
-    def prune(path: jax.tree_util.KeyPath, node: Any) -> Any:
-        if _is_layer(node):
-            node = jax.tree.map_with_path(prune, node, is_leaf=is_box)
-        is_unmasked = _adapter.is_projection_bias(_names(path)) or not jax.tree.leaves(node)
-        return None if is_unmasked else node
-
-    def is_box(node: Any) -> bool:
-        return isinstance(node, nn.meta.AxisMetadata)
-
-    return jax.tree.map_with_path(
-        prune, masked, is_leaf=lambda node: _is_layer(node) or is_box(node)
-    )
 
 
 def _layers(tree: PyTree) -> dict[_Path, Any]:

@@ -1,7 +1,8 @@
 """ARCL for any model built on `flax.nnx.MultiHeadAttention`, with no change to it.
 
 The layers are those whose queries and keys are equally many, in the order in which they first run.
-A layer under `nnx.scan` counts once for each iteration.
+A layer under `nnx.scan` counts once for each iteration. The notes on scans in `arcl_jax.linen` hold
+here too, and the extra leaf appears under a scan that slices only `nnx.Param`.
 """
 
 import copy
@@ -46,7 +47,7 @@ def paired_value_and_grad(
     has_aux: bool = False,
     where: Where = None,
     wrt: Any = nnx.Param,
-) -> Callable[..., tuple[Any, PyTree, PyTree]]:
+) -> Callable[..., tuple[Any, PyTree]]:
     """Like `nnx.value_and_grad`, but gives the masked gradient too, in the same backward pass.
 
     It is `arcl_jax.linen.paired_value_and_grad` with the model for its parameters. `wrt` filters
@@ -55,17 +56,11 @@ def paired_value_and_grad(
 
     def paired(
         model: nnx.Module, masks: Masks | None, *args: Any, **kwargs: Any
-    ) -> tuple[Any, PyTree, PyTree]:
+    ) -> tuple[Any, PyTree]:
         params, runs = _split(lambda model: loss_fn(model, *args, **kwargs), model, where, wrt)
-        value, grads, masked, changed = _adapter.paired_gradients(
-            runs, params, masks, axis, has_aux
-        )
+        value, grads, changed = _adapter.paired_gradients(runs, params, masks, axis, has_aux)
         nnx.update(model, changed)
-
-        def prune(path: tuple[Any, ...], grad: Any) -> Any:
-            return None if _adapter.is_projection_bias(path) or not jax.tree.leaves(grad) else grad
-
-        return value, grads, nnx.map_state(prune, masked)
+        return value, grads
 
     return paired
 

@@ -61,14 +61,14 @@ def train(
     mask: jax.Array | None,
     batch: jax.Array,
 ) -> dict[str, LoRA]:
-    """An ordinary training loop, except for the second gradient."""
+    """An ordinary training loop, except for the wrapped optimiser and the paired gradients."""
     tx = arcl_jax.paired_optimizer(optax.adam(1e-2))
 
     def step(_: int, carry: tuple) -> tuple:
         factors, state = carry
-        _loss, grads, masked = arcl_jax.paired_value_and_grad(loss_fn)(factors, layer, mask, batch)
-        updates, state = tx.update(grads, state, factors, masked_grads=masked)
-        return eqx.apply_updates(factors, updates), state
+        _loss, grads = arcl_jax.paired_value_and_grad(loss_fn)(factors, layer, mask, batch)
+        updates, state = tx.update(grads, state, factors)
+        return optax.apply_updates(factors, updates), state
 
     return jax.lax.fori_loop(0, 20, step, (factors, tx.init(factors)))[0]
 

@@ -48,13 +48,13 @@ def attention(params: Any, images: jax.Array) -> jax.Array:
 def train(
     params: Any, optimizer: Any, masks: jax.Array | None, images: jax.Array, labels: jax.Array
 ) -> Any:
-    """An ordinary training loop, except for the wrapped optimiser and the second gradient."""
+    """An ordinary training loop, except for the wrapped optimiser and the paired gradients."""
     tx = arcl_jax.paired_optimizer(optimizer)
 
     @jax.jit
     def step(params: Any, state: Any) -> tuple[Any, Any]:
-        _, grads, masked = arcl.paired_value_and_grad(loss_fn)(params, masks, images, labels)
-        updates, state = tx.update(grads, state, params, masked_grads=masked)
+        _, grads = arcl.paired_value_and_grad(loss_fn)(params, masks, images, labels)
+        updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state
 
     state = tx.init(params)

@@ -62,15 +62,13 @@ def train(
     images: jax.Array,
     labels: jax.Array,
 ) -> None:
-    """An ordinary training loop, except for the wrapped optimiser and the second gradient."""
+    """An ordinary training loop, except for the wrapped optimiser and the paired gradients."""
     tx = arcl_jax.paired_optimizer(optax.adam(learning_rate))
 
     @nnx.jit
     def step(model: ViT, optimizer: nnx.Optimizer) -> None:
-        _, grads, masked = arcl.paired_value_and_grad(loss_fn, wrt=wrt)(
-            model, masks, images, labels
-        )
-        optimizer.update(model, grads, masked_grads=masked)
+        _, grads = arcl.paired_value_and_grad(loss_fn, wrt=wrt)(model, masks, images, labels)
+        optimizer.update(model, grads)
 
     optimizer = nnx.Optimizer(model, tx, wrt=wrt)
     for _ in range(40):

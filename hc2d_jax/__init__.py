@@ -7,6 +7,7 @@ Continual Learning". This folder works when copied alone; it needs jax, optax, n
 from ._attention import asymmetric_loss, introspection_loss, positive_loss, top_mass_mask
 from ._herding import herd
 from ._objectives import consolidation_loss, separation_loss
+from ._queries import query_attention
 
 __all__ = [
     "asymmetric_loss",
@@ -14,6 +15,7 @@ __all__ = [
     "herd",
     "introspection_loss",
     "positive_loss",
+    "query_attention",
     "separation_loss",
     "top_mass_mask",
 ]

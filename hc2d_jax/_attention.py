@@ -1,7 +1,7 @@
 """Losses between a student's and a teacher's attention (equations 1-6 and 9-11).
 
-Attention is the class token's, over patches alone, and each row sums to 1. Everything is computed
-in float32, and no gradient reaches a teacher.
+Attention is the class token's, over patches alone, and each row sums to 1, as `query_attention`
+gives it. Everything is computed in float32, and no gradient reaches a teacher.
 
 A model with several class tokens, such as DyTox, adds an axis for them after the batch. Weights may
 then have that axis too.
@@ -159,7 +159,7 @@ def _pair(student: ArrayLike, teacher: ArrayLike) -> tuple[_Rows, _Rows]:
     if student.ndim == 4 and heads == patches and math.isqrt(patches) ** 2 != patches:
         warnings.warn(
             f"Attention of shape {student.shape} is read as [batch, class tokens, heads, patches]. "
-            "From whole maps, take the class token's row over the patches, and make it sum to 1.",
+            "From whole maps, take the class token's row with hc2d_jax.query_attention.",
             stacklevel=2,
         )
     return student, jax.lax.stop_gradient(teacher)

@@ -1,7 +1,6 @@
 """ARCL-ViT: Seq-FT that masks the updates of Wq, Wk and Wv where earlier tasks attended."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +17,7 @@ from clvit.learners.base import Setup
 from clvit.learners.task_heads import SeqFT
 from clvit.models import classifier
 from clvit.models.attention_maps import attention_maps
-from clvit.models.self_attention import QKV, Attend, Projection
+from clvit.models.self_attention import QKV, Attend, Reproject
 from clvit.training.phase import (
     BatchLoss,
     FlatParams,
@@ -78,20 +77,13 @@ class ARCL(SeqFT):
     def _probed_loss(self, params: PyTree, context: PyTree, batch: Batch) -> tuple[Scalar, Terms]:
         axis = self.options.axis or _AXES[self.options.reading]
 
-        def attention(layer: int, qkv: QKV, origin: Projection, attend: Attend | None) -> Array:
+        def attention(layer: int, qkv: QKV, reproject: Reproject, attend: Attend | None) -> Array:
             probe, mask = context["probes"][self._kernels[layer]], context["masks"][layer]
-            if origin.inputs:  # Projecting here too keeps the rounding of the published runs.
-                x, heads, queries = origin.inputs[0], qkv.key.shape[2], origin.queries
-                options: dict[str, Any] = {"num_heads": heads, "queries": queries, "attend": attend}
-                mixed = arcl_jax.retained_attention(
-                    *origin.inputs, probe.astype(x.dtype), mask, axis=axis, **options
-                )
-                return mixed.reshape(qkv.query.shape)
             # A prefix adapter's keys come after the tokens' keys, and are always masked.
             prompts = jnp.zeros((*mask.shape[:-1], qkv.key.shape[1] - mask.shape[-1]))
             mask = jnp.concatenate([mask, prompts], axis=-1)
             return arcl_jax.paired_attention(
-                *qkv, origin.again(probe), mask, axis=axis, attend=attend
+                *qkv, reproject(probe), mask, axis=axis, attend=attend, default_scale=True
             )
 
         model = classifier.with_spec(self.setup.model, attention=attention).using(params)
@@ -105,13 +97,24 @@ class ARCL(SeqFT):
             (0, 1),
             has_aux=True,
         )(trained, probes)
-        masked = dict.fromkeys(plain) | masked
-        return Gradients(value, terms, plain, {"plain_grads": plain, "masked_grads": masked})
+        return Gradients(value, terms, plain, {"masked_grads": masked})
 
     def _masked_optimizer(self, learning_rate: Scalar) -> optax.GradientTransformation:
         # A NaN must stop the run, and not pass as a step that did nothing.
-        ratio = arcl_jax.scale_by_gradient_ratio(self.options.clip, skip_nonfinite=False)
-        return optax.chain(self.optimizer(learning_rate), ratio)
+        paired = arcl_jax.paired_optimizer(
+            self.optimizer(learning_rate), clip=self.options.clip, max_consecutive_errors=0
+        )
+
+        # Pairing after the mean over devices sends two arrays for each kernel, and not three.
+        def update(grads: PyTree, state: PyTree, params: PyTree, *, masked_grads: PyTree) -> PyTree:
+            pairs = {
+                path: arcl_jax.PairedGradient(grads[path], masked)
+                for path, masked in masked_grads.items()
+            }
+            return paired.update(grads | pairs, state, params)
+
+        # Saves name the optimiser's state by its path, which starts with a place in a chain.
+        return optax.chain(optax.GradientTransformationExtraArgs(paired.init, update))
 
     def _image_masks(
         self, params: PyTree, batch: Batch

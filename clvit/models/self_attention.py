@@ -28,23 +28,12 @@ class QKV(NamedTuple):
     value: Keys
 
 
-class Projection(NamedTuple):
-    """How a block's `QKV` was computed, for a routine that needs to project again.
-
-    Attributes:
-        again: Projects the same tokens with another kernel and no bias. No gradient reaches the
-            tokens through it.
-        inputs: The tokens, kernel and bias, or None if adapters or rotary positions apply too.
-        queries: How many leading tokens attend, or None for all.
-    """
-
-    again: Callable[[Array], QKV]
-    inputs: tuple[Tokens, Kernel, Bias] | None
-    queries: int | None
+# Projects a block's tokens with another kernel and no bias. No gradient reaches the tokens by it.
+Reproject = Callable[[Array], QKV]
 
 
-def plain(layer: int, qkv: QKV, origin: Projection, attend: Attend | None) -> Queries:
-    """Softmax attention, or `attend` if given. `layer` and `origin` are for other routines."""
+def plain(layer: int, qkv: QKV, reproject: Reproject, attend: Attend | None) -> Queries:
+    """Softmax attention, or `attend` if given. `layer` and `reproject` are for other routines."""
     if attend:
         return attend(*qkv)
     weights = softmax(scores(qkv.query, qkv.key)).astype(qkv.value.dtype)

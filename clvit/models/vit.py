@@ -147,9 +147,7 @@ class Block(nn.Module):
             return QKV(*map(self_attention.lengthened, qkv, (x.shape[1] for x in attending)))
 
         attend = self_attention.fused if spec.fused_attention and not self.class_only else None
-        inputs = None if adapters or prefixes or spec.rope_theta else (normed, kernel, bias)
-        origin = self_attention.Projection(reproject, inputs, queries)
-        mixed = spec.attention(self.layer, attending, origin, attend)
+        mixed = spec.attention(self.layer, attending, reproject, attend)
 
         # The attention routine does not return its probabilities, so they are computed again here.
         # XLA removes these lines if they are unused, and otherwise reuses the projection.

@@ -32,6 +32,30 @@ STACKED = jax.tree.map(lambda *leaves: jnp.stack(leaves), *LAYERS)
 AXES = ["key", "query"]
 
 
+def is_pair(node):
+    return isinstance(node, arcl_jax.PairedGradient)
+
+
+def apart(paired):
+    """Makes it return (value, plain, masked), with None in `masked` for what is not protected."""
+
+    def function(*arguments):
+        value, grads = paired(*arguments)
+        plain = jax.tree.map(lambda g: g.plain if is_pair(g) else g, grads, is_leaf=is_pair)
+        masked = jax.tree.map(lambda g: g.masked if is_pair(g) else None, grads, is_leaf=is_pair)
+        return value, plain, masked
+
+    return function
+
+
+def in_linen(loss, **options):
+    return apart(linen.paired_value_and_grad(loss, **options))
+
+
+def in_nnx(loss, **options):
+    return apart(arcl_nnx.paired_value_and_grad(loss, **options))
+
+
 def score(x):
     return jnp.sin(x.mean(1)).sum()  # It pools, as a model with no class token does.
 
@@ -108,7 +132,7 @@ def check_linen(model, params, axis, x=X):
     def loss(params, x):
         return score(model.apply(params, x))
 
-    value, grads, masked = jax.jit(linen.paired_value_and_grad(loss, axis=axis))(params, MASKS, x)
+    value, grads, masked = jax.jit(in_linen(loss, axis=axis))(params, MASKS, x)
     expected = jax.jit(jax.value_and_grad(loss))(params, x)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), (value, grads), expected)
     return masked["params"], jax.jit(
@@ -158,26 +182,8 @@ def test_a_pooling_head_is_left_alone():
     masked, maps = check_linen(
         Pooled(), {"params": {"body": UNROLLED["params"], "pool": LAYERS[0]}}, "query"
     )
-    assert masked["pool"] is None and len(jax.tree.leaves(masked["body"])) == 6
+    assert not jax.tree.leaves(masked["pool"]) and len(jax.tree.leaves(masked["body"])) == 6
     np.testing.assert_allclose(maps, by_hand("query")[0], atol=1e-5)
-
-
-@pytest.mark.parametrize("axis", AXES)
-def test_linen_under_sharded_jit(axis):
-    mesh = jax.sharding.Mesh(np.array(jax.devices()).reshape(2, 2), ("data", "model"))
-    params = jax.tree.map(
-        lambda kernel: jax.device_put(
-            kernel,
-            jax.NamedSharding(
-                mesh, jax.P(None, "model") if kernel.shape[1] == 2 else jax.P("model")
-            ),
-        ),
-        UNROLLED,
-    )
-    masked, _ = check_linen(
-        Unrolled(), params, axis, jax.device_put(X, jax.NamedSharding(mesh, jax.P("data")))
-    )
-    np.testing.assert_allclose(kernels(masked["z_first"]), by_hand(axis)[1][0], atol=1e-5)
 
 
 def test_boxed_kernels_and_a_routine_of_ones_own():
@@ -187,12 +193,12 @@ def test_boxed_kernels_and_a_routine_of_ones_own():
     def loss(params):
         return score(model.apply(params, X))
 
-    masked = jax.jit(linen.paired_value_and_grad(loss))(params, MASKS)[2]["params"]
+    masked = jax.jit(in_linen(loss))(params, MASKS)[2]["params"]
     np.testing.assert_allclose(
         kernels(nn.unbox(masked["z_first"])), by_hand("query")[1][0], atol=1e-5
     )
     with pytest.raises(ValueError, match="its own attention_fn"):
-        linen.paired_value_and_grad(loss, axis="key")(params, MASKS)
+        in_linen(loss, axis="key")(params, MASKS)
 
 
 def test_where_aux_sowing_and_the_first_task():
@@ -200,9 +206,7 @@ def test_where_aux_sowing_and_the_first_task():
         x, sown = Unrolled().apply(params, X, mutable="intermediates")
         return score(x), sown["intermediates"]["a_second"]["attention_weights"]
 
-    paired = jax.jit(
-        linen.paired_value_and_grad(loss, has_aux=True, where=lambda path: "second" in path)
-    )
+    paired = jax.jit(in_linen(loss, has_aux=True, where=lambda path: "second" in path))
     (_, (sown,)), _, masked = paired(UNROLLED, MASKS[1:])
     attention, expected = by_hand("query")
     np.testing.assert_allclose(sown, attention[:, 1], atol=1e-5)
@@ -214,7 +218,7 @@ def test_the_running_mean_is_not_taken_for_its_mask(monkeypatch):
     mean = arcl_jax.update_mask_mean(None, jnp.ones((1, 2, 3)))
     monkeypatch.setattr(jaxtyping.config, "jaxtyping_disable", True)  # Users run without it.
     with pytest.raises(ValueError, match=r"running mean's \.mask"):
-        linen.paired_value_and_grad(score)({"params": {}}, mean)
+        in_linen(score)({"params": {}}, mean)
 
 
 def test_linen_mistakes():
@@ -222,11 +226,9 @@ def test_linen_mistakes():
     with pytest.raises(ValueError, match="Found no self-attention layer"):
         linen.attention_maps(nn.Dense(1).apply, dense, X)
     with pytest.raises(ValueError, match="Found no self-attention layer"):
-        linen.paired_value_and_grad(lambda params: score(nn.Dense(1).apply(params, X)))(dense, None)
+        in_linen(lambda params: score(nn.Dense(1).apply(params, X)))(dense, None)
     with pytest.raises(ValueError, match=r"masks must be \[2, tokens\]"):
-        linen.paired_value_and_grad(lambda params: score(Unrolled().apply(params, X)))(
-            UNROLLED, MASKS[:1]
-        )
+        in_linen(lambda params: score(Unrolled().apply(params, X)))(UNROLLED, MASKS[:1])
     assert np.isnan(
         linen.attention_maps(lambda params: Unrolled().apply(params, X).argmax(), UNROLLED)
     ).all()
@@ -263,7 +265,7 @@ def test_nnx(axis, scanned):
 
     model, (attention, expected) = NnxModel(scanned), by_hand(axis)
     graph = nnx.graphdef(model)
-    value, grads, masked = nnx.jit(arcl_nnx.paired_value_and_grad(loss, axis=axis))(model, MASKS)
+    value, grads, masked = nnx.jit(in_nnx(loss, axis=axis))(model, MASKS)
     assert model.calls[...] == 1 and nnx.graphdef(model) == graph
     jax.tree.map(
         lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5),

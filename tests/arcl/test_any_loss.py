@@ -9,9 +9,18 @@ import pytest
 from flax import nnx
 
 import hc2d_jax
-from arcl_jax import linen
-from arcl_jax import nnx as arcl_nnx
-from tests.arcl.test_adapters import AXES, LAYERS, MASKS, STACKED, Block, X, nnx_layer, score
+from tests.arcl.test_adapters import (
+    AXES,
+    LAYERS,
+    MASKS,
+    STACKED,
+    Block,
+    X,
+    in_linen,
+    in_nnx,
+    nnx_layer,
+    score,
+)
 
 ONES = np.ones((2, 5), "f4")
 pytestmark = pytest.mark.filterwarnings("ignore:Using 'Module.sow")
@@ -76,7 +85,7 @@ def linen_loss(params, snapshot, x, weights):
 @pytest.mark.parametrize("axis", AXES)
 def test_linen(axis):
     shapes = jax.eval_shape(Scanned().init, jax.random.key(0), X)["params"]
-    paired = jax.jit(linen.paired_value_and_grad(linen_loss, axis=axis))
+    paired = jax.jit(in_linen(linen_loss, axis=axis))
     reference = jax.jit(jax.value_and_grad(linen_loss))
     for seed in range(10):
         params, *rest = drawn(seed, [{"params": shapes}, {"params": shapes}, X, np.zeros(4)])
@@ -109,7 +118,7 @@ def nnx_loss(model, snapshot, x, weights):
 @pytest.mark.parametrize("axis", AXES)
 def test_nnx(axis):
     model = Model()
-    paired = nnx.jit(arcl_nnx.paired_value_and_grad(nnx_loss, axis=axis))
+    paired = nnx.jit(in_nnx(nnx_loss, axis=axis))
     reference = nnx.jit(nnx.value_and_grad(nnx_loss))
     for seed in range(10):
         params, *rest = drawn(seed, [*[nnx.state(model, nnx.Param)] * 2, X, np.zeros(4)])
@@ -136,7 +145,7 @@ def test_layers_that_the_loss_slices_or_routes_itself_each_get_their_own_mask():
         (scanned_by_hand, {"attention": STACKED}),
         (looped_by_hand, [{"attention": one} for one in LAYERS]),
     ):
-        paired = jax.jit(linen.paired_value_and_grad(loss))
+        paired = jax.jit(in_linen(loss))
         expected = jax.jit(jax.value_and_grad(loss))(params)
         assert_unmasked(paired(params, ONES), expected, protected=3 * len(params))
         value, _, masked = paired(params, MASKS)
@@ -153,8 +162,8 @@ def test_an_nnx_scan_that_slices_only_parameters():
         scan = nnx.scan(lambda x, one: x + one(x), in_axes=(nnx.Carry, axes), out_axes=nnx.Carry)
         return score(scan(X, layers)) + squares(nnx.state(layers, nnx.Param))
 
-    masked = nnx.jit(arcl_nnx.paired_value_and_grad(loss))(nnx_layer(STACKED), MASKS)[2]
-    expected = jax.jit(linen.paired_value_and_grad(scanned_by_hand))({"attention": STACKED}, MASKS)
+    masked = nnx.jit(in_nnx(loss))(nnx_layer(STACKED), MASKS)[2]
+    expected = jax.jit(in_linen(scanned_by_hand))({"attention": STACKED}, MASKS)
     np.testing.assert_allclose(jax.tree.leaves(masked), jax.tree.leaves(expected[2]), atol=1e-5)
 
 
@@ -165,7 +174,7 @@ def test_a_penalty_on_the_inputs_gradient(axis):
         return squares(jax.grad(lambda x: score(Block().apply(params, x, None)[0]))(X))
 
     params = {"params": {"attention": LAYERS[0]}}
-    result = jax.jit(linen.paired_value_and_grad(loss, axis=axis))(params, ONES[:1])
+    result = jax.jit(in_linen(loss, axis=axis))(params, ONES[:1])
     assert_unmasked(result, jax.jit(jax.value_and_grad(loss))(params), protected=4)
 
 
@@ -176,7 +185,7 @@ def block_loss(params, x=X):
 @pytest.mark.slow
 def test_a_jitted_loss_gets_each_calls_own_mask():
     paired, params = (
-        linen.paired_value_and_grad(jax.jit(block_loss)),
+        in_linen(jax.jit(block_loss)),
         {"params": {"attention": LAYERS[0]}},
     )
     for mask, moves in ((ONES[:1], True), (0 * ONES[:1], False)):
@@ -185,7 +194,7 @@ def test_a_jitted_loss_gets_each_calls_own_mask():
 
 
 def test_a_nan_in_a_mask_shows_in_the_loss():
-    paired = jax.jit(linen.paired_value_and_grad(block_loss))
+    paired = jax.jit(in_linen(block_loss))
     assert np.isnan(paired({"params": {"attention": LAYERS[0]}}, np.nan * ONES[:1])[0])
 
 
@@ -195,13 +204,11 @@ def test_under_shard_map(axis):
     mesh, params = jax.sharding.Mesh(jax.devices(), "data"), {"params": {"attention": LAYERS[0]}}
 
     def summed(params, x):
-        paired = linen.paired_value_and_grad(
-            lambda params: jax.lax.psum(block_loss(params, x), "data"), axis=axis
-        )
+        paired = in_linen(lambda params: jax.lax.psum(block_loss(params, x), "data"), axis=axis)
         return paired(params, MASKS[:1])
 
     ours = jax.jit(
         jax.shard_map(summed, mesh=mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P())
     )
-    whole = jax.jit(linen.paired_value_and_grad(block_loss, axis=axis))(params, MASKS[:1])
+    whole = jax.jit(in_linen(block_loss, axis=axis))(params, MASKS[:1])
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), ours(params, X), whole)

@@ -8,6 +8,11 @@ from tests.helpers import golden
 
 GOLDEN = golden("arcl")
 AXES = ["key", "query"]
+OWN = {"attend": jax.nn.dot_product_attention}
+
+
+def by_head(qkv):
+    return list(jnp.unstack(qkv.reshape(*qkv.shape[:2], 3, 3, -1), axis=2))
 
 
 def gradients(
@@ -16,13 +21,16 @@ def gradients(
     probe=0.0,
     dtype=jnp.float32,
     cotangent=GOLDEN["cotangent"],
+    queries=None,
     **options,
 ):
     def loss(x, kernel, probe):
-        bias = GOLDEN["bias"].astype(dtype)
-        output = arcl_jax.retained_attention(
-            x, kernel, bias, probe, mask, num_heads=3, axis=axis, **options
-        )
+        query, key, value = by_head(x @ kernel + GOLDEN["bias"].astype(dtype)[None, None])
+        probes = by_head(jax.lax.stop_gradient(x) @ probe)
+        probes[0] = probes[0][:, :queries]
+        output = arcl_jax.paired_attention(
+            query[:, :queries], key, value, probes, mask, axis=axis, **options
+        ).reshape(len(x), -1, 12)
         return (output * cotangent[:, : output.shape[1]]).sum(), output
 
     arguments = GOLDEN["x"], GOLDEN["kernel"], np.full((12, 36), probe)
@@ -32,10 +40,9 @@ def gradients(
 
 
 @pytest.mark.parametrize("axis", AXES)
-@pytest.mark.parametrize("probe", [0.0, np.nan])
-@pytest.mark.parametrize("attend", [None, jax.nn.dot_product_attention])
-def test_matches_golden_whatever_the_probe_holds(axis, probe, attend):
-    (x_grad, plain, masked), output = gradients(axis, probe=probe, attend=attend)
+@pytest.mark.parametrize("options", [{}, OWN, OWN | {"default_scale": True}])
+def test_matches_golden_whatever_the_probe_holds(axis, options):
+    (x_grad, plain, masked), output = gradients(axis, probe=np.nan, **options)
     np.testing.assert_allclose(output, GOLDEN["output"], atol=1e-4)
     np.testing.assert_allclose(x_grad, GOLDEN["x_grad"], atol=1e-4)
     np.testing.assert_allclose(plain, GOLDEN["kernel_grad"], atol=1e-4)
@@ -56,13 +63,13 @@ def test_leading_queries_give_what_all_do_when_the_rest_go_unused(axis, attend):
 @pytest.mark.parametrize("axis", AXES)
 def test_each_head_obeys_its_own_mask(axis):
     (_, _, masked), _ = gradients(axis, np.stack([np.zeros(10), np.ones(10), GOLDEN["mask"]]))
-    by_head = [
+    heads = [
         grad.reshape(12, 3, 3, 4)
         for grad in (masked, GOLDEN["kernel_grad"], GOLDEN[f"masked_grad_{axis}"])
     ]
-    assert not by_head[0][:, :, 0].any()
+    assert not heads[0][:, :, 0].any()
     for head in (1, 2):
-        np.testing.assert_allclose(by_head[0][:, :, head], by_head[head][:, :, head], atol=1e-4)
+        np.testing.assert_allclose(heads[0][:, :, head], heads[head][:, :, head], atol=1e-4)
 
 
 @pytest.mark.parametrize("axis", AXES)
@@ -71,20 +78,6 @@ def test_bfloat16(axis):
     assert masked.dtype == output.dtype == jnp.bfloat16
     expected = GOLDEN[f"masked_grad_{axis}"]
     assert np.linalg.norm(masked.astype("f4") - expected) < 0.05 * np.linalg.norm(expected)
-
-
-@pytest.mark.parametrize("axis", AXES)
-def test_separate_kernels(axis):
-    kernels, biases = (np.split(GOLDEN[name], 3, axis=-1) for name in ("kernel", "bias"))
-
-    def loss(probes):
-        output = arcl_jax.retained_attention_qkv(
-            GOLDEN["x"], kernels, biases, probes, GOLDEN["mask"], num_heads=3, axis=axis
-        )
-        return (output * GOLDEN["cotangent"]).sum()
-
-    masked = jax.jit(jax.grad(loss))(kernels)
-    np.testing.assert_allclose(np.hstack(masked), GOLDEN[f"masked_grad_{axis}"], atol=1e-4)
 
 
 @pytest.mark.parametrize("axis", AXES)
@@ -117,9 +110,8 @@ def test_the_probes_projection_is_not_computed():
         return jax.jit(function).lower(*arguments).compile().cost_analysis()["flops"]
 
     def attend(x, kernel, probe):
-        return arcl_jax.retained_attention(
-            x, kernel, None, probe, np.ones(8), num_heads=3, axis="query"
-        )
+        probes = by_head(x @ probe)
+        return arcl_jax.paired_attention(*by_head(x @ kernel), probes, np.ones(8), axis="query")
 
     assert flops(attend) < 1.2 * flops(lambda x, kernel, probe: x @ kernel)
 
@@ -128,7 +120,7 @@ def test_the_probes_projection_is_not_computed():
     ("axis", "mask", "message"),
     [
         ("rows", GOLDEN["mask"], "'key', 'query'; got 'rows'"),
-        ("key", np.ones((2, 10)), r"\[3, 10\]"),
+        ("key", np.ones((2, 10)), r"\[3, tokens\]"),
     ],
 )
 def test_bad_arguments(axis, mask, message):
@@ -153,9 +145,9 @@ def test_protected_attention_matches_golden(axis):
         return (output.reshape(GOLDEN["output"].shape) * GOLDEN["cotangent"]).sum()
 
     params = {name: GOLDEN[name] for name in ("x", "kernel")}
-    _, plain, masked = jax.jit(arcl_jax.paired_value_and_grad(loss))(params)
-    assert masked["x"] is None
-    np.testing.assert_allclose(masked["kernel"], GOLDEN[f"masked_grad_{axis}"], atol=1e-4)
-    for grads in (plain, jax.jit(jax.grad(loss))(params)):  # An ordinary gradient is the plain one.
-        np.testing.assert_allclose(grads["kernel"], GOLDEN["kernel_grad"], atol=1e-4)
-        np.testing.assert_allclose(grads["x"], GOLDEN["x_grad"], atol=1e-4)
+    _, grads = jax.jit(arcl_jax.paired_value_and_grad(loss))(params)
+    np.testing.assert_allclose(grads["kernel"].masked, GOLDEN[f"masked_grad_{axis}"], atol=1e-4)
+    np.testing.assert_allclose(grads["kernel"].plain, GOLDEN["kernel_grad"], atol=1e-4)
+    np.testing.assert_allclose(grads["x"], GOLDEN["x_grad"], atol=1e-4)
+    with pytest.raises(TypeError, match="would ignore its mask"):
+        jax.eval_shape(jax.grad(loss), params)

@@ -11,7 +11,18 @@ from flax import nnx
 
 from arcl_jax import linen
 from arcl_jax import nnx as arcl_nnx
-from tests.arcl.test_adapters import AXES, LAYERS, MASKS, QKV, Unrolled, X, nnx_layer, score
+from tests.arcl.test_adapters import (
+    AXES,
+    LAYERS,
+    MASKS,
+    QKV,
+    Unrolled,
+    X,
+    in_linen,
+    in_nnx,
+    nnx_layer,
+    score,
+)
 from tests.arcl.test_any_loss import drawn, squares
 
 NAMES, ADAPTED = ("z_first", "a_second"), ("query", "value")
@@ -88,7 +99,7 @@ def test_linen(axis, apply):
         output, sown = apply(factors)
         return total(output, jax.tree.leaves(sown), factors)
 
-    check(jax.jit(linen.paired_value_and_grad(loss, axis=axis))(FACTORS, MASKS)[2], axis)
+    check(jax.jit(in_linen(loss, axis=axis))(FACTORS, MASKS)[2], axis)
 
 
 @pytest.mark.parametrize("axis", AXES)
@@ -96,7 +107,7 @@ def test_a_mask_of_zeros_leaves_exactly_nothing(axis):
     def loss(params):
         return score(Unrolled().apply(variables(map(merged, *params)), X))
 
-    paired = jax.jit(linen.paired_value_and_grad(loss, axis=axis))
+    paired = jax.jit(in_linen(loss, axis=axis))
     _, (_, plain), (_, masked) = paired((LAYERS, FACTORS), 0 * MASKS)
     assert all(leaf.all() for leaf in jax.tree.leaves(plain))
     assert [leaf.any() for leaf in jax.tree.leaves(masked)] == [False] * 8
@@ -110,7 +121,7 @@ def test_a_loss_on_linens_attention_maps_has_a_gradient_and_is_masked():
 
         return total(apply(factors), [linen.attention_maps(apply, factors)], factors)
 
-    check(jax.jit(linen.paired_value_and_grad(loss))(FACTORS, MASKS)[2], "query")
+    check(jax.jit(in_linen(loss))(FACTORS, MASKS)[2], "query")
 
 
 class LoRA(nnx.Module):
@@ -151,5 +162,5 @@ def test_nnx(axis, apply):
     def loss(model):
         return total(*apply(model), nnx.state(model, nnx.LoRAParam))
 
-    paired = arcl_nnx.paired_value_and_grad(loss, axis=axis, wrt=nnx.LoRAParam)
+    paired = in_nnx(loss, axis=axis, wrt=nnx.LoRAParam)
     check(nnx.jit(paired)(Adapted(), MASKS)[2], axis)

@@ -1,6 +1,8 @@
 """The two libraries install without the application, and beside it."""
 
 import email
+import os
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -18,9 +20,8 @@ def test_it_asks_for_the_versions_that_clvit_does():
         tomllib.loads((folder / "pyproject.toml").read_text())["project"]
         for folder in (ROOT, ROOT / "standalone")
     )
-    assert {*alone["dependencies"], *alone["optional-dependencies"]["flax"]} < {
-        *whole["dependencies"]
-    }
+    needs = {*alone["dependencies"], *alone["optional-dependencies"]["flax"]}
+    assert {need for need in needs if "<" not in need} < {*whole["dependencies"]}
     assert alone["requires-python"] == whole["requires-python"]
 
 
@@ -57,3 +58,21 @@ def test_the_wheel_is_light_and_shares_no_file_with_clvits(tmp_path):
     whole.extractall(tmp_path / "site")
     found = imported("import importlib.util; print(importlib.util.find_spec('arcl_jax').origin)")
     assert found == [str(tmp_path / "site/arcl_jax/__init__.py")]
+
+
+@pytest.mark.slow
+def test_an_unpinned_install_on_a_newer_python_works(tmp_path):
+    """Python 3.11 stops at the oldest JAX that we claim, so only a newer one meets the newest."""
+    if not (newer := shutil.which("python3.13")):
+        pytest.skip("needs python3.13")
+    python = tmp_path / "bin" / "python"
+    subprocess.run([newer, "-m", "venv", "--without-pip", tmp_path], check=True)
+    install = "install", "--quiet", "--no-compile", f"{ROOT / 'standalone'}[flax]", "pytest"
+    subprocess.run([sys.executable, "-m", "pip", "--python", python, *install], check=True)
+    shutil.copy(ROOT / "tests/arcl/test_contract.py", tmp_path)
+    subprocess.run(
+        [python, "-m", "pytest", "-q", "-k", "explicit_sharded"],
+        cwd=tmp_path,
+        env=os.environ | {"XLA_FLAGS": "--xla_force_host_platform_device_count=4"},
+        check=True,
+    )
