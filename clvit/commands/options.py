@@ -133,7 +133,7 @@ def add_unknown_rate(parser: argparse.ArgumentParser) -> None:
         "--unknown-rate",
         type=share,
         metavar="R",
-        help="the fraction of known-class images that may be wrongly marked unknown (default: 0.05)",
+        help="the fraction of known-class images that may be marked unknown (default: 0.05)",
     )
 
 

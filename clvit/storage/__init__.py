@@ -30,7 +30,7 @@ The entries are:
 - "params", the network, and inside a phase "training", the optimiser's state and its parameters.
 - "snapshot", "hippocampal", "teacher" and "lambda_units", inside a task of HC2D or DyTox.
 - "unaveraged", "averaged" and "features_before", for weight averaging and drift compensation.
-- "memory", the stored images' pixels and any arrays of a method's, and "masks", the sum of ARCL's masks.
+- "memory", the stored images' pixels and arrays, and "masks", the sum of ARCL's masks.
 - "statistics" and "heads", by each head's name: what it keeps, and the arrays that it answers with.
 - "learned", each image's digests, column and relative path, and "features", its embedding.
 - "withdrawn", the hashes of forgotten and removed images.

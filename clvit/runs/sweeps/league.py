@@ -206,7 +206,18 @@ _RANPAC_VIT_B = {
     "data.cache_joined": "false",
 }
 # What each sweep's search chose. The configs keep their papers' values.
-_ON_QUICK = {"seq_ft": 3.3e-5, "arcl": 3.3e-5, "fecam": 9, "anacp": 300}
+_ON_QUICK = {
+    "fecam": 9,
+    "anacp": 300,
+    "heads_only": 3e-4,
+    "prompts_control": 0.0019,
+    "seq_ft": 3.3e-5,
+    "l2p": 0.017,
+    "dualprompt": 0.0056,
+    "coda_prompt": 0.003,
+    "inflora": 1.7e-4,
+    "arcl": 3.3e-5,
+}
 _CHOSEN: Mapping[str, Mapping[str, float]] = {
     "league:quick": _ON_QUICK,
     "league:cpu": _ON_QUICK,
