@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class UserError(Exception):
-    """A mistake in the input or the settings. Its message names the cause and the fix. The message names the cause and the fix."""
+    """A mistake in the input or the settings. Its message names the cause and the fix."""
 
 
 class Stopped(KeyboardInterrupt):
