@@ -52,23 +52,23 @@ def completed(model: SavedModel, present: Present, wanted: Collection[bytes]) ->
     return _replaced(model, present) if images.among(present).all() else model
 
 
-def after_training(model: SavedModel, readable: Present, earlier: int) -> SavedModel:
-    """Embeds its `earlier` first images again, as far as they can still be read.
+def after_training(model: SavedModel, readable: Present, count: int) -> SavedModel:
+    """Embeds its first `count` images again, as far as they can still be read.
 
     The others keep the estimates that drift compensation made. The model then needs calibrating.
     """
     images = model.images
-    if not earlier or not model.head.can("remove"):
+    if not count or not model.head.can("remove"):
         return model
-    found = readable_images(images, readable, range(earlier))
-    if len(found) == earlier:
-        return _replaced(model, {**readable, **found}, earlier)
+    found = readable_images(images, readable, range(count))
+    if len(found) == count:
+        return _replaced(model, {**readable, **found}, count)
     stale = images.features.take(images.among(found)[images.features.rows])
     if model.config.heads.keep_features:
         log.warning(
             "%s learned image(s) are no longer where they were learned. Training may cost their "
             "classes some accuracy, unless you give those images as a source too.",
-            f"{earlier - len(found):,}",
+            f"{count - len(found):,}",
         )
     if not stale:
         return model
@@ -79,12 +79,12 @@ def after_training(model: SavedModel, readable: Present, earlier: int) -> SavedM
     return model.replace(images=images.with_columns(fresh))
 
 
-def _replaced(model: SavedModel, present: Present, stale: int | None = None) -> SavedModel:
-    """Makes the statistics anew. Features of images after the first `stale` are reused."""
+def _replaced(model: SavedModel, present: Present, count: int | None = None) -> SavedModel:
+    """Makes the statistics anew. Features of images after the first `count` are reused."""
     images, features = model.images, model.images.features
     was_trained_on = np.ones(len(images), bool)
     was_trained_on[features.rows] = features.was_trained_on
-    current = features.take(features.rows >= (len(images) if stale is None else stale))
+    current = features.take(features.rows >= (len(images) if count is None else count))
     rows = np.flatnonzero(~images.has(current))
     fresh = Features.fresh(rows, _embedded(model, present, rows), was_trained_on[rows])
     images = images.with_columns(fresh)

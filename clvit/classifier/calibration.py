@@ -17,7 +17,7 @@ from clvit.classifier.predictor import predictor_of
 from clvit.classifier.scores import Scores
 from clvit.heads import novelty
 from clvit.heads.base import Folds, HeadParams
-from clvit.heads.folds import balanced_weights, dealt
+from clvit.heads.folds import assign, balanced_weights, of_first_images
 from clvit.heads.statistics import Labels
 from clvit.heads.temperature import temperature
 
@@ -106,7 +106,7 @@ def _in_folds(model: SavedModel, sample: Features, groups: Grouping) -> tuple[Fe
     if not sample:
         return sample, []
     labels = model.images.labels[sample.rows]
-    fold_of = dealt(labels, groups.firsts(sample.rows), model.head_stats["counts"])
+    fold_of = assign(labels, groups.firsts(sample.rows), model.head_stats["counts"])
     sample, fold_of = sample.take(fold_of >= 0), fold_of[fold_of >= 0]
     return sample, [fold_of == fold for fold in np.unique(fold_of)]
 
@@ -116,19 +116,35 @@ def _cross_validated(
 ) -> tuple[SavedModel, _Logits]:
     """Returns the model with its head solved, and each image's logits from outside its fold."""
     head, stats, images = model.head, model.head_stats, model.images
-    if folds and head.reads_features and _has_all_features(model):
-        order = np.lexsort(as_digests(images.pixel_keys).T)
-        places = np.argsort(order)[sample.rows]
-        inputs, labels = images.features.embeddings[order], images.labels[order]
-        fitted, logits = head.fit_features(stats, inputs, labels, [places[fold] for fold in folds])
-        logits = logits[np.argsort(np.concatenate([*map(np.flatnonzero, folds)]))]
+    if head.reads_features and has_all_features(model):
+        fitted, logits = _from_all_features(model, sample, folds)
     else:
         inputs = sample.embeddings if sample else stats["means"][:0]
         fitted, logits = head.cross_validate(stats, inputs, images.labels[sample.rows], folds)
     return model.replace(heads={head.name: fitted}), logits[:, model.live_columns]
 
 
-def _has_all_features(model: SavedModel) -> bool:
+def _from_all_features(
+    model: SavedModel, sample: Features, folds: Folds
+) -> tuple[HeadParams, _Logits]:
+    """Gives the head every image, in the order of the digests. The logits are the sample's."""
+    stats, images = model.head_stats, model.images
+    order = np.lexsort(as_digests(images.pixel_keys).T)
+    inputs, labels = images.features.embeddings[order], images.labels[order]
+    places = np.argsort(order)[sample.rows]
+    held_out = [places[fold] for fold in folds]
+    # A class whose images were all trained on cannot calibrate, but has a say in the head's choice.
+    was_trained_on = images.features.was_trained_on[order] != 0
+    if len(others := np.flatnonzero(was_trained_on & ~np.isin(labels, labels[places]))):
+        held_out += [others[rows] for rows in of_first_images(labels[others], stats["counts"])]
+    fitted, logits = model.head.fit_features(stats, inputs, labels, held_out)
+    by_place = np.zeros(len(labels), int)
+    by_place[np.concatenate([np.zeros(0, int), *held_out])] = np.arange(len(logits))
+    return fitted, logits[by_place[places]]
+
+
+def has_all_features(model: SavedModel) -> bool:
+    """Whether the model keeps the features of every image."""
     return model.config.heads.keep_features and len(model.images.features) == len(model.images)
 
 

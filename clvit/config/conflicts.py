@@ -49,9 +49,8 @@ def check(config: ConfigDict) -> None:
         raise UserError("data.domain_order is for data.increment=domains. Set that, or clear it.")
     if not config.model.weights:
         _check_convit(config)
-    for weights in (config.model.weights, *config.model.candidates):
-        if len(checkpoints_in(str(weights))) > 1:
-            _check_joined_backbones(config, weights)
+    if joins_backbones(config):
+        check_joined_backbones(config)
 
 
 def _check_heads(config: ConfigDict) -> None:
@@ -79,9 +78,14 @@ def _check_heads(config: ConfigDict) -> None:
             )
 
 
-def _check_joined_backbones(config: ConfigDict, weights: str) -> None:
-    if not all(checkpoints_in(weights)):
-        raise UserError(f"model.weights={weights} needs a name on each side of a +.")
+def joins_backbones(config: ConfigDict) -> bool:
+    """Whether the backbone, or a candidate for it, is several checkpoints."""
+    names = config.model.weights, *config.model.candidates
+    return any(len(checkpoints_in(str(weights))) > 1 for weights in names)
+
+
+def check_joined_backbones(config: ConfigDict) -> None:
+    """Refuses to train them."""
     are_closed_form = all(kind.can("solve") for kind in kinds(config))
     if config.learner or config.method != "frozen" or not are_closed_form:
         raise UserError(

@@ -12,7 +12,7 @@ import numpy as np
 from clvit.heads import kernel_ridge
 from clvit.heads.base import HeadParams, HeadStats, HeldOut, Logits
 from clvit.heads.cosine import Cosine
-from clvit.heads.folds import balanced_weights, is_clear_gain
+from clvit.heads.folds import balanced_weights, has_room_to_gain, is_clear_gain
 from clvit.heads.statistics import Features, Labels
 
 # Kernel ridge has not been seen to win on fewer images, and has too few landmarks for more classes.
@@ -28,21 +28,24 @@ class Auto(Cosine):
     def fit_features(
         self, stats: HeadStats, inputs: Features, labels: Labels, folds: HeldOut
     ) -> tuple[HeadParams, Logits]:
-        linear = super().fit_features(stats, inputs, labels, folds)
-        classes = np.count_nonzero(stats["counts"])
+        linear, linear_logits = super().fit_features(stats, inputs, labels, folds)
+        truth, is_live = labels[np.concatenate([np.zeros(0, int), *folds])], stats["counts"] > 0
+        classes = int(is_live.sum())
         is_large = len(labels) >= max(FEWEST_IMAGES, _FEWEST_PER_CLASS * classes)
-        if not (folds and is_large and 1 < classes <= _MOST_CLASSES):
-            return linear
-        truth, is_live = labels[np.concatenate(folds)], stats["counts"] > 0
+        # Kernel ridge all but loses a class of one image, which no fold could show.
+        covers_all = len(np.unique(truth)) == classes
+        if not (is_large and covers_all and 1 < classes <= _MOST_CLASSES):
+            return linear, linear_logits
 
         def are_right(logits: Logits) -> np.ndarray:
             return np.where(is_live, logits, -np.inf).argmax(axis=1) == truth
 
-        weights, before = balanced_weights(truth), are_right(linear[1])
-        if not is_clear_gain(np.ones_like(before), before, weights):
-            return linear  # It leaves nothing to gain.
-        kernel = kernel_ridge.cross_validated(inputs, labels, len(is_live), folds)
-        return kernel if is_clear_gain(are_right(kernel[1]), before, weights) else linear
+        weights, before = balanced_weights(truth), are_right(linear_logits)
+        if has_room_to_gain(before, weights):
+            nonlinear, logits = kernel_ridge.cross_validated(inputs, labels, len(is_live), folds)
+            if is_clear_gain(are_right(logits), before, weights):
+                return nonlinear, logits
+        return linear, linear_logits
 
     def served(self, fitted: HeadParams, columns: Sequence[int], temperature: float) -> HeadParams:
         return fitted | super().served(fitted, columns, temperature)

@@ -6,7 +6,7 @@ from jaxtyping import Bool, Float, Int
 from clvit.data.examples import rank_in_class
 from clvit.heads.statistics import Counts, Labels
 
-COUNT, FEWEST_OF_A_CLASS = 5, 4
+_FOLDS, FEWEST_OF_A_CLASS = 5, 4
 _MOST_OF_A_CLASS, _MOST_IN_ALL = 200, 4096
 
 
@@ -15,7 +15,7 @@ def per_class(classes: int) -> int:
     return int(np.clip(_MOST_IN_ALL // classes, FEWEST_OF_A_CLASS, _MOST_OF_A_CLASS))
 
 
-def dealt(
+def assign(
     labels: Labels, groups: Int[np.ndarray, " examples"], counts: Counts
 ) -> Int[np.ndarray, " examples"]:
     """Deals each class's groups to the folds in turn, and returns each image's fold.
@@ -29,9 +29,16 @@ def dealt(
     leaders, group = np.unique(groups, return_inverse=True)
     # A class starts at its first image's position. Its column depends on the order of learning.
     _, start, own = np.unique(labels[leaders], return_index=True, return_inverse=True)
-    fold_of = ((rank_in_class(labels[leaders]) + start[own]) % COUNT)[group]
-    cells = labels * COUNT + fold_of
+    fold_of = ((rank_in_class(labels[leaders]) + start[own]) % _FOLDS)[group]
+    cells = labels * _FOLDS + fold_of
     return np.where(np.bincount(cells)[cells] < counts[labels], fold_of, -1)
+
+
+def of_first_images(labels: Labels, counts: Counts) -> list[Int[np.ndarray, " rows"]]:
+    """Returns the rows of each fold, from each class's first images, none of which are grouped."""
+    rows = np.flatnonzero(rank_in_class(labels) < per_class(np.count_nonzero(counts)))
+    fold_of = assign(labels[rows], np.arange(len(rows)), counts)
+    return [rows[fold_of == fold] for fold in np.unique(fold_of[fold_of >= 0])]
 
 
 def balanced_weights(labels: Labels) -> Float[np.ndarray, " examples"]:
@@ -48,3 +55,10 @@ def is_clear_gain(
     """Whether the gain in right answers passes its standard error, were each change a coin toss."""
     changes = weights * (after.astype(int) - before)
     return bool(changes.sum() > np.linalg.norm(changes) + 1e-9)
+
+
+def has_room_to_gain(
+    are_right: Bool[np.ndarray, " examples"], weights: Float[np.ndarray, " examples"]
+) -> bool:
+    """Whether answering every image rightly would be a clear gain."""
+    return is_clear_gain(np.ones_like(are_right), are_right, weights)

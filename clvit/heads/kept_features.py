@@ -5,7 +5,7 @@ They are in the state's "features", with the columns that a saved model has ther
 
 import numpy as np
 
-from clvit.data.examples import Examples, rank_in_class
+from clvit.data.examples import Examples
 from clvit.heads import folds
 from clvit.heads.base import Head, HeadParams, HeadStats
 from clvit.heads.carrying import AffineMap
@@ -18,19 +18,24 @@ from clvit.training.phase import State
 Columns = dict[str, np.ndarray]
 
 
+def of(examples: Examples, inputs: Features, was_trained_on: bool) -> Columns:
+    """Returns the columns of these images."""
+    return {
+        "embeddings": inputs.astype(np.float32),
+        "labels": examples.labels,
+        "digests": np.frombuffer(b"".join(examples.digests()), np.uint8).reshape(-1, 16),
+        "was_trained_on": np.full(len(examples), was_trained_on),
+        "is_carried": np.zeros(len(examples), bool),
+    }
+
+
 def adding(
     head: Head, evaluator: Evaluator, examples: Examples, was_trained_on: bool, afresh: bool
 ) -> Survey:
     """Returns the stage that appends the features of `examples`, or keeps them alone."""
 
     def add(state: State, embeddings: Features) -> State:
-        columns = {
-            "embeddings": head.inputs(embeddings).astype(np.float32),
-            "labels": examples.labels,
-            "digests": np.frombuffer(b"".join(examples.digests()), np.uint8).reshape(-1, 16),
-            "was_trained_on": np.full(len(examples), was_trained_on),
-            "is_carried": np.zeros(len(examples), bool),
-        }
+        columns = of(examples, head.inputs(embeddings), was_trained_on)
         if "features" in state and not afresh:
             columns = {k: np.concatenate([state["features"][k], own]) for k, own in columns.items()}
         return state | {"features": columns}
@@ -51,9 +56,7 @@ def fitted(head: Head, stats: HeadStats, columns: Columns) -> HeadParams:
     """Fits the head and scales its logits, holding out each class's images of lowest digest."""
     order = np.lexsort(columns["digests"].T)
     inputs, labels = columns["embeddings"][order], columns["labels"][order]
-    rows = np.flatnonzero(rank_in_class(labels) < folds.per_class(len(np.unique(labels))))
-    fold_of = folds.dealt(labels[rows], np.arange(len(rows)), stats["counts"])
-    held_out = [rows[fold_of == fold] for fold in np.unique(fold_of[fold_of >= 0])]
+    held_out = folds.of_first_images(labels, stats["counts"])
     params, logits = head.fit_features(stats, inputs, labels, held_out)
     if not held_out or logits.shape[1] < 2:
         return params

@@ -4,8 +4,8 @@ The kernel is k(u, v) = exp(u·v - 1), on centred embeddings of length 1. With K
 values with the landmarks, G the landmarks' own, W the images' weights and Y their one-hot labels,
 the coefficients are (KᵀWK + λG)⁻¹ KᵀWY.
 
-An export holds the landmarks. So each is the mean of several neighbouring images, and there are at
-most half as many as images.
+An export holds the landmarks. So each is the mean of several neighbouring images, none is close to
+one of those, and there are at most half as many as images.
 """
 
 from collections.abc import Iterator
@@ -23,6 +23,7 @@ Landmarks = Float[np.ndarray, "landmarks width"]
 
 MOST_LANDMARKS = 5000
 _NEIGHBOURS, _MOST_SEARCHED = 8, 20_000
+_CLOSEST = 0.97  # The mean of near-duplicates passes this cosine with one of them.
 _RIDGE = 0.05  # λ, for weights of mean 1.
 _JITTER = 1e-6  # Times trace / √landmarks, this outweighs the rounding of products in float32.
 _ROWS_AT_ONCE = 2048
@@ -63,13 +64,33 @@ def cross_validated(
     right = len(inputs) * priors * (means - centre).T
     coefficients = scipy.linalg.cho_solve((factor, True), right, check_finite=False)
 
+    def hat_factor(rows: Any) -> Float[np.ndarray, "examples landmarks+1"]:
+        """Returns these images' rows of Z, where ZZᵀ is the hat matrix."""
+        half = scipy.linalg.solve_triangular(
+            factor, weighted(rows).T, lower=True, check_finite=False
+        )
+        return np.hstack([half.T, roots[rows] / np.sqrt(len(inputs))])
+
+    def residuals(rows: Any) -> Logits:
+        targets = _one_hot(labels[rows], columns) - priors
+        return roots[rows] * targets - weighted(rows) @ coefficients
+
     def held_out(rows: Any) -> Logits:
-        """A fold's residuals without it are (I - H)⁻¹ times those with it, for the hat matrix H."""
-        values, targets = weighted(rows), _one_hot(labels[rows], columns)
-        half = scipy.linalg.solve_triangular(factor, values.T, lower=True, check_finite=False)
-        hat = half.T @ half + roots[rows] @ roots[rows].T / len(inputs)
-        residuals = roots[rows] * (targets - priors) - values @ coefficients
-        return targets - np.linalg.solve(np.eye(len(hat)) - hat, residuals) / roots[rows]
+        """A fold's residuals without it are (I - ZZᵀ)⁻¹ times those with it."""
+        pieces = [rows[own] for own in _pieces(len(rows))]
+        errors = np.vstack([*map(residuals, pieces)])
+        if len(pieces) == 1:
+            z = hat_factor(rows)
+            errors = np.linalg.solve(np.eye(len(z)) - z @ z.T, errors)
+        else:  # Large groups make large folds. By Woodbury's identity, their cost stays linear.
+            small, projected = np.eye(len(landmarks) + 1), np.zeros((len(landmarks) + 1, columns))
+            for own in _pieces(len(rows)):
+                z = hat_factor(rows[own])
+                small -= z.T @ z
+                projected += z.T @ errors[own]
+            correction = np.linalg.solve(small, projected)
+            errors += np.vstack([hat_factor(piece) @ correction for piece in pieces])
+        return _one_hot(labels[rows], columns) - errors / roots[rows]
 
     layer = {"kernel": coefficients, "bias": priors - centre @ coefficients}
     fitted = in_float32(layer | {"origin": origin, "landmarks": landmarks})
@@ -83,16 +104,21 @@ def _kernel(inputs: Any, landmarks: Landmarks) -> Any:
 def _landmarks(inputs: Features) -> Landmarks:
     """Averages the nearest neighbours of each of the last images. No label plays a part."""
     searched, seeds = inputs[-_MOST_SEARCHED:], inputs[-min(len(inputs) // 2, MOST_LANDMARKS) :]
-    sums = []
+    landmarks = []
     for rows in _pieces(len(seeds), 512):
         nearest = np.argpartition(seeds[rows] @ searched.T, -_NEIGHBOURS, axis=1)[:, -_NEIGHBOURS:]
-        sums.append(searched[np.sort(nearest)].sum(axis=1))
-    return unit_length(np.vstack(sums))
+        neighbours = searched[np.sort(nearest)]
+        means = unit_length(neighbours.sum(axis=1))
+        landmarks.append(means[np.einsum("lnw,lw->ln", neighbours, means).max(axis=1) < _CLOSEST])
+    # The origin's kernel values are constant. It keeps the system solvable if no other is left.
+    kept = np.vstack(landmarks)
+    return kept if len(kept) else np.zeros_like(inputs[:1])
 
 
 def _one_hot(labels: Labels, columns: int) -> Float[np.ndarray, "examples columns"]:
     return (labels[:, None] == np.arange(columns)).astype(np.float32)
 
 
-def _pieces(count: int, size: int = _ROWS_AT_ONCE) -> Iterator[slice]:
+def _pieces(count: int, size: int | None = None) -> Iterator[slice]:
+    size = size or _ROWS_AT_ONCE
     return (slice(start, start + size) for start in range(0, count, size))

@@ -56,8 +56,9 @@ def choose(
     embedded = functools.cache(functools.partial(_embedded, recipe, images))
     first = embedded(checkpoints_in(candidates[0])[0]).embeddings
     rows = np.arange(len(images))
-    groups = Grouping.of(table.with_columns(Features.fresh(rows, first, rows < 0))).firsts(rows)
-    fold_of = folds.dealt(table.labels, groups, np.bincount(table.labels))
+    features = Features.fresh(rows, first, was_trained_on=np.zeros(len(rows), bool))
+    groups = Grouping.of(table.with_columns(features)).firsts(rows)
+    fold_of = folds.assign(table.labels, groups, np.bincount(table.labels))
     if (fold_of < 0).all():
         log.warning("The images are too alike to compare networks, so it takes the cheapest.")
         return _with_weights(recipe, candidates[0]), []
@@ -69,8 +70,8 @@ def choose(
         accuracy = 100 * float(np.average(answers[-1], weights=weights))
         speed, size = 1 / sum(one.seconds for one in parts), sum(one.megabytes for one in parts)
         trials.append(Trial(candidate, accuracy, speed, size))
-        if not is_clear_gain(np.ones_like(answers[0]), answers[0], weights):
-            break  # Not even a faultless network would be chosen instead.
+        if not folds.has_room_to_gain(answers[0], weights):
+            break
     best = answers[np.argmax([one.accuracy for one in trials])]
     place = next(k for k, own in enumerate(answers) if not is_clear_gain(best, own, weights))
     trials[place] = trials[place]._replace(is_chosen=True)
@@ -103,8 +104,8 @@ def _sample(
     classes: Classes, summaries: Mapping[bytes, Summary]
 ) -> tuple[list[ImageRef], ImageTable]:
     """Draws equally many images of each class by their digests, and of very many classes some."""
-    shuffled = (sorted(own, key=lambda image: image.digest) for own in classes.values())
-    drawn = sorted(shuffled, key=lambda own: (len(own) < 2, own[-1].digest))
+    by_digest = (sorted(own, key=lambda image: image.digest) for own in classes.values())
+    drawn = sorted(by_digest, key=lambda own: (len(own) < 2, own[-1].digest))
     drawn = drawn[: _MOST_IMAGES // _FEWEST_OF_A_CLASS]
     drawn = [own[: _MOST_IMAGES // len(drawn)] for own in drawn]
     images = [image for own in drawn for image in own]

@@ -7,14 +7,13 @@ import jax
 from ml_collections import ConfigDict
 
 from clvit.classifier.model import SavedModel
-from clvit.config import checks, loading, resuming
+from clvit.config import checks, conflicts, loading, resuming
 from clvit.data.images import pixel_ranges
 from clvit.data.sources import names
 from clvit.errors import UserError
 from clvit.heads import HEADS
 from clvit.heads.own import is_head_class
 from clvit.learn import cropping
-from clvit.storage.network import checkpoints_in
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +36,8 @@ def choose(
     if pixel_range is not None:
         overrides = {**overrides, "pixels.range": pixel_ranges.as_text(pixel_range)}
     for key in overrides.keys() - set(loading.OPERATIONAL):
+        if key == "heads.embed_again":
+            raise UserError(f"{key} is for a run. `learn` does so with the images that it finds.")
         if key.startswith(("data.", "other_heads")):
             raise UserError(f"{key} is for a run. `learn` takes all new images of its folder.")
     if given is None and model:
@@ -57,9 +58,10 @@ def choose(
             "A model keeps the pretrained network that it began with. To choose another, run "
             f"`clvit rebuild MODEL_DIR SOURCE... --config={config.recipe}`."
         )
-    weights = config.model.weights, *config.model.candidates
-    if config.method == _AUTO and any(len(checkpoints_in(one)) > 1 for one in weights):
-        config.method = "frozen"
+    is_joined = bool(model.network.others) if model else conflicts.joins_backbones(config)
+    if is_joined:
+        config.method = "frozen" if config.method == _AUTO else config.method
+        conflicts.check_joined_backbones(config)
     config.other_heads = ()  # Only a run scores them.
     config.measure.update(drift=False, pictures=False)
     checks.check(_with_method(config, "seq_ft") if config.method == _AUTO else config)

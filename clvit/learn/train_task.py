@@ -102,7 +102,7 @@ def learn(
     model = model.with_training_state({k: entry for k, entry in state.items() if k != "features"})
     model = model.replace(images=images).without_report_data().with_markers(model.withdrawn)
     if trains and not learner.setup.is_frozen:
-        return backfill.after_training(model, readable, earlier=len(images) - len(examples))
+        return backfill.after_training(model, readable, count=len(images) - len(examples))
     return model
 
 

@@ -10,11 +10,11 @@ import math
 
 import numpy as np
 
-from clvit.classifier import calibration_set
+from clvit.classifier import calibration, calibration_set
 from clvit.classifier.backfill import Present
 from clvit.classifier.finder import readable_images
 from clvit.classifier.groups import Grouping
-from clvit.classifier.image_table import Mask, Rows
+from clvit.classifier.image_table import Mask, Rows, as_digests
 from clvit.classifier.model import SavedModel
 from clvit.data.examples import positions_by_class, rank_in_class
 
@@ -54,7 +54,8 @@ class Verdict:
 
 def unchecked(model: SavedModel, readable: Present) -> list[str]:
     """Returns the classes of which no image can be read again."""
-    rows, found = model.images.features.rows, []
+    rows = model.images.features.rows
+    found: list[int] = []
     for own in positions_by_class(model.images.labels[rows], len(model.names)):
         readable_rows = (row for row in rows[own] if readable_images(model.images, readable, [row]))
         found += itertools.islice(readable_rows, 1)
@@ -95,6 +96,13 @@ def _are_right(model: SavedModel, rows: Rows) -> Mask:
     head, stats, features = model.head, model.head_stats, model.images.features
     inputs = features.embeddings[np.searchsorted(features.rows, rows)]
     labels, columns = model.images.labels[rows], np.array(model.live_columns)
-    if (can_leave := stats["counts"][labels] > 1).any():  # A class must remain.
-        stats = head.remove(stats, inputs[can_leave], labels[can_leave])
-    return columns[head.logits(head.fit(stats, {}, 0), inputs)[:, columns].argmax(axis=1)] == labels
+    can_leave = stats["counts"][labels] > 1  # A class must remain.
+    if can_leave.all() and head.reads_features and calibration.has_all_features(model):
+        order = np.lexsort(as_digests(model.images.pixel_keys).T)
+        every = features.embeddings[order], model.images.labels[order]
+        _, logits = head.fit_features(stats, *every, [np.argsort(order)[rows]])
+    else:
+        if can_leave.any():
+            stats = head.remove(stats, inputs[can_leave], labels[can_leave])
+        logits = head.logits(head.fit(stats, {}, 0), inputs)
+    return columns[logits[:, columns].argmax(axis=1)] == labels

@@ -10,6 +10,7 @@ from jaxtyping import Int, PyTree
 
 from clvit.data.examples import Examples
 from clvit.data.tasks import Task
+from clvit.heads import kept_features
 from clvit.inference.evaluator import Rows
 from clvit.learners.base import Setup
 from clvit.training.phase import State
@@ -57,9 +58,13 @@ class Scorer:
         """Scores the head refitted on all earlier training images, as an upper bound."""
         head, evaluator = self.setup.heads[0], self.setup.evaluator
         train = Examples.joined([task.train for task in tasks])
-        embeddings = evaluator.collect(evaluator.embed, (state["params"],), train)
-        stats = head.add(None, head.inputs(embeddings), train.labels)
-        heads = state["heads"] | {head.name: head.fit(stats, {}, len(tasks) - 1)}
+        inputs = head.inputs(evaluator.collect(evaluator.embed, (state["params"],), train))
+        stats = head.add(None, inputs, train.labels)
+        if head.reads_features and "features" in state:
+            fitted = kept_features.fitted(head, stats, kept_features.of(train, inputs, True))
+        else:
+            fitted = head.fit(stats, {}, len(tasks) - 1)
+        heads = state["heads"] | {head.name: fitted}
         return self.score(state | {"heads": heads}, tasks)[head.name]
 
     def _embedded(self, params: PyTree, tasks: Sequence[Task]) -> Iterator[Rows]:

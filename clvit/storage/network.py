@@ -50,5 +50,14 @@ class Network:
 
 
 def checkpoints_in(weights: str) -> list[str]:
-    """Splits `model.weights` at each "+", unless all of it is the name of a folder."""
-    return [weights] if Path(weights).expanduser().is_dir() else weights.split("+")
+    """Splits `model.weights` at each "+", unless that sign is part of a folder's name."""
+
+    def is_folder(name: str) -> bool:
+        return bool(name) and Path(name).expanduser().is_dir()
+
+    def could_be_on_the_hub(name: str) -> bool:
+        return name[:1].isalnum()
+
+    parts = weights.split("+")
+    are_checkpoints = all(could_be_on_the_hub(part) or is_folder(part) for part in parts)
+    return parts if are_checkpoints and not is_folder(weights) else [weights]

@@ -1,5 +1,7 @@
 """The head that chooses between the cosine head and kernel ridge regression."""
 
+import dataclasses
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -13,6 +15,7 @@ from clvit.classifier.unknowns import auroc
 from clvit.edit import combining, forgetting
 from clvit.heads import auto, kernel_ridge
 from clvit.heads.statistics import unit_length
+from clvit.learn import training_gate
 from clvit.runs import experiment
 from tests.helpers import TINY_VIT, tiny_config
 from tests.small_models import of_embeddings, probabilities, small_model, write_digits
@@ -45,7 +48,9 @@ def is_kernel(model):
     return "landmarks" in model.heads["auto"]
 
 
-def test_it_is_weighted_ridge_on_nystroem_features_with_and_without_a_fold():
+@pytest.mark.parametrize("rows_at_once", [2048, 4], ids=["a small fold", "a fold in pieces"])
+def test_it_is_weighted_ridge_on_nystroem_features(monkeypatch, rows_at_once):
+    monkeypatch.setattr(kernel_ridge, "_ROWS_AT_ONCE", rows_at_once)
     inputs, labels = blobs(90, 0, True)
     labels[:20], fold = 0, np.arange(10, 40, 2)
     fitted, held_out = kernel_ridge.cross_validated(inputs, labels, 4, [fold])
@@ -92,13 +97,47 @@ def test_the_order_forgetting_and_combining_are_exact_under_the_kernel(like):
         np.testing.assert_allclose(found.novelty(asked), expected.novelty(asked), atol=1e-4)
 
 
-def test_no_landmark_is_an_images_features(like):
+@pytest.mark.parametrize("copies", [1, 12, 1002], ids=["none", "some", "all"])
+def test_no_landmark_is_an_images_features_even_among_near_duplicates(copies):
     inputs, labels = blobs(1002, 0, True)
-    landmarks = made(like, inputs, labels)[0].heads["auto"]["landmarks"]
-    assert (
-        len(landmarks) == 501
-        and (landmarks @ unit_length(inputs - inputs.mean(axis=0)).T).max() < 0.97
-    )
+    inputs[-copies:] = inputs[-1] + 0.05 * inputs[:copies]
+    if copies == 1002:  # Two bursts, since centring would take one apart.
+        inputs[::2] *= -1
+    fitted, held_out = kernel_ridge.cross_validated(inputs, labels, 3, [np.arange(30)])
+    cosines = fitted["landmarks"] @ unit_length(inputs - inputs.mean(axis=0)).T
+    assert cosines.max() < 0.97 and np.isfinite(held_out).all()
+    assert copies > 1 or len(cosines) == 501
+
+
+def test_a_class_of_one_image_is_not_lost_to_the_kernel(like):
+    inputs, labels = blobs(1003, 0, True)
+    inputs[-1], labels[-1] = inputs[-1] + 8 * np.eye(WIDTH)[9], 3
+    assert not is_kernel(made(like, inputs, labels)[0])
+
+
+def trained_on(model, mask):
+    features = dataclasses.replace(model.images.features, was_trained_on=mask)
+    return model.replace(images=model.images.with_columns(features), was_trained=True)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_a_refit_keeps_the_kernel_where_whole_classes_were_trained_on(like, classes):
+    inputs, labels = blobs(1002, 0, True)
+    model = calibration.refitted(trained_on(made(like, inputs, labels)[0], labels < classes))
+    asked, truth = blobs(300, 1, True)
+    assert np.mean(predictor_of(model).logits(asked).argmax(axis=1) == truth) > 0.9
+
+
+def test_training_is_judged_against_the_kernel_that_the_frozen_model_would_serve(like):
+    inputs, labels = blobs(1002, 0, True)
+    # These beat the frozen features under the cosine head, but not under the kernel.
+    folded = blobs(1002, 0, False)[0] - 2.5 * np.eye(WIDTH, dtype=np.float32)[labels]
+    frozen = made(like, inputs, labels)[0]
+    features = dataclasses.replace(frozen.images.features, embeddings=folded)
+    trained = frozen.with_head_stats(frozen.head.add(None, folded, labels))
+    trained = trained.replace(images=frozen.images.with_columns(features))
+    verdict = training_gate.judge(trained, frozen)
+    assert verdict.broken > verdict.fixed
 
 
 @pytest.mark.parametrize("are_mirrored", [False, True])
@@ -113,6 +152,7 @@ def test_the_threshold_of_novelty_keeps_its_rate(like, are_mirrored):
 @pytest.fixture
 def always_kernel(monkeypatch):
     monkeypatch.setattr(auto, "FEWEST_IMAGES", 0)
+    monkeypatch.setattr(auto, "has_room_to_gain", lambda *_: True)
     monkeypatch.setattr(auto, "is_clear_gain", lambda *_: True)
 
 

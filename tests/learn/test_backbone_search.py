@@ -16,7 +16,7 @@ from clvit.commands import main
 from clvit.config import load_config
 from clvit.errors import UserError
 from clvit.heads.folds import is_clear_gain
-from clvit.learn import backbone_search
+from clvit.learn import backbone_search, recipes
 from tests.helpers import ROOT, tiny_config
 from tests.small_models import probabilities, small_model, write_digits
 
@@ -133,3 +133,17 @@ def test_learn_suggests_best_if_the_default_backbone_often_errs(
     config = load_config(recipe)
     config.model.weights = "facebook/dinov2-small"
     assert bool(backbone_search.advice(config, scores)) == is_suggested
+
+
+def test_a_model_of_joined_backbones_stays_frozen_under_another_recipe(images):
+    model = learned(f"{DINO}+{SIGLIP}", images)._model
+    assert recipes.choose(model, "auto", {}).method == "frozen"
+    with pytest.raises(UserError, match="cannot be trained"):
+        recipes.choose(model, "recommended", {})
+
+
+def test_a_plus_in_a_folders_name_joins_nothing_once_the_folder_is_gone(images, tmp_path):
+    weights = shutil.copytree(DINO, tmp_path / "c++" / "a+b")
+    model = learned(str(weights), images)
+    shutil.rmtree(weights)
+    assert recipes.choose(model._model, None, {"method": "seq_ft"}).method == "seq_ft"

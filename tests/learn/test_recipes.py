@@ -63,12 +63,17 @@ def test_a_model_alternates_until_the_user_chooses(tmp_path, monkeypatch, held_o
 
 
 @pytest.mark.parametrize(
-    ("sizes", "overrides", "is_advised"),
-    [([5, 5], {}, True), ([500], {}, False), ([5, 5], {"heads.carry": "false"}, False)],
+    ("sizes", "overrides", "reason"),
+    [
+        ([5, 5], {}, "two new classes of 50"),
+        ([500], {}, "two new classes of 50"),
+        ([50, 50], {}, "slow on a CPU"),
+        ([50, 50], {"heads.carry": "false"}, "heads.carry"),
+    ],
 )
-def test_training_is_advised_only_where_it_would_happen(caplog, sizes, overrides, is_advised):
-    recipes.for_addition(recipes.choose(None, None, overrides), sizes)
-    assert ("method=seq_ft" in caplog.text) == is_advised
+def test_it_says_why_it_does_not_train(caplog, sizes, overrides, reason):
+    assert recipes.for_addition(recipes.choose(None, None, overrides), sizes).method == "frozen"
+    assert reason in caplog.text
 
 
 @pytest.mark.parametrize("override", ["head=class_mean", "head=refined", "method=hc2d"])
