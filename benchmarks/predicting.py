@@ -26,6 +26,8 @@ from clvit.storage import files
 ENGINES = {
     "predict": "serving.Predict",
     "predict_fast": "serving.PredictFast",
+    "predict_on_openvino": "serving.PredictOnOpenVino",
+    "predict_fast_on_openvino": "serving.PredictFastOnOpenVino",
     "predict_by_jax": "serving.PredictByJax",
     "export": "serving.Export",
     "export_int8": "serving.ExportInt8",
@@ -47,7 +49,8 @@ _LIBRARIES = (
     "torchvision",
     "transformers",
 )
-_TURNS, _WARM_UP, _LEAST_AGREEMENT = 5, 8, 0.9
+_TURNS, _LEAST_AGREEMENT = 5, 0.9
+_WARM_UP = 16  # Enough for `--fast` to have compiled its 8-bit graph, as its peers have.
 
 
 def enlarged(paths: Sequence[Path], folder: Path) -> list[Path]:

@@ -2,6 +2,7 @@
 
 import abc
 import json
+import os
 import runpy
 import time
 from collections.abc import Sequence
@@ -44,8 +45,10 @@ class Predict(Engine):
     """What `clvit predict` does."""
 
     is_fast = by_jax = False
+    library = "onnxruntime"
 
     def load(self) -> None:
+        os.environ["CLVIT_CPU_ENGINE"] = self.library
         self.predictor = open_model(self.work / "model")[0].fast(self.is_fast)
 
     def labels(self, paths: Sequence[Path]) -> list[str]:
@@ -58,6 +61,18 @@ class Predict(Engine):
 
 class PredictFast(Predict):
     """`clvit predict --fast`."""
+
+    is_fast = True
+
+
+class PredictOnOpenVino(Predict):
+    """`clvit predict` with the `openvino` extra."""
+
+    library = "openvino"
+
+
+class PredictFastOnOpenVino(PredictOnOpenVino):
+    """`clvit predict --fast` with that extra."""
 
     is_fast = True
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 # Before JAX starts. The tests' programs are tiny, so compiling them well costs more than it saves.
 os.environ["JAX_PLATFORMS"] = os.environ.get("CLVIT_TEST_PLATFORM", "cpu")
+os.environ["CLVIT_CPU_ENGINE"] = "onnxruntime"  # The default, whatever else is installed.
 os.environ["XLA_FLAGS"] = (
     "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0"
     # The older emitters compile in a third of the time. Later releases lack them.

@@ -122,6 +122,8 @@ class OnnxRuntimeInt8(OnnxRuntime):
 class OpenVino(Baseline):
     """The usual export on OpenVINO in float32, tuned for throughput: each core takes an image."""
 
+    mode = "ACCURACY"
+
     def load(self) -> None:
         super().load()
         sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
@@ -132,7 +134,7 @@ class OpenVino(Baseline):
             usual_export(self.export, self.work / f"{type(self).__name__}.onnx")
         )
         model.reshape([1, 3, *[self.model.config.image_size] * 2])
-        settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "THROUGHPUT"}
+        settings = {"EXECUTION_MODE_HINT": self.mode, "PERFORMANCE_HINT": "THROUGHPUT"}
         compiled = core.compile_model(
             self.converted(model), "CPU", settings | {"NUM_STREAMS": cores()}
         )
@@ -160,6 +162,8 @@ class OpenVino(Baseline):
 
 class OpenVinoInt8(OpenVino):
     """The same after NNCF's quantisation for transformers, calibrated on the warm-up's images."""
+
+    mode = "PERFORMANCE"  # What is not in 8 bits may be in bfloat16, as in ours.
 
     def converted(self, model: Any) -> Any:
         import nncf

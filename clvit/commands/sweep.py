@@ -26,10 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     heading = "named sweeps (NAME:cpu is sized for a CPU, and the papers' NAME:quick for minutes):"
     search = "Each league has a NAME_search, which tunes its methods on validation images."
     parser.epilog = "\n".join([heading, *named, search])
+    parser.usage = "%(prog)s (NAME | --config FILE ...) [options]"
     parser.add_argument("name", nargs="?", metavar="NAME", help="a named sweep")
-    options.add_config(
-        parser, "a config to run in place of a named sweep; repeat it to compare several", many=True
-    )
+    options.add_config(parser, "a config to run; repeatable", many=True)
     parser.add_argument(
         "--grid", action="append", default=[], metavar="KEY=A,B", help="values to try; repeatable"
     )
@@ -37,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--seeds",
         type=_seeds,
         metavar="0,1,2",
-        help="the seeds (default: the sweep's, or the config's)",
+        help="the seeds (default: the sweep's or the config's)",
     )
     parser.add_argument(
         "--only", default="*", metavar="PATTERN", help="the rows to keep, such as 'cifar-*'"
@@ -53,11 +52,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=options.count,
         default=1,
         metavar="N",
-        help="how many runs at a time. They divide the visible GPUs, or else the cores",
+        help="runs at a time, which divide the GPUs or the cores",
     )
-    parser.add_argument(
-        "--print", action="store_true", help="print the commands, one a line, and run nothing"
-    )
+    parser.add_argument("--print", action="store_true", help="print the commands, and run nothing")
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -1,4 +1,4 @@
-"""Turns images into embeddings, with ONNX Runtime on a CPU and with JAX otherwise."""
+"""Turns images into embeddings, with `runtime` on a CPU and with JAX otherwise."""
 
 import dataclasses
 import functools
@@ -76,7 +76,7 @@ class Backbone:
 
     @functools.cached_property
     def cpu_runtime(self) -> runtime.Runtime | None:
-        """The network in float32 on ONNX Runtime, or None where JAX does the work."""
+        """The network in float32 for the CPU, or None where JAX does the work."""
         return runtime.start(self.network, self.params, self.precision)
 
     @functools.cached_property

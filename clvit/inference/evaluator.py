@@ -46,7 +46,7 @@ class Evaluator:
     transform: Transform
     batch_size: int
     cache: FeatureCache | None = None  # Caches embeddings. Only for parameters that never change.
-    on_runtime: bool = False  # Whether a CPU computes the embeddings with ONNX Runtime.
+    on_runtime: bool = False  # Whether a CPU computes the embeddings without JAX.
     cache_joined: bool = False  # Whether to cache joined embeddings, and slice out the class token.
 
     @property

@@ -1,4 +1,4 @@
-"""Embeds images with ONNX Runtime, which on a CPU is faster than XLA and starts sooner.
+"""Embeds images with ONNX Runtime or OpenVINO, which on a CPU are faster than XLA.
 
 A network's graph is translated once and kept in the cache, without its weights. From then on
 nothing here imports JAX.
@@ -12,6 +12,7 @@ import importlib.util
 import itertools
 import json
 import os
+import platform
 import sys
 import threading
 import zlib
@@ -23,6 +24,7 @@ from jaxtyping import Float
 
 from clvit.data import threads
 from clvit.data.examples import Pixels
+from clvit.errors import UserError
 from clvit.inference.graphs import nodes, sessions
 from clvit.storage import files, provenance, trees
 from clvit.storage.network import Network
@@ -30,6 +32,7 @@ from clvit.storage.store import Arrays
 
 Embedding = Float[np.ndarray, " width"]
 _Item = TypeVar("_Item")
+_Run = Callable[[np.ndarray], np.ndarray]
 _CODE = ("clvit/inference", "clvit/models")  # The packages whose source affects a graph.
 
 
@@ -38,10 +41,12 @@ class Runtime:
 
     def __init__(self, network: Network, params: Arrays, int8: bool = False):
         self._weights = trees.flattened(without_linear(params))
-        header, _, graphs = _kept_graphs(network, self._weights, int8).partition(b"\n")
+        self._library, self._int8 = library(), int8
+        kept = _kept_graphs(network, self._weights, int8, self._library)
+        header, _, graphs = kept.partition(b"\n")
         length, self._needed = json.loads(header)
         self._preparation, self._graph = graphs[:length], graphs[length:]
-        self._sessions: dict[int, sessions.Session] = {}
+        self._sessions: dict[int, _Run] = {}
         self._starting = threading.Lock()
 
     def stream(
@@ -60,12 +65,30 @@ class Runtime:
         with self._starting:
             if cores not in self._sessions:
                 self._sessions[cores] = self._start(cores)
-        return self._sessions[cores].run(None, {"pixels": pixels[None]})[0][0]
+        return self._sessions[cores](pixels[None])[0]
 
-    def _start(self, cores: int) -> sessions.Session:
+    def _start(self, cores: int) -> _Run:
         prepared = sessions.run_once(self._preparation, self._weights) if self._preparation else {}
         arrays = self._weights | prepared
-        return sessions.start(self._graph, {name: arrays[name] for name in self._needed}, cores)
+        needed = {name: arrays[name] for name in self._needed}
+        if self._library == "openvino":
+            from clvit.inference.graphs import openvino_sessions
+
+            return openvino_sessions.start(self._graph, needed, cores, is_exact=not self._int8)
+        session = sessions.start(self._graph, needed, cores)
+        return lambda pixels: session.run(None, {"pixels": pixels})[0]
+
+
+def library() -> str:
+    """Returns the one that CLVIT_CPU_ENGINE names, or else OpenVINO if an x86 machine has it."""
+    has_openvino = importlib.util.find_spec("openvino") is not None
+    default = "openvino" if has_openvino and platform.machine() == "x86_64" else "onnxruntime"
+    name = os.environ.get("CLVIT_CPU_ENGINE") or default
+    if name not in ("onnxruntime", "openvino"):
+        raise UserError(f"CLVIT_CPU_ENGINE must be onnxruntime or openvino, not {name!r}.")
+    if name == "openvino" and not has_openvino:
+        raise UserError("CLVIT_CPU_ENGINE=openvino needs OpenVINO: pip install openvino")
+    return name
 
 
 def shared_out(items: Iterable[_Item]) -> tuple[Iterator[_Item], int, int]:
@@ -109,28 +132,32 @@ def without_linear(params: Arrays) -> Arrays:
     return params | {"head": head}
 
 
-def _kept_graphs(network: Network, weights: Arrays, int8: bool) -> bytes:
+def _kept_graphs(network: Network, weights: Arrays, int8: bool, library: str) -> bytes:
     """Returns what `_graphs` does, from the cache if it is there."""
     kinds = {name: f"{leaf.dtype}{leaf.shape}" for name, leaf in weights.items()}
     described = dataclasses.asdict(network) | {"columns": 0}
-    about = json.dumps([described, kinds, int8, provenance.code_sha256(_CODE)], sort_keys=True)
+    code = provenance.code_sha256(_CODE)
+    about = json.dumps([described, kinds, int8, library, code], sort_keys=True)
     path = files.cache_dir() / "graphs" / hashlib.sha256(about.encode()).hexdigest()[:32]
     with contextlib.suppress(OSError, zlib.error):  # zlib's checksum shows any damage.
         return zlib.decompress(path.read_bytes())
-    graph = _graphs(network, weights, int8)
+    graph = _graphs(network, weights, int8, library)
     with contextlib.suppress(OSError):  # Without a cache it only starts more slowly.
         path.parent.mkdir(parents=True, exist_ok=True)
         files.write_bytes(path, zlib.compress(graph))
     return graph
 
 
-def _graphs(network: Network, weights: Arrays, int8: bool) -> bytes:
+def _graphs(network: Network, weights: Arrays, int8: bool, library: str) -> bytes:
     """Returns what `writing.in_two_steps` does, as a line of JSON and then both graphs."""
     from clvit.inference.graphs import fusions, quantising, writing
 
-    output = fusions.with_attention_kernel(embedding(network, trees.nested(weights)))
-    outputs = {"embedding": quantising.in_8_bits(output) if int8 else output}
-    preparation, graph, needed = writing.in_two_steps(outputs)
+    output, on_openvino = embedding(network, trees.nested(weights)), library == "openvino"
+    if not on_openvino:  # OpenVINO fuses the attention by itself.
+        output = fusions.with_attention_kernel(output)
+    if int8:
+        output = quantising.in_8_bits(output, is_static=on_openvino)
+    preparation, graph, needed = writing.in_two_steps({"embedding": output}, on_openvino)
     return json.dumps([len(preparation), needed]).encode() + b"\n" + preparation + graph
 
 

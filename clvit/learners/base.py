@@ -33,7 +33,7 @@ class Setup:
     """What every learner is made from: the config, the model, and each task's number of classes.
 
     A learner that never changes the backbone sets `is_frozen`, and its features are then reused.
-    `on_runtime` embeds with ONNX Runtime. That changes the rounding, so benchmark runs leave it
+    `on_runtime` embeds as `predict` does. That changes the rounding, so benchmark runs leave it
     off.
     """
 

@@ -104,6 +104,19 @@ def test_every_family_matches_transformers(name):
         np.testing.assert_allclose(run(output, pixels=pixels), expected, atol=1e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", sorted(path.name for path in (ROOT / "tests/golden/vit").iterdir())
+)
+def test_every_family_matches_transformers_on_openvino(name, monkeypatch):
+    monkeypatch.setenv("CLVIT_CPU_ENGINE", "openvino")
+    network, params, pixels = opened(name, 24)
+    expected = (golden("vit") | golden("families"))[f"{name}_24"][0]
+    for int8, tolerance in ((False, 1e-4), (True, 0.05)):
+        embedding = runtime.Runtime(network, params, int8).embed(pixels[0], 1)
+        assert np.linalg.norm(embedding - expected) < tolerance * np.linalg.norm(expected)
+
+
 def test_a_vit_is_written_in_whole_operators():
     network, params, _ = opened("dinov2", 16)
     standard = runtime.embedding(dataclasses.replace(network, is_joined=True), params)
@@ -139,7 +152,11 @@ def convit(*overrides):
     ],
     ids=["adapters", "convit", "dytox", "dytox_on_one_patch", "der"],
 )
-def test_the_other_networks_match_jax(build):
+@pytest.mark.parametrize(
+    "library", ["onnxruntime", pytest.param("openvino", marks=pytest.mark.slow)]
+)
+def test_the_other_networks_match_jax(build, library, monkeypatch):
+    monkeypatch.setenv("CLVIT_CPU_ENGINE", library)
     model, rng = build(), np.random.default_rng(0)
     pixels = rng.integers(256, size=(3, model.image_size, model.image_size, 3), dtype=np.uint8)
     # All are drawn anew, since an adapter starts with no effect.

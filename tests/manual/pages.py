@@ -18,3 +18,9 @@ def commands(code):
     """Returns the arguments of each line that starts clvit."""
     lines = _PROGRAM.findall(re.sub(r"\\+\n", "", code))
     return [shlex.split(line.partition(" > ")[0], comments=True) for line in lines]
+
+
+def own_method():
+    """Returns the file that the manual calls mine.py."""
+    found = blocks(ROOT / "docs/benchmarks.md")
+    return next(code for _, code in found if "class FeatureReplay" in code)

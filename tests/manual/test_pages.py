@@ -25,8 +25,11 @@ def shell_of(path):
     [path for path in (*pages.PAGES, *PROGRAMS) if pages.commands(shell_of(path))],
     ids=lambda path: path.name,
 )
-def test_its_commands_are_accepted(path, monkeypatch):
-    monkeypatch.chdir(ROOT)
+def test_its_commands_are_accepted(path, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("configs", "examples"):
+        (tmp_path / folder).symlink_to(ROOT / folder)
+    (tmp_path / "mine.py").write_text(pages.own_method())
     for words in pages.commands(shell_of(path)):
         command, arguments = commands._parse(words)
         if command is commands.train:

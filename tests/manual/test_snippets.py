@@ -107,6 +107,17 @@ def test_benchmarks(desk):
 
 
 @pytest.mark.slow
+def test_a_method_of_ones_own_reaches_a_table_against_two_rivals(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text(pages.own_method())
+    commands = pages.commands((ROOT / "docs/benchmarks.md").read_text())
+    (smoke,) = (words for words in commands if "--out=runs/smoke" in words)
+    assert main([*smoke, "--config.data.source=digits"]) == 0
+    rows = [line.split("  ")[0] for line in capsys.readouterr().out.splitlines()]
+    assert {"Feature replay", "DER++", "iCaRL"} <= {*rows}
+
+
+@pytest.mark.slow
 def test_the_example_of_weight_aligning(desk):
     assert main(["--config=examples/weight_aligning.py"]) == 0
     assert files.read_json(desk / "runs/weight_aligning/results.json")["method"] == "WeightAligning"

@@ -23,8 +23,12 @@ _FLOAT_LAYERS = 3
 _TINY = 1e-20  # Keeps a row or column of zeros from being divided by zero.
 
 
-def in_8_bits(output: Node, float_layers: int = _FLOAT_LAYERS) -> Node:
-    """Returns the expression with its dense layers in 8 bits, except the first `float_layers`."""
+def in_8_bits(output: Node, float_layers: int = _FLOAT_LAYERS, is_static: bool = False) -> Node:
+    """Returns the expression with its dense layers in 8 bits, except the first `float_layers`.
+
+    ONNX Runtime has a fast kernel that finds each tensor's range. OpenVINO has none, and is fast
+    if the range `is_static`.
+    """
     depths: dict[Node, int] = {}
     for node in nodes.in_order([output]):
         depths[node] = _is_dense(node) + max((depths[one] for one in node.inputs), default=0)
@@ -32,7 +36,9 @@ def in_8_bits(output: Node, float_layers: int = _FLOAT_LAYERS) -> Node:
     first = {node for node, depth in depths.items() if depth <= float_layers}
 
     def quantised(node: Node) -> Node:
-        return _product(*node.inputs) if _is_dense(node) and node not in first else node
+        if node in first or not _is_dense(node):
+            return node
+        return _product(node.inputs[0], node.inputs[1], is_static)
 
     return nodes.rewritten(output, quantised)
 
@@ -44,16 +50,17 @@ def _is_dense(node: Node) -> bool:
     return False
 
 
-def _product(x: Node, kernel: Node) -> Node:
+def _product(x: Node, kernel: Node, is_static: bool) -> Node:
     """Computes x @ kernel as (x R)(Rᵀ kernel), for an orthogonal block-diagonal R."""
     rotation = _rotation(math.gcd(x.shape[-1], _ROTATED_TOGETHER))
     is_normalised = (x.inputs[0] if x.op == "Reshape" else x).op == "LayerNormalization"
     x = _rotated_rows(x, rotation)
     kernel = _rotated_columns(kernel, rotation)
-    if is_normalised:  # After a layer norm, all tokens already have a similar magnitude.
-        return _integer_product(x, kernel)
+    if is_normalised and not is_static:  # After a layer norm, all tokens have a similar magnitude.
+        return _dynamic_product(x, kernel)
     sizes = elementwise("Max", _greatest_magnitude(x, len(x.shape) - 1), _TINY)
-    return elementwise("Mul", _integer_product(elementwise("Div", x, sizes), kernel), sizes)
+    product = _static_product if is_static else _dynamic_product
+    return elementwise("Mul", product(elementwise("Div", x, sizes), kernel), sizes)
 
 
 def _rotation(size: int) -> np.ndarray:
@@ -75,15 +82,29 @@ def _rotated_columns(kernel: Node, rotation: np.ndarray) -> Node:
     return nodes.reshape(rotated, kernel.shape)
 
 
-def _integer_product(x: Node, kernel: Node) -> Node:
+def _dynamic_product(x: Node, kernel: Node) -> Node:
     levels = apply("DynamicQuantizeLinear", x, shape=x.shape, dtype=np.uint8)
     step, zero = nodes.result(levels, 1, (), x.dtype), nodes.result(levels, 2, (), np.uint8)
-    steps = _steps(kernel)
-    whole = cast(elementwise("Round", elementwise("Div", kernel, steps)), np.int8)
+    whole, steps = _rounded(kernel)
     shape = (*x.shape[:-1], kernel.shape[1])
     summed = apply("MatMulInteger", levels, whole, zero, shape=shape, dtype=np.int32)
     scale = apply("Mul", step, steps, shape=steps.shape)
     return apply("Mul", cast(summed, x.dtype), scale, shape=shape)
+
+
+def _static_product(x: Node, kernel: Node) -> Node:
+    """Multiplies an `x` in [-1, 1], in ONNX's quantise-dequantise form."""
+    step, zero = nodes.constant(np.float32(1 / 127)), nodes.constant(np.uint8(128))
+    levels = apply("QuantizeLinear", x, step, zero, shape=x.shape, dtype=np.uint8)
+    x = apply("DequantizeLinear", levels, step, zero, shape=x.shape, dtype=x.dtype)
+    kernel = apply("DequantizeLinear", *_rounded(kernel), shape=kernel.shape, dtype=x.dtype, axis=1)
+    return apply("MatMul", x, kernel, shape=(*x.shape[:-1], kernel.shape[1]))
+
+
+def _rounded(kernel: Node) -> tuple[Node, Node]:
+    """Returns the kernel in 8 bits, and each column's step."""
+    steps = _steps(kernel)
+    return cast(elementwise("Round", elementwise("Div", kernel, steps)), np.int8), steps
 
 
 def _steps(kernel: Node) -> Node:

@@ -47,11 +47,14 @@ def folded(outputs: Mapping[str, Node]) -> dict[str, Node]:
     return _replaced(outputs, {node: nodes.constant(values[name]) for name, node in fixed.items()})
 
 
-def in_two_steps(outputs: Mapping[str, Node]) -> tuple[bytes, bytes, list[str]]:
+def in_two_steps(
+    outputs: Mapping[str, Node], as_inputs: bool = False
+) -> tuple[bytes, bytes, list[str]]:
     """Returns two graphs without stored weights, and the names of the weights of the second.
 
     The first graph takes the weights as inputs and computes the constants that `folded` would. The
-    second computes `outputs` for one image, and takes those constants among its weights.
+    second computes `outputs` for one image, and takes those constants among its weights. Those
+    are external data, or inputs if `as_inputs`.
     """
     fixed = {name: node for name, node in _fixed_parts(outputs).items() if weights_of({name: node})}
     stand_ins = {
@@ -59,25 +62,33 @@ def in_two_steps(outputs: Mapping[str, Node]) -> tuple[bytes, bytes, list[str]]:
         for name, node in fixed.items()
     }
     rest = _replaced(outputs, stand_ins)
-    second = as_model(rest, batch=1, with_weights=False).SerializeToString()
-    return _from_weights(fixed) if fixed else b"", second, [*weights_of(rest)]
+    second = as_model(_weights_as_inputs(rest) if as_inputs else rest, 1, with_weights=False)
+    return _from_weights(fixed) if fixed else b"", second.SerializeToString(), [*weights_of(rest)]
 
 
 def _fixed_parts(outputs: Mapping[str, Node]) -> dict[str, Node]:
     """Returns, by name, the computed constants that image-dependent nodes read."""
+
+    def stays(node: Node) -> bool:  # An engine knows an 8-bit kernel by this operator.
+        return node.varies or node.op == "DequantizeLinear"
+
     order = nodes.in_order(outputs.values())
-    fixed = [one for node in order if node.varies for one in node.inputs if not one.varies]
+    fixed = [one for node in order if stays(node) for one in node.inputs if not stays(one)]
     return {f"folded_{k}": one for k, one in enumerate(dict.fromkeys(fixed)) if one.inputs}
 
 
 def _from_weights(outputs: Mapping[str, Node]) -> bytes:
     """Returns a graph whose inputs are the weights."""
+    return as_model(_weights_as_inputs(outputs)).SerializeToString()
+
+
+def _weights_as_inputs(outputs: Mapping[str, Node]) -> dict[str, Node]:
     inputs = {
         node: dataclasses.replace(node, op="Input")
         for node in nodes.in_order(outputs.values())
         if node.op == "Weight"
     }
-    return as_model(_replaced(outputs, inputs)).SerializeToString()
+    return _replaced(outputs, inputs)
 
 
 def _replaced(outputs: Mapping[str, Node], substitutes: Mapping[Node, Node]) -> dict[str, Node]:
