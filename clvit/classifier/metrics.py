@@ -121,7 +121,8 @@ def _sentences(result: Evaluation) -> Iterator[str]:
     if unknown := result.unknown:
         yield (
             f"It caught {unknown.caught:.1f}% of {unknown.images:,} images of unknown classes. "
-            f"The AUROC of novelty is {unknown.auroc:.1f}, where 50 is chance and 100 is perfect."
+            f"Its score for telling them from known ones (AUROC) is {unknown.auroc:.1f}, where 50 "
+            "is chance and 100 is perfect."
         )
     if result.known_rejected is not None:
         yield f"It called {result.known_rejected:.1f}% of the known images unknown."
@@ -163,7 +164,7 @@ def _tables(result: Evaluation) -> list[Table]:
     ]
     captioned = {
         _LEGEND: by_class,
-        "An addition is the classes that one `learn` added.": by_addition,
+        "This is the accuracy on the classes that each `learn` added.": by_addition,
         "The model has not learned these classes, and should call their images unknown.": unknowns,
         "These are the commonest mistakes.": confusions,
     }

@@ -29,8 +29,8 @@ def of_novelty(held_out: Mapping[str, np.ndarray], rate: float) -> float:
     values, weights = weighted(held_out, "novelty")
     if not (beyond := _beyond(weights[::-1], rate)) and rate * (len(values) + 1) < 1:
         log.warning(
-            "A rate of %g takes %d held-out images, and the model has %d. Until it learns more, "
-            "about one known image in %d will be called unknown.",
+            "An unknown rate of %g takes %d held-out images, and the model has %d. Until it learns "
+            "more, about one known image in %d will be called unknown.",
             *(rate, math.ceil(1 / rate - 1), len(values), len(values) + 1),
         )
     return float(values[-max(beyond, 1)])

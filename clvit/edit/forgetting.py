@@ -45,9 +45,9 @@ class Withdrawal:
 
     def __repr__(self) -> str:
         if not self.images:
-            return "The model holds none of these images any more, so none was withdrawn."
+            return "The model holds none of these images any more, so none was forgotten."
         counts = names.listed((f"{name} ({count:,})" for name, count in self.images.items()), 10)
-        lines = [f"Withdrew {sum(self.images.values()):,} image(s): {counts}."]
+        lines = [f"Forgot {sum(self.images.values()):,} image(s): {counts}."]
         if self.removed_classes:
             lines.append(f"Classes that are gone: {names.listed(self.removed_classes, 10)}.")
         return "\n".join([*lines, *(self.remains or [NOTHING_REMAINS])])
@@ -259,6 +259,7 @@ def _not_learned(model: SavedModel, target: Path | ImageRef, may_need_purge: boo
             )
     if may_need_purge:
         advice += (
-            "\nTo erase what an earlier change left of it, run `clvit forget MODEL_DIR --purge`."
+            "\nIf it was learned and then removed, `clvit forget MODEL_DIR --purge` erases what is "
+            "left of it. After that, `classes undo` cannot take back the last change."
         )
     return UserError(cause + advice)

@@ -77,8 +77,8 @@ class Lesson:
             lines.append("There were too few images or classes to say how well it does.")
         else:
             lines.append(
-                f"Accuracy is {self.accuracy:.1f}% and the calibration error "
-                f"{self.calibration_error:.1f} points, on {self.scored:,} {self.scored_on}."
+                f"Accuracy is {self.accuracy:.1f}% on {self.scored:,} {self.scored_on}. Its "
+                f"probabilities are off by {self.calibration_error:.1f} points on average."
             )
         left = {"already learned": self.known, "skipped": self.skipped}
         if counts := [f"{count:,} {reason}" for reason, count in left.items() if count]:

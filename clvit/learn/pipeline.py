@@ -195,7 +195,8 @@ def _scored(
 ) -> Lesson:
     """Adds the scores on the source's test images or, failing that, the held-out `scores`."""
     found, covered = [*lesson.warnings], len({*scores.truth.tolist()}) if scores else 0
-    images = f"held-out images of {covered} of the {len(model.classes)} classes, weighed equally"
+    some = f" of {covered} of the {len(model.classes)} classes" * (covered < len(model.classes))
+    images = f"images{some}, each tested as if it had not been learned"
     try:
         if test:
             scores = evaluation.score(predictor_of(model), test, model)

@@ -85,12 +85,12 @@ def for_addition(
     """
     if recipe.method != _AUTO:
         return recipe
+    if not _has_accelerator():  # Training is too slow there to be worth a mention.
+        return _with_method(recipe, "frozen")
     if not _can_alternate(recipe):
         reason = "that needs a closed-form head and heads.carry"
     elif sum(size >= _FEWEST_TO_TRAIN_ON for size in new_class_sizes) < 2:
         reason = f"that needs two new classes of {_FEWEST_TO_TRAIN_ON} images or more"
-    elif not _has_accelerator():
-        reason = "that is slow on a CPU"
     elif blind := unchecked():
         reason = f"no image of {names.listed(blind)} is at hand to show what training would forget"
     else:

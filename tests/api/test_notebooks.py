@@ -78,7 +78,7 @@ def test_every_result_reads_well(model_dir, photos):
     assert repr(model) == "<clvit.Model of 4 class(es), from 120 images: '0', '1', '4', '6'>"
     assert "no classes yet" in repr(clvit.Model())
     assert repr(model.learn(photos)).startswith("New images of known classes: 0 (2), 1 (2).")
-    assert repr(model.forget(photos / "1")).startswith("Withdrew 2 image(s)")
+    assert repr(model.forget(photos / "1")).startswith("Forgot 2 image(s)")
     answer = clvit.Prediction("cat", 2 / 3, {"cat": 2 / 3}, path="\udcff.png")
     assert repr(answer) == r"Prediction(path='\udcff.png', label='cat', probability=0.6667)"
     assert r"\udcff.png" in repr(Results([answer]))

@@ -13,7 +13,7 @@ from tests.runs.test_report import write_run
 def write_row(folder, sweep, name, last, seed=0, **replaced):
     (row,) = (row for row in SWEEPS[sweep].rows if row.name == name)
     overrides = (f"{key}={value}" for key, value in {**row.overrides, "seed": seed}.items())
-    replaced |= {"stored_bytes": 2e6, "training_flops": 0}
+    replaced |= {"stored_bytes": 2e6, "training_flops": 0, "train_counts": [25_000] * 2}
     write_run(folder / f"{name}{seed}", *overrides, last=(last, 0), spec=row.config, **replaced)
 
 
@@ -40,10 +40,12 @@ def test_the_table_ranks_plain_names_beside_what_was_published(tmp_path):
     assert rows[2]["± images"].value == pytest.approx(1.96 * 4) and not rows[2]["± seeds"]
 
 
-def test_other_images_get_no_published_figure(tmp_path):
-    write_run(tmp_path / "run", "data.source=flowers", spec="fecam")
+@pytest.mark.parametrize(("source", "images"), [("flowers", 25_000), ("cifar100", 40)])
+def test_other_or_fewer_images_get_no_published_figure(tmp_path, source, images):
+    write_run(tmp_path / "run", f"data.source={source}", spec="icarl", train_counts=[images] * 2)
     table = league.table(league.divisions(protocols(tmp_path)))
-    assert table.rows[0]["Method"] == "FeCAM" and "Published last" not in table.columns
+    assert table.rows[0]["Method"] == "iCaRL" and "Published last" not in table.columns
+    assert "Published" not in table.caption
 
 
 def test_a_report_has_the_league_with_its_probe_and_its_search(tmp_path, monkeypatch):

@@ -22,9 +22,13 @@ _BRIEF = ("Method", "Seeds", "Last", "± seeds", "Average", "Stored MB", "TFLOP"
 _CAPTION = (
     "Accuracy in percent, after the last task and averaged over the tasks. The ± columns are half "
     "of the last accuracy's 95% interval: Student's over the seeds, and the binomial one over the "
-    "test images. TFLOP counts the gradient steps' products. Published figures were not run here. "
-    "They are for all of CIFAR-100 in 10 tasks, on the backbone that is named."
+    "test images."
 )
+_COLUMN_NOTES = {
+    "TFLOP": "TFLOP counts the gradient steps' products.",
+    "Published last": "Published figures are for 10 tasks, on the backbone that is named.",
+}
+_CIFAR_TRAINING_IMAGES = 50_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +109,8 @@ def table(ranked: Sequence[Division]) -> Table:
     titles = [f"{division.title}." for division in ranked]
     if len(ranked) > 1:
         titles = [f"Protocol {number}, {title}" for number, title in enumerate(titles, start=1)]
-    return Table("league", " ".join([*titles, _CAPTION]), rows)
+    notes = (note for column, note in _COLUMN_NOTES.items() if any(row[column] for row in rows))
+    return Table("league", " ".join([*titles, _CAPTION, *notes]), rows)
 
 
 def briefs(protocols: Sequence[Protocol]) -> list[Table]:
@@ -207,7 +212,8 @@ def _row(entry: Entry) -> dict[str, Cell]:
     first = entry.variant.runs[0]
     images = sum(first.results["test_counts"])
     is_cifar = Path(first.config["data.source"]).name.lower().startswith(("cifar100", "cifar-100"))
-    published = entry.method.published if entry.method and is_cifar else None
+    is_comparable = is_cifar and sum(first.results["train_counts"]) == _CIFAR_TRAINING_IMAGES
+    published = entry.method.published if entry.method and is_comparable else None
     is_sequential = len(first.results["tasks"]) > 1
     return {
         "Method": entry.title,
