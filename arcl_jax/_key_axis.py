@@ -15,7 +15,7 @@ from ._attention import Attend, call_frozen, masked_tokens, share_gradient
 
 # What makes up for the doubled depth, in a routine that divides by the root of the depth.
 DEFAULT_FACTOR = math.sqrt(2)
-_FACTORS = (1.0, DEFAULT_FACTOR)  # The first is for a routine with a fixed scale.
+_FACTORS = (1.0, DEFAULT_FACTOR, 2.0)  # For a scale that is fixed, 1/√depth and 1/depth.
 _TOLERANCE = 0.03  # Above bfloat16's rounding, and far below the error of the wrong factor.
 
 
@@ -71,6 +71,9 @@ def _measured_factor(attend: Attend, *qkv: Array) -> Array:
         wide = attend(*widened(query, key, value, query, weight, factor))
         return squares(wide[..., : value.shape[-1]] - expected)
 
-    fixed, default = map(error, _FACTORS)
-    is_kept = jnp.minimum(fixed, default) <= _TOLERANCE**2 * squares(expected)
-    return stop_gradient(jnp.where(is_kept, jnp.where(fixed <= default, *_FACTORS), jnp.nan))
+    errors = jnp.stack([*map(error, _FACTORS)])
+    is_best = jnp.arange(len(errors)) == errors.argmin()
+    # A small scale makes the logits so flat that any factor comes close, so one must stand out.
+    stands_out = 4 * errors.min() <= jnp.where(is_best, jnp.inf, errors).min()
+    is_kept = stands_out & (errors.min() <= _TOLERANCE**2 * squares(expected))
+    return stop_gradient(jnp.where(is_kept, (is_best * jnp.array(_FACTORS)).sum(), jnp.nan))

@@ -34,7 +34,9 @@ def image_masks(
             for the first and `axis="key"` for the second.
         order: Overrides the rollout order that `reading` implies; see `rollout`.
         kind: See `rollout`.
-        rule: Overrides the threshold rule that `reading` implies; see `threshold`.
+        rule: Overrides the threshold rule that `reading` implies; see `threshold`. If `query` is
+            given as "last" or "all", "released" implies "knee": causal maps are so skewed that the
+            released rule's offset would mask every token of a deep layer.
         regions: What is protected: the "attention" regions or, as in the paper's ablation, the
             "non_attention" ones or as many "random" patches.
         per_head: Gives each query head its own mask.
@@ -55,7 +57,8 @@ def image_masks(
         raise ValueError('regions="random" would shuffle the padding too, so it takes no valid=.')
     rolled = roll_out(attention, valid, order or reading, kind, per_head, prefix_tokens, query)
     refuse_if(rolled.is_empty, EMPTY)
-    masks = _masks(rolled, key, rule or reading, regions, prefix_tokens)
+    implied = "knee" if reading == "released" and query in ("last", "all") else reading
+    masks = _masks(rolled, key, rule or implied, regions, prefix_tokens)
     return masks if per_head else masks[:, :, 0]
 
 
@@ -64,7 +67,7 @@ def _masks(rolled: Rollout, key: Array | None, rule: str, regions: str, prefix: 
     is_patch, is_token = rolled.is_patch[:, None, None], rolled.is_token[:, None, None]
     maps = rolled.maps[..., prefix:]
     limit = threshold(maps, rule=rule, valid=is_patch[..., prefix:])[..., None]
-    passes = maps <= limit if rule == "released" else maps < limit
+    passes = maps <= limit if rule in ("released", "knee") else maps < limit
     if regions == "non_attention":
         passes = ~passes
     elif regions == "random" and key is not None:

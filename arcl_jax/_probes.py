@@ -57,7 +57,7 @@ def paired_attention(
         axis: See `protected_attention`.
         attend: See `protected_attention`.
         default_scale: Promises that `attend` scales its dot products by 1/√depth at any depth.
-            With `axis="key"`, one call of it then does the work of five.
+            With `axis="key"`, one call of it then does the work of six.
 
     >>> import jax
     >>> x = jnp.ones((2, 1, 1))

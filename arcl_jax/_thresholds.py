@@ -35,8 +35,9 @@ def threshold(
         maps: What `rollout` returns.
         rule: "paper" takes the sorted value with the least second difference. "released" takes the
             value where the smoothed rank, as a function of value, bends down most, less 0.001, or
-            less 0.256 / patches if that is smaller. "fixed" takes the least of the top 20%.
-            Gradient passes below τ; under "released", at τ too.
+            less 0.256 / patches if that is smaller. "knee" takes that value itself. "fixed" takes
+            the least of the top 20%. Gradient passes below τ, and under the two rules that find
+            a bend in the rank, at τ too.
         valid: Is false for padding, which does not count. It broadcasts against `maps`. A map with
             fewer than 3 other values gets -∞, so all of them are protected.
     """
@@ -60,6 +61,10 @@ def _paper(values: _Sorted, count: _Count) -> _Scalar:
 
 
 def _released(values: _Sorted, count: _Count) -> _Scalar:
+    return _knee(values, count) - _OFFSET * jnp.minimum(1, _OFFSET_PATCHES / count)
+
+
+def _knee(values: _Sorted, count: _Count) -> _Scalar:
     span = values[count - 1] - values[0]
     knots = (values - values[0]) / jnp.where(span > 0, span, 1)
     grid = jnp.linspace(0, 1, _GRID_POINTS)
@@ -77,10 +82,9 @@ def _released(values: _Sorted, count: _Count) -> _Scalar:
     gaussian = np.exp(-0.5 * (np.arange(-radius, radius + 1) / _SIGMA) ** 2, dtype=np.float32)
     smooth = fftconvolve(reflected, gaussian, mode="valid")
     slope = jnp.concatenate([smooth[:1], (smooth[:-1] + smooth[1:]) / 2, smooth[-1:]])
-    offset = _OFFSET * jnp.minimum(1, _OFFSET_PATCHES / count)
     is_bend = jnp.arange(_GRID_POINTS) == jnp.argmin(jnp.asarray(jnp.gradient(slope)))
     # An Explicit mesh refuses to index the replicated grid by a sharded position.
-    return values[0] + span * jnp.where(is_bend, grid, 0).max() - offset
+    return values[0] + span * jnp.where(is_bend, grid, 0).max()
 
 
 def _last_at_most(knots: _Sorted, grid: Array, limit: _Count) -> Array:
@@ -92,4 +96,4 @@ def _last_at_most(knots: _Sorted, grid: Array, limit: _Count) -> Array:
     return found
 
 
-_RULES = {"released": _released, "paper": _paper, "fixed": _fixed}
+_RULES = {"released": _released, "knee": _knee, "paper": _paper, "fixed": _fixed}

@@ -21,7 +21,7 @@ from clvit.runs.plan import make_plan
 from clvit.runs.sweeps.jobs import Row
 from clvit.runs.sweeps.league import SWEEPS
 
-_ROWS = {"frozen_class": "class token", "frozen": "joined"}
+_ROWS = {"cosine_class": "class token", "cosine": "joined"}
 _INVERSE_PENALTIES = (0.001, 0.003, 0.01, 0.03)
 
 

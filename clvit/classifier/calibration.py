@@ -11,7 +11,7 @@ from scipy import special
 
 from clvit.classifier import calibration_set, size_bands, thresholds
 from clvit.classifier.groups import Grouping
-from clvit.classifier.image_table import Features, as_digests
+from clvit.classifier.image_table import Features, Rows, as_digests
 from clvit.classifier.model import SavedModel
 from clvit.classifier.predictor import predictor_of
 from clvit.classifier.scores import Scores
@@ -129,7 +129,7 @@ def _from_all_features(
 ) -> tuple[HeadParams, _Logits]:
     """Gives the head every image, in the order of the digests. The logits are the sample's."""
     stats, images = model.head_stats, model.images
-    order = np.lexsort(as_digests(images.pixel_keys).T)
+    order = digest_order(model)
     inputs, labels = images.features.embeddings[order], images.labels[order]
     places = np.argsort(order)[sample.rows]
     held_out = [places[fold] for fold in folds]
@@ -141,6 +141,11 @@ def _from_all_features(
     by_place = np.zeros(len(labels), int)
     by_place[np.concatenate([np.zeros(0, int), *held_out])] = np.arange(len(logits))
     return fitted, logits[by_place[places]]
+
+
+def digest_order(model: SavedModel) -> Rows:
+    """Returns an order of the images that does not depend on the order of learning."""
+    return np.lexsort(as_digests(model.images.pixel_keys).T)
 
 
 def has_all_features(model: SavedModel) -> bool:

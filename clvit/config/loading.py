@@ -85,8 +85,7 @@ def load(spec: str, overrides: Mapping[str, str]) -> Loaded:
     if path.resolve() in _shipped().values():  # A file of the user's keeps the one it builds on.
         config.recipe = f"{path.stem}:{variant}" if variant else path.stem
     elif _has_own_code(config):  # The values say all else that a file can change.
-        names = module | flatten(config)
-        config.file_sha256 = provenance.file_sha256(path, names, config.file_sha256)
+        config.file_sha256 = provenance.file_sha256(path, config.file_sha256)
     name = f"{path.stem}-{variant}" if variant else path.stem
     next_steps = module.get("NEXT_STEPS", {})
     return Loaded(overridden(config, overrides), name, variant, variants, next_steps)
@@ -94,10 +93,15 @@ def load(spec: str, overrides: Mapping[str, str]) -> Loaded:
 
 def overridden(config: ConfigDict, overrides: Mapping[str, str]) -> ConfigDict:
     """Returns a copy of `config` with `overrides`, which are values as they would be typed."""
-    config = copy.deepcopy(config)
+    config = _copied(config)
     for key, text in overrides.items():
         _override(config, key, text)
     return config
+
+
+def _copied(config: ConfigDict) -> ConfigDict:
+    """The logger stays the same object, since its owner may be waiting for the metrics."""
+    return copy.deepcopy(config, {id(config.logger): config.logger} if config.logger else {})
 
 
 def flatten(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
@@ -126,7 +130,7 @@ def as_stored(config: ConfigDict) -> ConfigDict:
 
 def with_values(config: ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
     """Returns a copy of `config` with these JSON values, which are given by dotted key."""
-    config = copy.deepcopy(config)
+    config = _copied(config)
     config.update_from_flattened_dict(
         {key: tuple(value) if isinstance(value, list) else value for key, value in values.items()}
     )

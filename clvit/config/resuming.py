@@ -16,8 +16,8 @@ log = logging.getLogger(__name__)
 
 # Files may move between two starts of a run. Their digests say whether they are the same.
 _PATHS = ("data.source", "data.train_list", "data.test_list", "model.weights")
-# No release tunes these, so another value means another run.
 _DIGEST = "file_sha256"
+# No release tunes these, so another value means another run.
 _IDENTITY = ("seed", "method", "learner", _DIGEST)
 # If a run's recipe is unknown, these keys tell the shipped configs and their variants apart.
 _BENCHMARK = ("data.", "model.")

@@ -47,6 +47,13 @@ class Auto(Cosine):
                 return nonlinear, logits
         return linear, linear_logits
 
+    def held_out_logits(
+        self, fitted: HeadParams, stats: HeadStats, inputs: Features, labels: Labels, folds: HeldOut
+    ) -> Logits:
+        if "landmarks" in fitted:
+            return kernel_ridge.cross_validated(inputs, labels, len(stats["counts"]), folds)[1]
+        return super().fit_features(stats, inputs, labels, folds)[1]
+
     def served(self, fitted: HeadParams, columns: Sequence[int], temperature: float) -> HeadParams:
         return fitted | super().served(fitted, columns, temperature)
 

@@ -113,6 +113,12 @@ class Head(abc.ABC):
         masks = [np.isin(rows, fold) for fold in folds]
         return self.cross_validate(stats, inputs[rows], labels[rows], masks)
 
+    def held_out_logits(
+        self, fitted: HeadParams, stats: HeadStats, inputs: Features, labels: Labels, folds: HeldOut
+    ) -> Logits:
+        """Returns the logits of `fit_features`, from the kind of fit that `fitted` is."""
+        return self.fit_features(stats, inputs, labels, folds)[1]
+
     def fitted(self, state: State) -> HeadParams:
         """Returns the head's parameters from `state`."""
         return state["heads"][self.name]

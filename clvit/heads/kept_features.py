@@ -18,7 +18,7 @@ from clvit.training.phase import State
 Columns = dict[str, np.ndarray]
 
 
-def of(examples: Examples, inputs: Features, was_trained_on: bool) -> Columns:
+def columns_of(examples: Examples, inputs: Features, was_trained_on: bool) -> Columns:
     """Returns the columns of these images."""
     return {
         "embeddings": inputs.astype(np.float32),
@@ -35,7 +35,7 @@ def adding(
     """Returns the stage that appends the features of `examples`, or keeps them alone."""
 
     def add(state: State, embeddings: Features) -> State:
-        columns = of(examples, head.inputs(embeddings), was_trained_on)
+        columns = columns_of(examples, head.inputs(embeddings), was_trained_on)
         if "features" in state and not afresh:
             columns = {k: np.concatenate([state["features"][k], own]) for k, own in columns.items()}
         return state | {"features": columns}

@@ -46,7 +46,7 @@ class Runtime:
         header, _, graphs = kept.partition(b"\n")
         length, self._needed = json.loads(header)
         self._preparation, self._graph = graphs[:length], graphs[length:]
-        self._sessions: dict[int, _Run] = {}
+        self._sessions: dict[tuple[int, int], _Run] = {}
         self._starting = threading.Lock()
 
     def stream(
@@ -62,10 +62,11 @@ class Runtime:
 
     def embed(self, pixels: Pixels, cores: int) -> Embedding:
         """Embeds one image with that many cores. Several threads may call it at once."""
+        key = os.getpid(), cores  # A forked process lacks the threads of its parent's session.
         with self._starting:
-            if cores not in self._sessions:
-                self._sessions[cores] = self._start(cores)
-        return self._sessions[cores](pixels[None])[0]
+            if key not in self._sessions:
+                self._sessions[key] = self._start(cores)
+        return self._sessions[key](pixels[None])[0]
 
     def _start(self, cores: int) -> _Run:
         prepared = sessions.run_once(self._preparation, self._weights) if self._preparation else {}

@@ -14,7 +14,7 @@ from clvit.classifier import calibration, calibration_set
 from clvit.classifier.backfill import Present
 from clvit.classifier.finder import readable_images
 from clvit.classifier.groups import Grouping
-from clvit.classifier.image_table import Mask, Rows, as_digests
+from clvit.classifier.image_table import Mask, Rows
 from clvit.classifier.model import SavedModel
 from clvit.data.examples import positions_by_class, rank_in_class
 
@@ -98,9 +98,11 @@ def _are_right(model: SavedModel, rows: Rows) -> Mask:
     labels, columns = model.images.labels[rows], np.array(model.live_columns)
     can_leave = stats["counts"][labels] > 1  # A class must remain.
     if can_leave.all() and head.reads_features and calibration.has_all_features(model):
-        order = np.lexsort(as_digests(model.images.pixel_keys).T)
+        order = calibration.digest_order(model)
         every = features.embeddings[order], model.images.labels[order]
-        _, logits = head.fit_features(stats, *every, [np.argsort(order)[rows]])
+        logits = head.held_out_logits(
+            model.heads[head.name], stats, *every, [np.argsort(order)[rows]]
+        )
     else:
         if can_leave.any():
             stats = head.remove(stats, inputs[can_leave], labels[can_leave])

@@ -91,6 +91,10 @@ class Learner(abc.ABC):
         """Returns the task with `classes` set to the columns that its training initialises."""
         return task
 
+    def as_staged(self, task: Task) -> Task:
+        """Returns the task as `prepare`, `learn` and `retain` are to see it."""
+        return task
+
     def prepare(self, task: Task) -> list[Stage]:
         """Returns the stages that make room for the task's classes."""
         return []
@@ -107,6 +111,7 @@ class Learner(abc.ABC):
         """Returns all stages of the task, in order."""
         if self.setup.has_frozen(task.index):
             return []
+        task = self.as_staged(task)
         return [*self.prepare(task), *self.learn(task), *self.retain(task)]
 
     def for_report(self, state: State) -> dict[str, np.ndarray]:

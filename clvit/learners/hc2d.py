@@ -34,9 +34,20 @@ class HC2D(Learner):
 
     def __init__(self, base: Finetune):
         super().__init__(base.setup)
+        if type(base).stages is not Learner.stages:
+            raise UserError(
+                f"HC2D would skip the `stages` of {type(base).__name__}. Override `prepare`, "
+                "`learn` or `retain` instead."
+            )
         self.base, self.options = base, base.setup.config.hc2d
         self._objectives = Objectives(base)
         self._diagnosis = Diagnosis(self._objectives)
+
+    def as_trained(self, task: Task) -> Task:
+        return self.base.as_trained(task)
+
+    def as_staged(self, task: Task) -> Task:
+        return self.base.as_staged(task)
 
     def prepare(self, task: Task) -> list[Stage]:
         return self.base.prepare(task)

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import jax
+import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from clvit.data.streams import Batch
@@ -45,6 +47,11 @@ class _Sum:
     def __call__(self, params: PyTree, context: PyTree, batch: Batch) -> tuple[Scalar, Terms]:
         own, own_terms = self.loss(params, context["phase"], batch)
         total, terms = self.objectives.added_to(own, params, context, batch)
+        # The exemplars of a learner with `replay_batches` are in batches of their own.
+        for exemplars in (field for field in batch.values() if isinstance(field, dict)):
+            seeded = {"seed": batch["seed"]} | exemplars
+            added, more = self.objectives.added_to(0 * own, params, context, seeded)
+            total, terms = total + added, jax.tree.map(jnp.add, terms, more)
         return total, terms | own_terms
 
 

@@ -107,6 +107,7 @@ class Objectives:
         self, loss: Scalar, params: PyTree, context: PyTree, batch: Batch
     ) -> tuple[Scalar, Terms]:
         """Phase II, with a `loss` that is already computed as its classification term."""
+        # `consolidation_loss` hands the "label" to `classification_loss`, which returns it.
         fields = self._teachers(context, batch) | self._weights(context, batch) | {"label": loss}
         return self._consolidation(
             params, context, batch | fields, classification_loss=_given_loss, apply_fn=self.run

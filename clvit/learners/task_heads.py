@@ -38,10 +38,10 @@ class SeqFT(Finetune):
         self.trains = (*self.backbone, slots.PARAMETERS)
         self.trains_top = ("readout/*", slots.PARAMETERS)
 
-    def stages(self, task: Task) -> list[Stage]:
+    def as_staged(self, task: Task) -> Task:
         if task.domain:  # All domains have the same classes, and so one head.
             task = dataclasses.replace(task, classes=range(task.classes.stop))
-        return super().stages(self.as_trained(task))
+        return self.as_trained(task)
 
     def as_trained(self, task: Task) -> Task:
         if len(task.classes) == 1 and self.setup.config.train.lone_class:

@@ -61,7 +61,9 @@ class Scorer:
         inputs = head.inputs(evaluator.collect(evaluator.embed, (state["params"],), train))
         stats = head.add(None, inputs, train.labels)
         if head.reads_features and "features" in state:
-            fitted = kept_features.fitted(head, stats, kept_features.of(train, inputs, True))
+            fitted = kept_features.fitted(
+                head, stats, kept_features.columns_of(train, inputs, True)
+            )
         else:
             fitted = head.fit(stats, {}, len(tasks) - 1)
         heads = state["heads"] | {head.name: fitted}

@@ -1,15 +1,15 @@
 """Says which code and libraries are running."""
 
+import ast
 import functools
 import hashlib
 import importlib.metadata
-import inspect
+import importlib.util
 import platform
 import site
 import sysconfig
-from collections.abc import Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from clvit.version import __version__
 
@@ -39,28 +39,46 @@ def code_sha256(packages: tuple[str, ...] = _PACKAGES) -> str:
     return digest.hexdigest()
 
 
-def file_sha256(path: Path, namespace: Mapping[str, Any], earlier: str = "") -> str:
+def file_sha256(path: Path, earlier: str = "") -> str:
     """Digests a config file, and the user's own modules that it imports, directly or not.
 
-    Args:
-        path: The file.
-        namespace: Its global names after it has run, and the config's values.
-        earlier: The digest of the config that it builds on, if that has one.
+    `earlier` is the digest of the config that it builds on, if that has one.
     """
-    installed = sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
-    contents, waiting = {path.resolve(): path.read_bytes()}, [namespace]
+    contents, waiting = {}, [(path.resolve(), "")]
     while waiting:
-        for value in waiting.pop().values():
-            module = inspect.getmodule(value)
-            if not (module and (file := getattr(module, "__file__", None))):
-                continue
-            source = Path(file).resolve()
-            is_theirs = module.__name__.partition(".")[0] not in (*_PACKAGES, "__main__")
-            is_installed = any(source.is_relative_to(Path(one).resolve()) for one in installed)
-            if is_theirs and not is_installed and source not in contents and source.is_file():
-                contents[source] = source.read_bytes()
-                waiting.append(vars(module))
+        file, package = waiting.pop()
+        if file not in contents:
+            contents[file] = file.read_bytes()
+            for name in _imports(contents[file], package):
+                waiting += _own_files(name)
     return hashlib.sha256(earlier.encode() + b"".join(sorted(contents.values()))).hexdigest()
+
+
+def _imports(source: bytes, package: str) -> Iterator[str]:
+    """Yields each name that may be an imported module's, from inside functions too."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+            parent = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{parent}.{alias.name}" for alias in node.names)
+
+
+def _own_files(name: str) -> Iterator[tuple[Path, str]]:
+    """Yields the file and the package of each module along a dotted name, if it is the user's."""
+    installed = sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
+    parts = name.split(".")
+    for depth in range(0 if parts[0] in (*_PACKAGES, "__main__") else len(parts)):
+        if not (spec := importlib.util.find_spec(".".join(parts[: depth + 1]))):
+            return
+        inside = [*(spec.submodule_search_locations or ())]
+        place = Path(inside[0] if inside else spec.origin or "").resolve()
+        if any(place.is_relative_to(Path(one).resolve()) for one in installed):
+            return
+        if spec.origin and spec.origin.endswith(".py"):
+            yield Path(spec.origin).resolve(), spec.parent or ""
+        if not inside:
+            return
 
 
 def versions(more: tuple[str, ...] = ()) -> dict[str, str]:

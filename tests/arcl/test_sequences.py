@@ -87,6 +87,16 @@ def test_a_routine_that_is_no_dot_product_keeps_its_output_and_shows_in_the_grad
     assert np.isnan(of_query).all()
 
 
+@pytest.mark.parametrize("power", [1, 0.75])
+def test_a_scale_that_falls_faster_with_the_depth_is_right_or_nan(power):
+    def attend(query, key, value):
+        return causal(0.3 * query.shape[-1] ** -power)(query, key, value)
+
+    _, of_query, *_ = by_lanes(MASK[0], axis="key", attend=attend)
+    expected = by_hand("key", MASK[0], 0.3 / 8, ALLOWED)[1]
+    np.testing.assert_allclose(of_query, expected if power == 1 else np.nan, atol=1e-5)
+
+
 def test_a_mask_leaves_every_bit_of_a_bfloat16_output():
     qkv = tuple(x.astype(jnp.bfloat16) for x in (QUERY, KEY, VALUE))
     output, of_query, *_ = by_lanes(MASK[0], qkv, axis="key", attend=causal(None))
@@ -174,6 +184,14 @@ def test_a_sequence_too_short_for_a_threshold_is_protected_whole():
     valid = np.arange(12) < np.array([[1], [2], [3]])
     masks = arcl_jax.image_masks(PADDED[[0, 0, 0]], query="last", valid=valid)
     np.testing.assert_array_equal(masks[:, 0], ~valid)
+
+
+@pytest.mark.parametrize(("query", "spread"), [("all", 1), ("last", 0.1), ("last", 0.5)])
+def test_no_layer_of_a_deep_causal_model_is_masked_whole(query, spread):
+    logits = spread * np.random.default_rng(1).normal(size=(4, 6, 2, 128, 128))
+    weights = np.exp(logits) * np.tri(128)
+    masks = arcl_jax.image_masks(weights / weights.sum(-1, keepdims=True), query=query)
+    assert (np.asarray(masks).mean(axis=(0, 2)) > 0.05).all()
 
 
 def test_a_long_sequence_is_not_masked_whole():

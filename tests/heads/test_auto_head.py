@@ -136,7 +136,7 @@ def test_training_is_judged_against_the_kernel_that_the_frozen_model_would_serve
     features = dataclasses.replace(frozen.images.features, embeddings=folded)
     trained = frozen.with_head_stats(frozen.head.add(None, folded, labels))
     trained = trained.replace(images=frozen.images.with_columns(features))
-    verdict = training_gate.judge(trained, frozen)
+    verdict = training_gate.judge(calibration.refitted(trained), frozen)
     assert verdict.broken > verdict.fixed
 
 
@@ -164,7 +164,7 @@ def test_both_exports_answer_as_the_kernel_head_does(tmp_path, always_kernel):
     model.export(tmp_path / "export")
     found = probabilities(clvit.load(tmp_path / "export"), images)
     np.testing.assert_allclose(found, probabilities(model, images), atol=1e-3)
-    model.export(tmp_path / "onnx", format="onnx", check_on=[images])  # It raises if they differ.
+    model.export(tmp_path / "onnx", format="onnx", check_on=images)  # It raises if they differ.
     outputs = onnxruntime.InferenceSession(tmp_path / "onnx/model.onnx").get_outputs()
     assert [one.name for one in outputs] == ["probabilities", "novelty", "embedding"]
 

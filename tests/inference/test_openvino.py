@@ -57,3 +57,24 @@ def test_its_telemetry_is_never_imported(tmp_path):
 
     assert "It was imported" in error_of("openvino")
     assert not error_of("clvit.inference.graphs.openvino_sessions")
+
+
+FORKING = """
+import multiprocessing, sys
+import clvit
+
+def labels(_):
+    return [answer.label for answer in model.predict(sys.argv[2])]
+
+model = clvit.load(sys.argv[1])
+first = labels(0)
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    assert pool.map_async(labels, [0]).get(60) == [first]
+"""
+
+
+@pytest.mark.slow
+def test_a_process_that_has_predicted_can_fork(monkeypatch, model_dir, held_out):
+    monkeypatch.setenv("CLVIT_CPU_ENGINE", "openvino")
+    clvit.load(model_dir).predict(held_out)  # The graph is then cached, and needs no JAX.
+    subprocess.run([sys.executable, "-c", FORKING, model_dir, held_out], cwd=ROOT, check=True)

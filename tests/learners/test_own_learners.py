@@ -75,6 +75,9 @@ def test_phase_two_is_the_learners_loss_plus_the_attention_terms():
     assert total - expected == pytest.approx(
         3 * terms["positive"] + 4 * terms["asymmetric"], rel=0.01
     )
+    new_alone = {name: field for name, field in batch.items() if name != "replay"}
+    _, fewer = jax.jit(joined.loss)(params, joined.context(state), new_alone)
+    assert terms["positive"] > 1.2 * fewer["positive"]  # The exemplars are distilled too.
 
 
 class Renamed(Replay):
@@ -82,9 +85,19 @@ class Renamed(Replay):
         return dataclasses.replace(super().train_phase(task), name="fit")
 
 
+class Reordered(Replay):
+    def stages(self, task):
+        return super().stages(task)[::-1]
+
+
 @pytest.mark.parametrize(
     ("base", "placement", "message"),
-    [(Mine, "only", "drop its own loss"), (Mine, "whole", "drop"), (Renamed, "during", "has none")],
+    [
+        (Mine, "only", "drop its own loss"),
+        (Mine, "whole", "drop"),
+        (Renamed, "during", "has none"),
+        (Reordered, "after", "would skip"),
+    ],
 )
 def test_a_placement_that_would_drop_a_loss_is_refused(base, placement, message):
     with pytest.raises(UserError, match=message):

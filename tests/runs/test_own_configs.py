@@ -103,6 +103,37 @@ def test_the_digest_covers_the_users_modules_and_the_files_it_builds_on(mine, mo
     assert load_config(TINY).file_sha256 == load_config("derpp").file_sha256 == ""
 
 
+@pytest.mark.parametrize(
+    ("line", "file"),
+    [
+        ("from knobs import WEIGHT", "knobs.py"),
+        ("def later():\n    from knobs import WEIGHT", "knobs.py"),
+        ("from kit import parts\nimport os.path, numpy.linalg", "kit/knobs.py"),
+    ],
+    ids=["a constant", "inside a function", "relative, in a folder"],
+)
+def test_the_digest_follows_any_import(mine, monkeypatch, line, file):
+    mine.with_name("kit").mkdir()
+    (mine.parent / "kit/parts.py").write_text("from .knobs import WEIGHT")
+    (mine.parent / file).write_text("WEIGHT = 1")
+    mine.write_text(f"{line}\n{MINE}")
+    monkeypatch.syspath_prepend(mine.parent)
+    monkeypatch.delitem(sys.modules, "knobs", raising=False)
+    before = load_config("mine.py").file_sha256
+    (mine.parent / file).write_text("WEIGHT = 2")
+    assert load_config("mine.py").file_sha256 != before
+
+
+def test_a_logger_that_belongs_to_an_object_is_not_copied():
+    class Collector:
+        def start(self, values):
+            return self
+
+    config, collector = load_config(TINY), Collector()
+    config.logger = collector.start
+    assert loading.with_values(loading.overridden(config, {}), {}).logger({}) is collector
+
+
 def test_a_run_that_recorded_no_digest_goes_on_without_one(mine, tmp_path):
     stored = files.read_json(path := begun(tmp_path / "run", "mine.py") / "config.json")
     files.write_json(path, {key: stored[key] for key in stored.keys() - {"file_sha256"}})
