@@ -1,4 +1,4 @@
-"""Writes the fixtures of the current format. Run it from the repository's root."""
+"""Writes the fixtures that the current format lacks. Run it from the repository's root."""
 
 import functools
 import shutil
@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 
 import clvit
+from clvit.heads import auto, kernel_ridge
 from clvit.runs import experiment
 from clvit.storage import files, store
 from clvit.training.checkpoints import Checkpoints
@@ -77,11 +78,25 @@ def write_learned(folder):
     (folder / "export" / "model.jaxexport").unlink()  # It is JAX's format, and names source files.
 
 
+def write_kernel(folder):
+    """Joined backbones under kernel ridge, which so few images would not choose."""
+    model = small_model(f"{WEIGHTS}+tests/golden/vit/siglip")
+    clear = dict.fromkeys(["has_room_to_gain", "is_clear_gain"], lambda *_: True)
+    keeping_landmarks = mock.patch.object(kernel_ridge, "_CLOSEST", 2)
+    with mock.patch.multiple(auto, FEWEST_IMAGES=0, **clear), keeping_landmarks:
+        model.learn(write_digits(folder / "digits", dict.fromkeys("014", 20)))
+    assert len(model._model.heads["auto"]["landmarks"]) == 30
+    model.save(folder / "finished")
+    shutil.rmtree(folder / "digits")
+
+
 if __name__ == "__main__":
     target = Path(__file__).parent / str(store.FORMAT)
-    target.mkdir()
+    target.mkdir(exist_ok=True)
     writers = {name: functools.partial(write_run, name) for name in RUNS}
-    for name, write in (writers | {"learned": write_learned}).items():
+    for name, write in (writers | {"learned": write_learned, "kernel": write_kernel}).items():
+        if (target / f"{name}.tar.xz").exists():
+            continue
         with tempfile.TemporaryDirectory() as scratch:
             write(folder := Path(scratch))
             for events in folder.glob("*/events"):  # Their names hold the machine's.

@@ -16,7 +16,7 @@ from tests.helpers import ROOT, arrays_of, tiny_config
 from tests.small_models import SMALL, write_digits
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*/*.tar.xz"))
-RUNS = [archive for archive in ARCHIVES if archive.name != "learned.tar.xz"]
+RUNS = [archive for archive in ARCHIVES if archive.name.partition(".")[0] in make.RUNS]
 
 
 def name_of(archive):
@@ -29,7 +29,7 @@ def assert_answers(model, folder, tolerance=1e-4):
 
 
 def test_the_current_format_has_every_method():
-    assert {f"{store.FORMAT}-{name}" for name in (*make.RUNS, "learned")} <= {
+    assert {f"{store.FORMAT}-{name}" for name in (*make.RUNS, "learned", "kernel")} <= {
         *map(name_of, ARCHIVES)
     }
 
@@ -41,6 +41,8 @@ def test_a_finished_model_gives_the_answers_that_it_gave(archive, tmp_path, monk
     assert_answers(tmp_path / "finished", tmp_path)
     if archive in RUNS:
         assert tables.tables(*runs.group(runs.find([tmp_path / "finished"])), None)
+    elif archive.name == "kernel.tar.xz":
+        assert len(clvit.load(tmp_path / "finished").history) == 1
     else:
         assert_answers(tmp_path / "export", tmp_path)
         lesson = clvit.load(tmp_path / "finished").learn(write_digits(tmp_path / "more", {"6": 3}))

@@ -151,6 +151,7 @@ def test_the_threshold_of_novelty_keeps_its_rate(like, are_mirrored):
 
 @pytest.fixture
 def always_kernel(monkeypatch):
+    monkeypatch.setattr(kernel_ridge, "_CLOSEST", 2)  # A tiny backbone embeds digits nearly alike.
     monkeypatch.setattr(auto, "FEWEST_IMAGES", 0)
     monkeypatch.setattr(auto, "has_room_to_gain", lambda *_: True)
     monkeypatch.setattr(auto, "is_clear_gain", lambda *_: True)
