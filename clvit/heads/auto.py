@@ -16,7 +16,8 @@ from clvit.heads.folds import balanced_weights, has_room_to_gain, is_clear_gain
 from clvit.heads.statistics import Features, Labels
 
 # Kernel ridge has not been seen to win on fewer images, and has too few landmarks for more classes.
-FEWEST_IMAGES, _FEWEST_PER_CLASS, _MOST_CLASSES = 1000, 20, kernel_ridge.MOST_LANDMARKS // 5
+FEWEST_IMAGES, _FEWEST_PER_CLASS = 1000, 20
+_MOST_CLASSES = kernel_ridge.MOST_LANDMARKS // 10
 
 
 class Auto(Cosine):

@@ -21,7 +21,7 @@ from clvit.heads.statistics import Features, Labels, in_float32, unit_length
 
 Landmarks = Float[np.ndarray, "landmarks width"]
 
-MOST_LANDMARKS = 5000
+MOST_LANDMARKS = 10_000  # On CIFAR-100's validation images, half as many lose 0.7 points.
 _NEIGHBOURS, _MOST_SEARCHED = 8, 20_000
 _CLOSEST = 0.97  # The mean of near-duplicates passes this cosine with one of them.
 _RIDGE = 0.05  # λ, for weights of mean 1.
@@ -32,7 +32,10 @@ _ROWS_AT_ONCE = 2048
 def logits(fitted: HeadParams, embeddings: Features) -> Logits:
     """Returns every column's output. It accepts NumPy or JAX arrays."""
     inputs = unit_length(embeddings[:, : len(fitted["origin"])] - fitted["origin"][None])
-    return _kernel(inputs, fitted["landmarks"]) @ fitted["kernel"] + fitted["bias"][None]
+    landmarks = fitted["landmarks"]  # Wider inputs would convert them all, for each image.
+    return (
+        _kernel(inputs.astype(landmarks.dtype), landmarks) @ fitted["kernel"] + fitted["bias"][None]
+    )
 
 
 def cross_validated(
@@ -56,7 +59,9 @@ def cross_validated(
     def weighted(rows: Any) -> Float[np.ndarray, "examples landmarks"]:
         return (roots[rows] * (_kernel(inputs[rows], landmarks) - centre)).astype(np.float32)
 
-    system = _RIDGE * _kernel(landmarks.astype(float), landmarks)
+    system = np.empty((len(landmarks),) * 2)
+    for rows in _pieces(len(landmarks)):
+        system[rows] = _RIDGE * _kernel(landmarks[rows].astype(float), landmarks)
     for piece in map(weighted, _pieces(len(inputs))):
         system += piece.T @ piece
     system[np.diag_indices_from(system)] += _JITTER * np.trace(system) / np.sqrt(len(system))
