@@ -38,6 +38,8 @@ def check(config: ConfigDict) -> None:
         log.warning("train.warmup_epochs is not below train.epochs, so the rate never peaks.")
     if config.method.startswith("dytox") and train.head_start != "random":
         raise UserError("DyTox's heads each read their own token. Set train.head_start=random.")
+    if config.method == "ranpac" and train.head_start == "zero":
+        raise UserError("RanPAC trains a cosine head, which cannot start at 0. Use random.")
     _check_heads(config)
     if 0 < config.memory.per_class < config.memory.shards:
         raise UserError(

@@ -27,9 +27,7 @@ def get_config(variant: str = "") -> ConfigDict:
         weight_decay=5e-4,
         temperature=1,
     )
-    if variant:
-        config.train.head_start = "zero"  # A few dozen steps cannot erase a random start.
-    else:
+    if not variant:
         config.batch_size, config.train.epochs = 48, 20
         config.augment.eval_crop = 1.0
     return config

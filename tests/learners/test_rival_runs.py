@@ -275,6 +275,7 @@ def test_learn_makes_room_for_each_addition_and_the_export_answers_alike(name, b
     [
         ("coda_prompt", {"coda_prompt.components": "6"}, "Lower coda_prompt.components"),
         ("dualprompt", {"dualprompt.task_layers": "1"}, "layers, 0 to 0"),
+        ("ranpac", {"train.head_start": "zero"}, "cannot start at 0"),
         ("slca", {"train.head_start": "discriminant"}, "Switch one of the two off"),
         ("inflora", {"model.weights": ""}, "needs a pretrained ViT"),
     ],

@@ -175,7 +175,7 @@ PROBE = LeagueMethod(
 _TEST_SEEDS, _SEARCH_SEEDS = (0, 1, 2), (3,)
 _MEASURES = {"measure.drift": "false", "measure.pictures": "false", "measure.flops": "true"}
 _VIT_B = {"model.weights": "timm/vit_base_patch16_224.augreg_in21k"}
-# By config. The rivals' own variants start their heads at zero too.
+# By config. The rivals' own variants start their linear heads at zero too.
 _AT_PAPER_SCALE, _WHEN_SMALL = {"recommended": _VIT_B}, {"arcl_cifar": {"train.head_start": "zero"}}
 # The heads of a sweep must read the same features, in batches of one size, to share one pass.
 _SHARED_PASS = {
