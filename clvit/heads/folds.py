@@ -36,7 +36,7 @@ def assign(
 
 def of_first_images(labels: Labels, counts: Counts) -> list[Int[np.ndarray, " rows"]]:
     """Returns the rows of each fold, from each class's first images, none of which are grouped."""
-    rows = np.flatnonzero(rank_in_class(labels) < per_class(np.count_nonzero(counts)))
+    rows = np.flatnonzero(rank_in_class(labels) < per_class(int((counts > 0).sum())))
     fold_of = assign(labels[rows], np.arange(len(rows)), counts)
     return [rows[fold_of == fold] for fold in np.unique(fold_of[fold_of >= 0])]
 
