@@ -153,7 +153,7 @@ def test_combine_names_confused_classes_with_a_command_that_merges_them(tmp_path
     assert run("combine", tmp_path / "my out", tmp_path / "a", tmp_path / "b") == 0
     out = capsys.readouterr().out
     (command,) = (line for line in out.splitlines() if "clvit classes" in line)
-    assert "% on 48 images, each tested" in out and main(shlex.split(command)[1:]) == 0
+    assert "% on 48 held-out images" in out and main(shlex.split(command)[1:]) == 0
     assert clvit.load(tmp_path / "my out").classes == ["0", "4 motorcycle", "1"]
 
 

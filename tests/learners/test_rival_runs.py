@@ -12,7 +12,7 @@ from scipy.special import log_softmax
 
 import clvit
 from clvit.classifier import saved
-from clvit.config import load_config, loading
+from clvit.config import checks, load_config, loading
 from clvit.errors import UserError
 from clvit.learners.rivals import layer_inputs
 from clvit.runs import experiment
@@ -282,4 +282,5 @@ def test_learn_makes_room_for_each_addition_and_the_export_answers_alike(name, b
 )
 def test_what_cannot_work_is_refused_before_training(name, overrides, message):
     with pytest.raises(UserError, match=message):
-        make_plan(tiny(name, **overrides))
+        checks.check(config := tiny(name, **overrides))
+        make_plan(config)
