@@ -56,7 +56,9 @@ def run_of(tmp_path_factory):
 
     @functools.cache
     def run(name):
-        plan, folder = make_plan(tiny(name)), tmp_path_factory.mktemp(name)
+        # Their tests need a gradient in the backbone at the first step, which a head of 0 stops.
+        own = {"train.head_start": "random"} if name in ("l2p", "e2_lora") else {}
+        plan, folder = make_plan(tiny(name, **own)), tmp_path_factory.mktemp(name)
         phases, starts, start = [], [], Engine.start
 
         def spy(engine, phase, task, state, *arguments):
