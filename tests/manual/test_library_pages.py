@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import shutil
 
 import jax
 import numpy as np
@@ -79,7 +80,8 @@ def test_linen_and_attention_of_ones_own(page):
 
 @pytest.mark.slow
 def test_the_text_example_runs_on_a_lone_copy_and_its_masks_hold_the_model_back(tmp_path):
-    printed = run_with_lone_copy("arcl_jax", tmp_path, ROOT / "examples/nnx_text.py", "--steps=10")
+    script = shutil.copy(ROOT / "examples/nnx_text.py", tmp_path)
+    printed = run_with_lone_copy("arcl_jax", tmp_path, script, "--steps=10")
     first, unmasked, masked, _ = map(float, re.findall(r"([\d.]+) on Python", printed))
     assert unmasked < masked < first
 
