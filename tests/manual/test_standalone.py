@@ -63,10 +63,10 @@ def test_the_wheel_is_light_and_shares_no_file_with_clvits(tmp_path):
 @pytest.mark.slow
 def test_an_unpinned_install_on_a_newer_python_works(tmp_path):
     """Python 3.11 stops at the oldest JAX that we claim, so only a newer one meets the newest."""
-    if not (newer := shutil.which("python3.13")):
+    python, create = tmp_path / "bin" / "python", ["python3.13", "-m", "venv", "--without-pip"]
+    chosen = os.environ | {"PYENV_VERSION": "3.13"}  # pyenv's shims run only a chosen version.
+    if not shutil.which(create[0]) or subprocess.run([*create, tmp_path], env=chosen).returncode:
         pytest.skip("needs python3.13")
-    python = tmp_path / "bin" / "python"
-    subprocess.run([newer, "-m", "venv", "--without-pip", tmp_path], check=True)
     install = "install", "--quiet", "--no-compile", f"{ROOT / 'standalone'}[flax]", "pytest"
     subprocess.run([sys.executable, "-m", "pip", "--python", python, *install], check=True)
     shutil.copy(ROOT / "tests/arcl/test_contract.py", tmp_path)
