@@ -71,7 +71,7 @@ def test_an_unpinned_install_on_a_newer_python_works(tmp_path):
     subprocess.run([sys.executable, "-m", "pip", "--python", python, *install], check=True)
     shutil.copy(ROOT / "tests/arcl/test_contract.py", tmp_path)
     subprocess.run(
-        [python, "-m", "pytest", "-q", "-k", "explicit_sharded"],
+        [python, "-m", "pytest", "-q", "test_contract.py", "-k", "explicit_sharded"],
         cwd=tmp_path,
         env=os.environ | {"XLA_FLAGS": "--xla_force_host_platform_device_count=4"},
         check=True,
