@@ -12,7 +12,7 @@ import numpy as np
 
 from clvit.classifier import calibration, calibration_set
 from clvit.classifier.backfill import Present
-from clvit.classifier.finder import readable_images
+from clvit.classifier.finder import Finder, is_there
 from clvit.classifier.groups import Grouping
 from clvit.classifier.image_table import Mask, Rows
 from clvit.classifier.model import SavedModel
@@ -54,11 +54,15 @@ class Verdict:
 
 def unchecked(model: SavedModel, readable: Present) -> list[str]:
     """Returns the classes of which no image can be read again."""
-    rows = model.images.features.rows
+    images, finder = model.images, Finder(model.images)
+    rows = images.features.rows
+
+    def can_be_read(row: int) -> bool:
+        return images.keys[row] in readable or is_there(finder.image(row))
+
     found: list[int] = []
-    for own in positions_by_class(model.images.labels[rows], len(model.names)):
-        readable_rows = (row for row in rows[own] if readable_images(model.images, readable, [row]))
-        found += itertools.islice(readable_rows, 1)
+    for own in positions_by_class(images.labels[rows], len(model.names)):
+        found += itertools.islice(filter(can_be_read, rows[own]), 1)
     return _lacking(model, np.array(found, int))
 
 

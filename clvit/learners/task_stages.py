@@ -73,12 +73,14 @@ def learn_task(
     setup = learner.setup
     config, evaluator, heads = setup.config, setup.evaluator, setup.heads
     stages, examples = learner.stages(task), task.train if counted is None else counted
-    starts_afresh = bool(earlier) and trains(learner, task) and not setup.is_frozen
+    is_trained = trains(learner, task)
+    moves_backbone = is_trained and not setup.is_frozen
+    starts_afresh = bool(earlier) and moves_backbone
     if starts_afresh:
         examples = Examples.joined([*(one.train for one in earlier), examples])
     keeps_features = fits and config.heads.keep_features and any(h.reads_features for h in heads)
-    if trains(learner, task):
-        if config.heads.carry and task.index and not (setup.is_frozen or starts_afresh):
+    if is_trained:
+        if config.heads.carry and task.index and moves_backbone and not starts_afresh:
             ridge = config.heads.carry_ridge
             stages = head_stages.with_drift_compensation(stages, heads, evaluator, task, ridge)
         if config.train.head_start == "zero":
@@ -89,9 +91,8 @@ def learn_task(
             stages.insert(0, head_stages.head_start(start, evaluator, learner.as_trained(task)))
     stages += head_stages.adding(heads, evaluator, examples, starts_afresh)
     if keeps_features:
-        was_trained_on = not setup.is_frozen and trains(learner, task)
         stages.append(
-            kept_features.adding(heads[0], evaluator, examples, was_trained_on, starts_afresh)
+            kept_features.adding(heads[0], evaluator, examples, moves_backbone, starts_afresh)
         )
     fitting = head_stages.fitting(heads, task) if fits else []
     return merge_surveys([*stages, *before_fitting, *fitting])
