@@ -189,9 +189,10 @@ def _novelty(
     for fold in folds:
         rest = head.detector(head.remove(stats, inputs[fold], labels[fold]), columns)
         by_class[fold] = novelty.similarities(rest, inputs[fold], logits[fold])
+    share = head.logit_share(model.heads.get(head.name, {}), len(columns))
     # Without the features, thresholds are mixed with earlier ones, and the scale must not change.
-    if head.reads_features and model.config.heads.keep_features:
-        weight, offset = novelty.logit_term(by_class, logits)
+    if share and model.config.heads.keep_features:
+        weight, offset = novelty.logit_term(by_class, logits, share)
         detector = novelty.with_logits(detector, weight, offset)
         by_class += weight * logits + offset
     bands = size_bands.of_classes(stats["counts"][columns], truth)

@@ -18,6 +18,7 @@ from clvit.heads.statistics import Features, Labels
 # Kernel ridge has not been seen to win on fewer images, and has too few landmarks for more classes.
 FEWEST_IMAGES, _FEWEST_PER_CLASS = 1000, 20
 _MOST_CLASSES = kernel_ridge.MOST_LANDMARKS // 10
+_FEW_CLASSES = 10
 
 
 class Auto(Cosine):
@@ -62,3 +63,7 @@ class Auto(Cosine):
         if "landmarks" in fitted:
             return kernel_ridge.logits(fitted, embeddings)
         return super().logits(fitted, embeddings)
+
+    def logit_share(self, fitted: HeadParams, classes: int) -> float:
+        """On validation images, the cosine head's logits help only among few classes."""
+        return 1.0 if "landmarks" in fitted else min(1.0, _FEW_CLASSES / classes)

@@ -139,6 +139,10 @@ class Head(abc.ABC):
         """Returns the arrays that `novelty.score` needs to detect unknown classes, if any."""
         return {}
 
+    def logit_share(self, fitted: HeadParams, classes: int) -> float:
+        """Returns how much the logits count in the novelty score, where the detector counts 1."""
+        return 0.0
+
     def _refusal(self, operation: Operation) -> UserError:
         return UserError(f"The {self.name} head {self.cannot[operation]}.")
 

@@ -55,15 +55,14 @@ def similarities(
     return values + arrays["offsets"][None] if "offsets" in arrays else values
 
 
-def logit_term(cosines: ByClass, logits: ByClass) -> tuple[float, float]:
-    """Returns the weight and offset that make the highest logit vary as the highest cosine does.
+def logit_term(cosines: ByClass, logits: ByClass, share: float) -> tuple[float, float]:
+    """Returns a weight and an offset for the logits, which are then added to the cosines.
 
-    The cosine is the better score among many classes, and the logit among few. Their sum is near
-    the better one in both cases. Choosing one by leaving out classes was worse: it favours logits.
+    The highest logit then has `share` times the standard deviation of the highest cosine.
     """
     highest = logits.max(axis=1)
     spread = highest.std()
-    weight = cosines.max(axis=1).std() / spread if spread > _LEAST_SPREAD else 0.0
+    weight = share * cosines.max(axis=1).std() / spread if spread > _LEAST_SPREAD else 0.0
     return float(weight), float(-weight * highest.max())  # Novelty then stays above about 0.
 
 

@@ -13,7 +13,7 @@ from clvit.classifier import calibration, saved
 from clvit.classifier.predictor import predictor_of
 from clvit.classifier.unknowns import auroc
 from clvit.edit import combining, forgetting
-from clvit.heads import auto, kernel_ridge
+from clvit.heads import auto, kernel_ridge, novelty
 from clvit.heads.statistics import unit_length
 from clvit.learn import training_gate
 from clvit.runs import experiment
@@ -147,6 +147,18 @@ def test_the_threshold_of_novelty_keeps_its_rate(like, are_mirrored):
     unknown = predictor.novelty(np.roll(blobs(300, 2, are_mirrored)[0], 5, axis=1))
     assert np.mean(known > predictor.threshold(0.1)) == pytest.approx(0.1, abs=0.035)
     assert auroc(known, unknown) > (60 if are_mirrored else 85)  # Mirrored means have no cosine.
+
+
+@pytest.mark.parametrize(("classes", "share"), [(4, 1), (10, 1), (40, 0.25)])
+def test_linear_logits_count_less_in_novelty_among_many_classes(like, classes, share):
+    rng, labels = np.random.default_rng(0), np.arange(800) % classes
+    means = rng.normal(size=(classes, WIDTH))
+    inputs, fresh = (means[labels] + rng.normal(size=(2, 800, WIDTH))).astype(np.float32)
+    model = made(like, inputs, labels)[0]
+    logits, plain = predictor_of(model).logits(fresh), {**model.detector}
+    added = (logits * plain.pop("logit_weights")).max(axis=1)
+    cosines = novelty.similarities(plain, fresh, logits).max(axis=1)
+    assert added.std() / cosines.std() == pytest.approx(share, rel=0.2)
 
 
 @pytest.fixture
