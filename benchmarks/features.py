@@ -1,4 +1,4 @@
-"""DINOv2-S's features of CIFAR-100 at 224 pixels, and the model that `learn` makes of such."""
+"""A backbone's features of CIFAR-100 at 224 pixels, and the model that `learn` makes of such."""
 
 import argparse
 import functools
@@ -20,10 +20,13 @@ from clvit.data.sources import datasets
 from clvit.heads.statistics import Features, Labels
 from clvit.inference.backbone import Backbone
 from clvit.inference.runtime import Runtime
+from clvit.learn.backbone_search import short_name
 from clvit.models import networks, pretrained
+from clvit.storage.network import Network
 
-ByClass = Float[np.ndarray, "classes images width"]  # The class token, then the mean patch token.
+ByClass = Float[np.ndarray, "classes images width"]
 
+DEFAULT_WEIGHTS: str = load_config("frozen").model.weights
 _PER_CLASS = {"train": 62, "test": 25}
 _LOOKALIKES = (
     *("baby", "boy", "girl", "man", "woman"),
@@ -57,68 +60,85 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def cifar(arguments: argparse.Namespace, split: str) -> ByClass:
     """Returns those of each class's first images, with the classes in alphabetical order."""
-    return _kept(arguments, f"cifar_{split}", split, _PER_CLASS[split])
+    return _kept(arguments, split, _PER_CLASS[split])
 
 
 def lookalikes(arguments: argparse.Namespace) -> ByClass:
     """Returns those of all 500 training images of 25 classes, in five families."""
-    return _kept(arguments, "cifar_lookalikes", "train", 500, _LOOKALIKES)
+    return _kept(arguments, "train", 500, _LOOKALIKES)
 
 
-def all_of_cifar(arguments: argparse.Namespace, split: str) -> ByClass:
+def all_of_cifar(
+    arguments: argparse.Namespace, split: str, weights: str = DEFAULT_WEIGHTS
+) -> ByClass:
     """Returns those of every image."""
-    return _kept(arguments, f"cifar_all_{split}", split, {"train": 500, "test": 100}[split])
+    return _kept(arguments, split, {"train": 500, "test": 100}[split], weights=weights)
 
 
 def twelve_classes(arguments: argparse.Namespace) -> ByClass:
     """Returns those of 200 training images each of twelve classes that are unlike each other."""
-    return _kept(arguments, "cifar_twelve", "train", 200, _UNLIKE)
+    return _kept(arguments, "train", 200, _UNLIKE)
 
 
 def _kept(
-    arguments: argparse.Namespace, file: str, split: str, count: int, names: Sequence[str] = ()
+    arguments: argparse.Namespace,
+    split: str,
+    count: int,
+    names: Sequence[str] = (),
+    weights: str = DEFAULT_WEIGHTS,
 ) -> ByClass:
-    if not (path := path_for(arguments, file)).exists():
-        dataset = datasets.load(arguments.source, decoder.Decoding(448))
-        examples, known = getattr(dataset, split), dataset.class_names
-        by_class = positions_by_class(examples.labels, len(known))
-        places = np.array([by_class[known.index(name)][:count] for name in sorted(names or known)])
-        path.parent.mkdir(parents=True, exist_ok=True)
-        embeddings = embedded(examples.take(places.ravel()), arguments.int8)
-        np.save(path, embeddings.reshape(*places.shape, -1))
-    return np.load(path).astype(np.float32)
+    """Keeps a file for each class, so that an interrupted pass resumes."""
+    dataset = datasets.load(arguments.source, decoder.Decoding(448))
+    examples, known = getattr(dataset, split), dataset.class_names
+    places = dict(zip(known, positions_by_class(examples.labels, len(known)), strict=True))
+
+    def of_class(name: str) -> Features:
+        path = path_for(arguments, f"{split}-{name}", weights)
+        if not path.exists() or len(np.load(path)) < count:
+            np.save(path, embedded(examples.take(places[name][:count]), arguments.int8, weights))
+        return np.load(path)[:count]
+
+    return np.stack([of_class(name) for name in sorted(names or known)], dtype=np.float32)
 
 
-def path_for(arguments: argparse.Namespace, name: str) -> Path:
-    """Returns the file that keeps a set of features."""
-    return arguments.features / f"{name}{'-int8' * arguments.int8}.npy"
+def path_for(arguments: argparse.Namespace, name: str, weights: str = DEFAULT_WEIGHTS) -> Path:
+    """Returns the file that keeps a set of features, and makes its folder."""
+    folder = arguments.features / f"{short_name(weights)}{'-int8' * arguments.int8}"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder / f"{name}.npy"
 
 
-def embedded(examples: Examples, int8: bool = False) -> Features:
+def embedded(examples: Examples, int8: bool = False, weights: str = DEFAULT_WEIGHTS) -> Features:
     """Returns the features, in half precision."""
-    config = load_config("frozen")
-    config.model.embedding = "joined"
-    weights = _weights()
-    transform = Transform(config.model.image_size, **config.augment)
-    network = networks.initial(config.model, 1, weights)
-    engine, decoding = Runtime(network, weights.params, int8), decoder.Decoding.of(config)
-    backbone = Backbone(network, weights.params, transform, decoding, "float32", engine)
-    stream = backbone.stream(range(len(examples)), lambda k: transform.plain(examples.read(k)))
+    backbone = _backbone(weights, int8)
+    plain = backbone.transform.plain
+    stream = backbone.stream(range(len(examples)), lambda k: plain(examples.read(k)))
     return np.array([embedding for _, embedding in stream], np.float16)
 
 
-@functools.cache
-def _weights() -> pretrained.Pretrained:
-    model = load_config("frozen").model
-    return pretrained.load(model.weights, model.image_size)
+@functools.lru_cache(maxsize=1)
+def _backbone(weights: str, int8: bool) -> Backbone:
+    config, loaded = load_config("frozen"), _loaded(weights)
+    transform = Transform(config.model.image_size, **config.augment)
+    engine, decoding = Runtime(network(weights), loaded.params, int8), decoder.Decoding.of(config)
+    return Backbone(network(weights), loaded.params, transform, decoding, "float32", engine)
 
 
-def learned(embeddings: Features, labels: Labels) -> SavedModel:
+def network(weights: str = DEFAULT_WEIGHTS, classes: int = 1) -> Network:
+    """Describes the backbone as the frozen recipe uses it."""
+    return networks.initial(load_config("frozen").model, classes, _loaded(weights))
+
+
+@functools.lru_cache(maxsize=1)
+def _loaded(weights: str) -> pretrained.Pretrained:
+    return pretrained.load(weights, load_config("frozen").model.image_size)
+
+
+def learned(embeddings: Features, labels: Labels, weights: str = DEFAULT_WEIGHTS) -> SavedModel:
     """Returns the frozen recipe's model of these images, but for its backbone's weights."""
     config, count = load_config("frozen"), int(labels.max()) + 1
-    weights = _weights()
-    network = networks.initial(config.model, count, weights)
-    model = SavedModel(config, network, [*map(str, range(count))], [count], params=weights.params)
+    names, params = [*map(str, range(count))], _loaded(weights).params
+    model = SavedModel(config, network(weights, count), names, [count], params=params)
     inputs, rows = model.head.inputs(embeddings), np.arange(len(labels))
     images = ImageTable(as_digests(digest(one.tobytes()) for one in embeddings), labels)
     images = images.with_columns(KeptFeatures.fresh(rows, inputs, np.zeros(len(rows), bool)))

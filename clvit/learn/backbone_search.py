@@ -7,7 +7,7 @@ scored under the cosine head on the same folds, so they can be compared image by
 import functools
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ from clvit.data.image_summary import Summary
 from clvit.data.images.decoder import Decoding
 from clvit.data.labelled import Classes, ImageRef
 from clvit.heads import folds, statistics
+from clvit.heads.base import Head
 from clvit.heads.cosine import Cosine
 from clvit.heads.folds import balanced_weights, is_clear_gain
 from clvit.inference.backbone import Backbone
@@ -34,7 +35,7 @@ from clvit.training import progress
 
 log = logging.getLogger(__name__)
 
-_MOST_IMAGES, _FEWEST_OF_A_CLASS = 1000, 5
+MOST_IMAGES, _FEWEST_OF_A_CLASS = 1000, 5
 _LOW_ACCURACY, _FEWEST_MISTAKES = 90, 5
 
 
@@ -54,28 +55,52 @@ def choose(
         log.warning("There are too few images to compare networks, so it takes the cheapest.")
         return _with_weights(recipe, candidates[0]), []
     embedded = functools.cache(functools.partial(_embedded, recipe, images))
-    first = embedded(checkpoints_in(candidates[0])[0]).embeddings
+    first = embedded(checkpoints_in(candidates[0])[0])
     rows = np.arange(len(images))
-    features = Features.fresh(rows, first, was_trained_on=np.zeros(len(rows), bool))
+    features = Features.fresh(rows, first.embeddings, was_trained_on=np.zeros(len(rows), bool))
     groups = Grouping.of(table.with_columns(features)).firsts(rows)
     fold_of = folds.assign(table.labels, groups, np.bincount(table.labels))
     if (fold_of < 0).all():
         log.warning("The images are too alike to compare networks, so it takes the cheapest.")
         return _with_weights(recipe, candidates[0]), []
 
-    weights, trials, answers = balanced_weights(table.labels[fold_of >= 0]), [], []
-    for candidate in candidates:
-        parts = [*map(embedded, checkpoints_in(candidate))]
-        answers.append(_are_right(recipe, parts, table.labels, fold_of))
-        accuracy = 100 * float(np.average(answers[-1], weights=weights))
-        speed, size = 1 / sum(one.seconds for one in parts), sum(one.megabytes for one in parts)
-        trials.append(Trial(candidate, accuracy, speed, size))
+    parts = (map(embedded, checkpoints_in(candidate)) for candidate in candidates)
+    inputs = (concatenated([one.embeddings for one in own]) for own in parts)
+    accuracies, place = compare(Cosine(recipe, first.network), inputs, table.labels, fold_of)
+    trials = []
+    for candidate, accuracy in zip(candidates, accuracies, strict=False):
+        own = [*map(embedded, checkpoints_in(candidate))]
+        speed, size = 1 / sum(one.seconds for one in own), sum(one.megabytes for one in own)
+        trials.append(Trial(candidate, accuracy, speed, size, candidate == candidates[place]))
+    return _with_weights(recipe, candidates[place]), trials
+
+
+def compare(
+    head: Head,
+    candidates: Iterable[statistics.Features],
+    labels: statistics.Labels,
+    fold_of: np.ndarray,
+) -> tuple[list[float], int]:
+    """Returns the held-out accuracies, and which candidate is the first within chance of the best.
+
+    It stops after the first candidate if that leaves no room for a clear gain.
+    """
+    weights, answers = balanced_weights(labels[fold_of >= 0]), []
+    for inputs in candidates:
+        answers.append(_are_right(head, inputs, labels, fold_of))
         if not folds.has_room_to_gain(answers[0], weights):
             break
-    best = answers[np.argmax([one.accuracy for one in trials])]
+    accuracies = [100 * float(np.average(own, weights=weights)) for own in answers]
+    best = answers[np.argmax(accuracies)]
     place = next(k for k, own in enumerate(answers) if not is_clear_gain(best, own, weights))
-    trials[place] = trials[place]._replace(is_chosen=True)
-    return _with_weights(recipe, candidates[place]), trials
+    return accuracies, place
+
+
+def concatenated(parts: Sequence[statistics.Features]) -> statistics.Features:
+    """Combines several backbones' embeddings of the same images, as `Classifier.embed` does."""
+    if len(parts) == 1:
+        return parts[0]
+    return np.hstack([one / np.sqrt(np.square(one).mean(axis=1, keepdims=True)) for one in parts])
 
 
 def advice(config: ConfigDict, scores: Scores) -> list[str]:
@@ -106,8 +131,8 @@ def _sample(
     """Draws equally many images of each class by their digests, and of very many classes some."""
     by_digest = (sorted(own, key=lambda image: image.digest) for own in classes.values())
     drawn = sorted(by_digest, key=lambda own: (len(own) < 2, own[-1].digest))
-    drawn = drawn[: _MOST_IMAGES // _FEWEST_OF_A_CLASS]
-    drawn = [own[: _MOST_IMAGES // len(drawn)] for own in drawn]
+    drawn = drawn[: MOST_IMAGES // _FEWEST_OF_A_CLASS]
+    drawn = [own[: MOST_IMAGES // len(drawn)] for own in drawn]
     images = [image for own in drawn for image in own]
     labels = np.repeat(np.arange(len(drawn)), [*map(len, drawn)])
     table = ImageTable(as_digests(image.digest for image in images), labels)
@@ -135,14 +160,10 @@ def _embedded(recipe: ConfigDict, images: list[ImageRef], checkpoint: str) -> _E
 
 
 def _are_right(
-    recipe: ConfigDict, parts: list[_Embedded], labels: statistics.Labels, fold_of: np.ndarray
+    head: Head, inputs: statistics.Features, labels: statistics.Labels, fold_of: np.ndarray
 ) -> Mask:
     """Returns which of the images that are in a fold get their own class, from outside it."""
-    inputs = parts[0].embeddings
-    if len(parts) > 1:  # As `Classifier.embed` joins them.
-        scales = [np.sqrt(np.square(one.embeddings).mean(axis=1, keepdims=True)) for one in parts]
-        inputs = np.hstack([one.embeddings / own for one, own in zip(parts, scales, strict=True)])
-    head, is_held_out = Cosine(recipe, parts[0].network), fold_of >= 0
+    is_held_out = fold_of >= 0
     masks = [fold_of[is_held_out] == fold for fold in np.unique(fold_of[is_held_out])]
     stats = head.add(None, inputs, labels)
     _, logits = head.cross_validate(stats, inputs[is_held_out], labels[is_held_out], masks)
