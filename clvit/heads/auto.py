@@ -44,7 +44,7 @@ class Auto(Cosine):
 
         weights, before = balanced_weights(truth), are_right(linear_logits)
         if has_room_to_gain(before, weights):
-            nonlinear, logits = kernel_ridge.cross_validated(inputs, labels, len(is_live), folds)
+            nonlinear, logits = self._kernel_ridge(stats, inputs, labels, folds)
             if is_clear_gain(are_right(logits), before, weights):
                 return nonlinear, logits
         return linear, linear_logits
@@ -53,7 +53,7 @@ class Auto(Cosine):
         self, fitted: HeadParams, stats: HeadStats, inputs: Features, labels: Labels, folds: HeldOut
     ) -> Logits:
         if "landmarks" in fitted:
-            return kernel_ridge.cross_validated(inputs, labels, len(stats["counts"]), folds)[1]
+            return self._kernel_ridge(stats, inputs, labels, folds)[1]
         return super().fit_features(stats, inputs, labels, folds)[1]
 
     def served(self, fitted: HeadParams, columns: Sequence[int], temperature: float) -> HeadParams:
@@ -67,3 +67,9 @@ class Auto(Cosine):
     def logit_share(self, fitted: HeadParams, classes: int) -> float:
         """On validation images, the cosine head's logits help only among few classes."""
         return 1.0 if "landmarks" in fitted else min(1.0, _FEW_CLASSES / classes)
+
+    def _kernel_ridge(
+        self, stats: HeadStats, inputs: Features, labels: Labels, folds: HeldOut
+    ) -> tuple[HeadParams, Logits]:
+        columns, widths = len(stats["counts"]), self.network.embedding_widths
+        return kernel_ridge.cross_validated(inputs, labels, columns, folds, widths)

@@ -8,7 +8,7 @@ An export holds the landmarks. So each is the mean of several neighbouring image
 one of those, and there are at most half as many as images.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ _ROWS_AT_ONCE = 2048
 
 def logits(fitted: HeadParams, embeddings: Features) -> Logits:
     """Returns every column's output. It accepts NumPy or JAX arrays."""
-    inputs = unit_length(embeddings[:, : len(fitted["origin"])] - fitted["origin"][None])
+    inputs = _directions(fitted, embeddings)
     landmarks = fitted["landmarks"]  # Wider inputs would convert them all, for each image.
     return (
         _kernel(inputs.astype(landmarks.dtype), landmarks) @ fitted["kernel"] + fitted["bias"][None]
@@ -39,14 +39,15 @@ def logits(fitted: HeadParams, embeddings: Features) -> Logits:
 
 
 def cross_validated(
-    inputs: Features, labels: Labels, columns: int, folds: HeldOut
+    inputs: Features, labels: Labels, columns: int, folds: HeldOut, widths: Sequence[int] = ()
 ) -> tuple[HeadParams, Logits]:
     """Returns the fit to all images, and the outputs for each fold's images without that fold.
 
     The landmarks follow the order of the images, so give those in an order that is always the same.
+    `widths` says how many of the features come from each backbone.
     """
-    origin = inputs.mean(axis=0, dtype=float).astype(np.float32)
-    inputs = unit_length(inputs.astype(np.float32, copy=False) - origin)
+    frame = _frame(inputs, widths)
+    inputs = _directions(frame, inputs.astype(np.float32, copy=False))
     landmarks, roots = _landmarks(inputs), np.sqrt(balanced_weights(labels))[:, None]
     # Centring the kernel values keeps their products small, and leaves the bias unpenalised.
     sums = np.zeros((columns, len(landmarks)))
@@ -98,8 +99,26 @@ def cross_validated(
         return _one_hot(labels[rows], columns) - errors / roots[rows]
 
     layer = {"kernel": coefficients, "bias": priors - centre @ coefficients}
-    fitted = in_float32(layer | {"origin": origin, "landmarks": landmarks})
+    fitted = in_float32(layer | frame | {"landmarks": landmarks})
     return fitted, np.vstack([*map(held_out, folds)])
+
+
+def _frame(inputs: Features, widths: Sequence[int]) -> HeadParams:
+    """Returns the features' mean, and scales that give several backbones the same total variance.
+
+    Unscaled, a backbone whose embeddings share a large mean, as SigLIP's do, has little say.
+    """
+    frame = {"origin": inputs.mean(axis=0, dtype=float)}
+    if len(widths) > 1:
+        parts = np.split(inputs, np.cumsum(widths)[:-1], axis=1)
+        spreads = np.sqrt([part.var(axis=0, dtype=float).sum() for part in parts])
+        frame["scales"] = np.repeat(1 / np.where(spreads, spreads, 1), widths)
+    return in_float32(frame)
+
+
+def _directions(frame: HeadParams, embeddings: Features) -> Features:
+    centred = embeddings[:, : len(frame["origin"])] - frame["origin"][None]
+    return unit_length(centred * frame["scales"][None] if "scales" in frame else centred)
 
 
 def _kernel(inputs: Any, landmarks: Landmarks) -> Any:

@@ -39,8 +39,12 @@ class Network:
     @property
     def embedding_width(self) -> int:
         """The number of features that a head reads."""
-        own = (2 if self.is_joined else 1) * self.spec["width"]
-        return own + sum(other.embedding_width for other in self.others)
+        return sum(self.embedding_widths)
+
+    @property
+    def embedding_widths(self) -> list[int]:
+        """How many of those come from each backbone."""
+        return [(2 if one.is_joined else 1) * one.spec["width"] for one in (self, *self.others)]
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Network":

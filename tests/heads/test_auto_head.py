@@ -17,7 +17,7 @@ from clvit.heads import auto, kernel_ridge, novelty
 from clvit.heads.statistics import unit_length
 from clvit.learn import training_gate
 from clvit.runs import experiment
-from tests.helpers import TINY_VIT, tiny_config
+from tests.helpers import ROOT, TINY_VIT, tiny_config
 from tests.small_models import of_embeddings, probabilities, small_model, write_digits
 
 WIDTH = 32
@@ -66,6 +66,20 @@ def test_it_is_weighted_ridge_on_nystroem_features(monkeypatch, rows_at_once):
     weights[fold] = 0
     rest = Ridge(0.05).fit(features, targets, weights)
     np.testing.assert_allclose(held_out, rest.predict(features[fold]), atol=5e-3)
+
+
+def test_the_kernel_hears_a_backbone_whose_embeddings_vary_little():
+    def two_backbones(seed):
+        telling, labels = blobs(600, seed, True)
+        noise = np.random.default_rng(seed + 2).normal(size=(600, 8))
+        return np.hstack([noise, 1 + telling / 1000]).astype(np.float32), labels
+
+    def accuracy(widths):
+        fitted, _ = kernel_ridge.cross_validated(*two_backbones(0), 3, [np.arange(3)], widths)
+        asked, truth = two_backbones(1)
+        return np.mean(kernel_ridge.logits(fitted, asked).argmax(axis=1) == truth)
+
+    assert accuracy([8, WIDTH]) > 0.7 > 0.45 > accuracy([8 + WIDTH])
 
 
 @pytest.mark.parametrize(
@@ -170,10 +184,13 @@ def always_kernel(monkeypatch):
 
 
 @pytest.mark.slow
-def test_both_exports_answer_as_the_kernel_head_does(tmp_path, always_kernel):
-    model, images = small_model(), write_digits(tmp_path / "images", dict.fromkeys("014", 25))
-    model.learn(images)
+@pytest.mark.parametrize("backbones", [["dinov2"], ["dinov2", "siglip"]], ids="+".join)
+def test_both_exports_answer_as_the_kernel_head_does(tmp_path, always_kernel, backbones):
+    weights = "+".join(str(ROOT / "tests/golden/vit" / name) for name in backbones)
+    model = small_model(f"model.weights={weights}")
+    model.learn(images := write_digits(tmp_path / "images", dict.fromkeys("014", 25)))
     assert is_kernel(model._model)
+    assert ("scales" in model._model.heads["auto"]) == (len(backbones) > 1)
     model.export(tmp_path / "export")
     found = probabilities(clvit.load(tmp_path / "export"), images)
     np.testing.assert_allclose(found, probabilities(model, images), atol=1e-3)
