@@ -137,8 +137,8 @@ def _loaded(weights: str) -> pretrained.Pretrained:
 def learned(embeddings: Features, labels: Labels, weights: str = DEFAULT_WEIGHTS) -> SavedModel:
     """Returns the frozen recipe's model of these images, but for its backbone's weights."""
     config, count = load_config("frozen"), int(labels.max()) + 1
-    names, params = [*map(str, range(count))], _loaded(weights).params
-    model = SavedModel(config, network(weights, count), names, [count], params=params)
+    backbone, params = network(weights, count), _loaded(weights).params
+    model = SavedModel(config, backbone, [*map(str, range(count))], [count], params=params)
     inputs, rows = model.head.inputs(embeddings), np.arange(len(labels))
     images = ImageTable(as_digests(digest(one.tobytes()) for one in embeddings), labels)
     images = images.with_columns(KeptFeatures.fresh(rows, inputs, np.zeros(len(rows), bool)))
