@@ -5,14 +5,14 @@ difference. It also counts how often `learn` would choose each, from samples of 
 """
 
 import argparse
+import functools
 import json
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks import features
-from benchmarks.heads import Images, flattened
-from clvit.classifier.predictor import predictor_of
+from benchmarks.heads import Images, accuracy, default_head, flattened
 from clvit.config import load_config
 from clvit.data.examples import positions_by_class
 from clvit.heads import folds
@@ -28,12 +28,6 @@ def embedded(arguments: argparse.Namespace, split: str, candidate: str) -> Image
     checkpoints = checkpoints_in(candidate)
     parts = [flattened(features.all_of_cifar(arguments, split, one)) for one in checkpoints]
     return Images(backbone_search.concatenated([one.embeddings for one in parts]), parts[0].labels)
-
-
-def accuracy(candidate: str, train: Images, test: Images) -> float:
-    """Returns the default head's accuracy in percent."""
-    logits = predictor_of(features.learned(*train, candidate)).logits(test.embeddings)
-    return round(100 * float(np.mean(logits.argmax(axis=1) == test.labels)), 2)
 
 
 def choice(candidates: list[Images], seed: int) -> int:
@@ -58,7 +52,8 @@ def main() -> None:
     choices, table = [choice(trains, seed) for seed in range(_DRAWS)], {}
     for place, (candidate, train) in enumerate(zip(candidates, trains, strict=True)):
         name, test = backbone_search.short_name(candidate), embedded(arguments, "test", candidate)
-        table[name] = {"accuracy": accuracy(candidate, train, test), "chosen": choices.count(place)}
+        score = accuracy(functools.partial(default_head, weights=candidate), train, test)
+        table[name] = {"accuracy": round(float(score), 2), "chosen": choices.count(place)}
         print(name, table[name], flush=True)
     if arguments.out:
         arguments.out.write_text(json.dumps(table, separators=(",", ":")) + "\n")

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import io
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from clvit.classifier.image_table import ImageTable, as_digests
 from clvit.classifier.model import SavedModel
 from clvit.config import load_config
 from clvit.data.augment.transforms import Transform
-from clvit.data.examples import Examples, digest, positions_by_class
+from clvit.data.examples import Dataset, Examples, digest, positions_by_class
 from clvit.data.images import decoder
 from clvit.data.sources import datasets
 from clvit.heads.statistics import Features, Labels
@@ -22,6 +23,7 @@ from clvit.inference.backbone import Backbone
 from clvit.inference.runtime import Runtime
 from clvit.learn.backbone_search import short_name
 from clvit.models import networks, pretrained
+from clvit.storage import files
 from clvit.storage.network import Network
 
 ByClass = Float[np.ndarray, "classes images width"]
@@ -88,17 +90,30 @@ def _kept(
     weights: str = DEFAULT_WEIGHTS,
 ) -> ByClass:
     """Keeps a file for each class, so that an interrupted pass resumes."""
-    dataset = datasets.load(arguments.source, decoder.Decoding(448))
+    dataset = _dataset(arguments.source)
     examples, known = getattr(dataset, split), dataset.class_names
     places = dict(zip(known, positions_by_class(examples.labels, len(known)), strict=True))
 
     def of_class(name: str) -> Features:
         path = path_for(arguments, f"{split}-{name}", weights)
-        if not path.exists() or len(np.load(path)) < count:
-            np.save(path, embedded(examples.take(places[name][:count]), arguments.int8, weights))
-        return np.load(path)[:count]
+        rows = [*np.load(path)] if path.exists() else []
+        if len(missing := places[name][len(rows) : count]):
+            rows.extend(embedded(examples.take(missing), arguments.int8, weights))
+            save(path, np.array(rows))
+        return np.array(rows[:count])
 
     return np.stack([of_class(name) for name in sorted(names or known)], dtype=np.float32)
+
+
+@functools.cache
+def _dataset(source: str) -> Dataset:
+    return datasets.load(source, decoder.Decoding(448))
+
+
+def save(path: Path, array: np.ndarray) -> None:
+    """Writes the file in one step, so that a kill leaves no part of one."""
+    np.save(content := io.BytesIO(), array)
+    files.write_bytes(path, content.getvalue())
 
 
 def path_for(arguments: argparse.Namespace, name: str, weights: str = DEFAULT_WEIGHTS) -> Path:

@@ -45,6 +45,9 @@ class Images(NamedTuple):
     labels: Labels
 
 
+_Head = Callable[[Images, Features], Logits]
+
+
 def flattened(by_class: ByClass) -> Images:
     """Numbers the classes as they stand."""
     classes, each, width = by_class.shape
@@ -60,6 +63,13 @@ def drawn(by_class: ByClass, size: str, seed: int) -> tuple[Images, Images]:
     is_taken = rank_in_class(pool.labels) < sizes[pool.labels]
     taken = Images(pool.embeddings[is_taken], pool.labels[is_taken])
     return taken, flattened(shuffled[:, bounds[-1] :][:, :_MOST_ASKED])
+
+
+def default_head(
+    taught: Images, queries: Features, weights: str = features.DEFAULT_WEIGHTS
+) -> Logits:
+    """Returns the logits of the model that `learn` makes."""
+    return predictor_of(features.learned(*taught, weights)).logits(queries)
 
 
 def _shipped(name: str, taught: Images, queries: Features) -> Logits:
@@ -87,8 +97,8 @@ def _exact_kernel_ridge(taught: Images, queries: Features) -> Logits:
     return np.exp(unit_length(queries) @ inputs.T - 1) @ coefficients
 
 
-_HEADS: dict[str, Callable[[Images, Features], Logits]] = {
-    "default": lambda taught, queries: predictor_of(features.learned(*taught)).logits(queries),
+_HEADS: dict[str, _Head] = {
+    "default": default_head,
     "cosine": functools.partial(_shipped, "cosine"),
     "wide of 4,000 units": functools.partial(_shipped, "wide"),
     "logistic regression": _logistic,
@@ -96,9 +106,9 @@ _HEADS: dict[str, Callable[[Images, Features], Logits]] = {
 }
 
 
-def accuracy(candidate: str, taught: Images, asked: Images) -> float:
+def accuracy(head: _Head, taught: Images, asked: Images) -> float:
     """Returns one head's accuracy in percent."""
-    return 100 * np.mean(_HEADS[candidate](taught, asked.embeddings).argmax(axis=1) == asked.labels)
+    return 100 * np.mean(head(taught, asked.embeddings).argmax(axis=1) == asked.labels)
 
 
 def novelties(taught: Images, queries: Features) -> dict[str, novelty.Novelty]:
@@ -124,8 +134,8 @@ def validation(name: str, by_class: ByClass, sizes: tuple[str, ...], seed: int) 
     """Compares the heads at each size, and the scores at the last."""
     for size in sizes:
         taught, asked = drawn(by_class, size, seed)
-        for candidate in _HEADS:
-            yield f"accuracy: {candidate}", f"{name} {size}", accuracy(candidate, taught, asked)
+        for candidate, head in _HEADS.items():
+            yield f"accuracy: {candidate}", f"{name} {size}", accuracy(head, taught, asked)
     known, unknown = known_and_unknown(len(by_class), seed)
     taught, asked = drawn(by_class[known], sizes[-1], seed)
     queries = np.vstack([asked.embeddings, flattened(by_class[unknown]).embeddings])
@@ -136,7 +146,7 @@ def validation(name: str, by_class: ByClass, sizes: tuple[str, ...], seed: int) 
 def test(train: ByClass, held: ByClass, seed: int) -> Figures:
     """Scores the default, and holds its thresholds to their rates."""
     for size in ("5", "40"):
-        yield "accuracy", size, accuracy("default", drawn(train, size, seed)[0], flattened(held))
+        yield "accuracy", size, accuracy(default_head, drawn(train, size, seed)[0], flattened(held))
     yield from rates(train, held, seed)
 
 
@@ -166,7 +176,7 @@ def of_folder(folder: Path, arguments: argparse.Namespace) -> ByClass:
         classes = reader.list_images(reader.source_at(folder, Hints()).train).classes
         examples = labelled.as_examples(classes, [*classes], Decoding(448))
         embeddings = features.embedded(examples, arguments.int8)
-        np.save(path, embeddings.reshape(len(classes), -1, embeddings.shape[1]))
+        features.save(path, embeddings.reshape(len(classes), -1, embeddings.shape[1]))
     return np.load(path).astype(np.float32)
 
 
@@ -177,9 +187,8 @@ def figures(arguments: argparse.Namespace, seed: int) -> Figures:
         yield from test(train, features.cifar(arguments, "test"), seed)
         if not seed:  # The order of the tasks makes no difference, so this has one draw.
             whole = [flattened(features.all_of_cifar(arguments, own)) for own in ("train", "test")]
-            yield from (
-                ("all of CIFAR-100", name, accuracy(name, *whole)) for name in ("default", "cosine")
-            )
+            for name in ("default", "cosine"):
+                yield "all of CIFAR-100", name, accuracy(_HEADS[name], *whole)
         return
     sizes = "3", "10", "40", "3-400", "400"
     yield from validation("lookalikes", features.lookalikes(arguments), sizes, seed)

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from clvit.classifier.finder import readable_images
+from clvit.classifier.finder import Finder
 from clvit.classifier.image_table import Features, Rows, Summaries
 from clvit.classifier.model import SavedModel
 from clvit.classifier.predictor import backbone_of
@@ -60,7 +60,9 @@ def after_training(model: SavedModel, readable: Present, count: int) -> SavedMod
     images = model.images
     if not count or not model.head.can("remove"):
         return model
-    found = readable_images(images, readable, range(count))
+    finder = Finder(images)
+    sought = ((images.keys[row], finder.readable(row, readable)) for row in range(count))
+    found = {key: image for key, image in sought if image}
     if len(found) == count:
         return _replaced(model, {**readable, **found}, count)
     stale = images.features.take(images.among(found)[images.features.rows])

@@ -15,7 +15,7 @@ from clvit.classifier.image_table import Features, Rows, as_digests
 from clvit.classifier.model import SavedModel
 from clvit.classifier.predictor import predictor_of
 from clvit.classifier.scores import Scores
-from clvit.heads import novelty
+from clvit.heads import novelty, statistics
 from clvit.heads.base import Folds, HeadParams
 from clvit.heads.folds import assign, balanced_weights, of_first_images
 from clvit.heads.statistics import Labels
@@ -129,8 +129,7 @@ def _from_all_features(
 ) -> tuple[HeadParams, _Logits]:
     """Gives the head every image, in the order of the digests. The logits are the sample's."""
     stats, images = model.head_stats, model.images
-    order = digest_order(model)
-    inputs, labels = images.features.embeddings[order], images.labels[order]
+    order, inputs, labels = in_digest_order(model)
     places = np.argsort(order)[sample.rows]
     held_out = [places[fold] for fold in folds]
     # A class whose images were all trained on cannot calibrate, but has a say in the head's choice.
@@ -143,9 +142,11 @@ def _from_all_features(
     return fitted, logits[by_place[places]]
 
 
-def digest_order(model: SavedModel) -> Rows:
-    """Returns an order of the images that does not depend on the order of learning."""
-    return np.lexsort(as_digests(model.images.pixel_keys).T)
+def in_digest_order(model: SavedModel) -> tuple[Rows, statistics.Features, Labels]:
+    """Returns all images' rows, features and labels, in an order that learning does not affect."""
+    images = model.images
+    order = np.lexsort(as_digests(images.pixel_keys).T)
+    return order, images.features.embeddings[order], images.labels[order]
 
 
 def has_all_features(model: SavedModel) -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from clvit.classifier.image_table import ImageTable
@@ -24,6 +24,12 @@ class Finder:
         name, key = self._images.paths[row] or "a learned image", self._images.keys[row]
         return ImageRef(name, functools.partial(self._content, row), key)
 
+    def readable(self, row: int, given: Mapping[bytes, ImageRef]) -> ImageRef | None:
+        """Returns the image if it is among those `given`, by digest, or is still in its place."""
+        if (key := self._images.keys[row]) in given:
+            return given[key]
+        return image if is_there(image := self.image(row)) else None
+
     def _content(self, row: int) -> bytes:
         if text := self._images.paths[row]:
             if archive := archives.around(path := files.as_path(text)):
@@ -38,14 +44,3 @@ def is_there(image: ImageRef) -> bool:
     with contextlib.suppress(OSError, UserError):
         return bool(image.picture())
     return False
-
-
-def readable_images(
-    images: ImageTable, given: Mapping[bytes, ImageRef], rows: Iterable[int]
-) -> dict[bytes, ImageRef]:
-    """Returns, by digest, those images of `rows` that are `given` or are still in their place."""
-    finder, found = Finder(images), {}
-    for row in rows:
-        if (key := images.keys[row]) in given or is_there(finder.image(row)):
-            found[key] = given.get(key) or finder.image(row)
-    return found

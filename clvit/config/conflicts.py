@@ -91,8 +91,8 @@ def check_joined_backbones(config: ConfigDict) -> None:
     are_closed_form = all(kind.can("solve") for kind in kinds(config))
     if config.learner or config.method != "frozen" or not are_closed_form:
         raise UserError(
-            "Joined backbones cannot be trained. Use method=frozen with a closed-form head, as "
-            "--config=frozen does, or give model.weights one backbone."
+            "An ensemble of backbones cannot be trained. Use method=frozen with a closed-form "
+            "head, as --config=frozen does, or give model.weights one backbone."
         )
 
 

@@ -79,8 +79,8 @@ DESCRIPTIONS = {
     },
     "Model": {
         "model.weights": (
-            "A [pretrained backbone](your-images.md#choose-a-backbone). `A+B` joins two. Empty "
-            "trains a ConViT from scratch."
+            "A [pretrained backbone](your-images.md#choose-a-backbone). `A+B` is an ensemble. "
+            "Empty trains a ConViT from scratch."
         ),
         "model.candidates": "Backbones among which `learn` chooses, the cheapest first.",
         "model.image_size": "The input's side, a multiple of the patch size.",

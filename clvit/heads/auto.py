@@ -65,7 +65,10 @@ class Auto(Cosine):
         return super().logits(fitted, embeddings)
 
     def logit_share(self, fitted: HeadParams, classes: int) -> float:
-        """On validation images, the cosine head's logits help only among few classes."""
+        """On validation images, the cosine head's logits help only among few classes.
+
+        Choosing one score for each model by leaving out classes was worse: it favours the logits.
+        """
         return 1.0 if "landmarks" in fitted else min(1.0, _FEW_CLASSES / classes)
 
     def _kernel_ridge(

@@ -55,7 +55,11 @@ def choose(
         log.warning("There are too few images to compare networks, so it takes the cheapest.")
         return _with_weights(recipe, candidates[0]), []
     embedded = functools.cache(functools.partial(_embedded, recipe, images))
-    first = embedded(checkpoints_in(candidates[0])[0])
+
+    def parts(candidate: str) -> list[_Embedded]:
+        return [*map(embedded, checkpoints_in(candidate))]
+
+    first = parts(candidates[0])[0]
     rows = np.arange(len(images))
     features = Features.fresh(rows, first.embeddings, was_trained_on=np.zeros(len(rows), bool))
     groups = Grouping.of(table.with_columns(features)).firsts(rows)
@@ -64,12 +68,11 @@ def choose(
         log.warning("The images are too alike to compare networks, so it takes the cheapest.")
         return _with_weights(recipe, candidates[0]), []
 
-    parts = (map(embedded, checkpoints_in(candidate)) for candidate in candidates)
-    inputs = (concatenated([one.embeddings for one in own]) for own in parts)
+    inputs = (concatenated([one.embeddings for one in parts(name)]) for name in candidates)
     accuracies, place = compare(Cosine(recipe, first.network), inputs, table.labels, fold_of)
     trials = []
     for candidate, accuracy in zip(candidates, accuracies, strict=False):
-        own = [*map(embedded, checkpoints_in(candidate))]
+        own = parts(candidate)
         speed, size = 1 / sum(one.seconds for one in own), sum(one.megabytes for one in own)
         trials.append(Trial(candidate, accuracy, speed, size, candidate == candidates[place]))
     return _with_weights(recipe, candidates[place]), trials

@@ -12,7 +12,7 @@ import numpy as np
 
 from clvit.classifier import calibration, calibration_set
 from clvit.classifier.backfill import Present
-from clvit.classifier.finder import Finder, is_there
+from clvit.classifier.finder import Finder
 from clvit.classifier.groups import Grouping
 from clvit.classifier.image_table import Mask, Rows
 from clvit.classifier.model import SavedModel
@@ -56,13 +56,9 @@ def unchecked(model: SavedModel, readable: Present) -> list[str]:
     """Returns the classes of which no image can be read again."""
     images, finder = model.images, Finder(model.images)
     rows = images.features.rows
-
-    def can_be_read(row: int) -> bool:
-        return images.keys[row] in readable or is_there(finder.image(row))
-
     found: list[int] = []
     for own in positions_by_class(images.labels[rows], len(model.names)):
-        found += itertools.islice(filter(can_be_read, rows[own]), 1)
+        found += itertools.islice((row for row in rows[own] if finder.readable(row, readable)), 1)
     return _lacking(model, np.array(found, int))
 
 
@@ -102,11 +98,9 @@ def _are_right(model: SavedModel, rows: Rows) -> Mask:
     labels, columns = model.images.labels[rows], np.array(model.live_columns)
     can_leave = stats["counts"][labels] > 1  # A class must remain.
     if can_leave.all() and head.reads_features and calibration.has_all_features(model):
-        order = calibration.digest_order(model)
-        every = features.embeddings[order], model.images.labels[order]
-        logits = head.held_out_logits(
-            model.heads[head.name], stats, *every, [np.argsort(order)[rows]]
-        )
+        order, all_inputs, all_labels = calibration.in_digest_order(model)
+        fold = np.argsort(order)[rows]
+        logits = head.held_out_logits(model.heads[head.name], stats, all_inputs, all_labels, [fold])
     else:
         if can_leave.any():
             stats = head.remove(stats, inputs[can_leave], labels[can_leave])

@@ -79,7 +79,7 @@ def write_learned(folder):
 
 
 def write_kernel(folder):
-    """Joined backbones under kernel ridge, which so few images would not choose."""
+    """An ensemble under kernel ridge, which so few images would not choose."""
     model = small_model(f"{WEIGHTS}+tests/golden/vit/siglip")
     clear = dict.fromkeys(["has_room_to_gain", "is_clear_gain"], lambda *_: True)
     keeping_landmarks = mock.patch.object(kernel_ridge, "_CLOSEST", 2)

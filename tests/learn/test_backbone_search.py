@@ -1,4 +1,4 @@
-"""Joined backbones, and `--config=best`."""
+"""Ensembles of backbones, and `--config=best`."""
 
 import json
 import shutil
@@ -48,20 +48,20 @@ def embedding(model, pixels):
     return next(backbone_of(model._model).stream([pixels], lambda own: own))[1]
 
 
-def test_joined_backbones_give_each_ones_embedding_at_unit_rms(images, tmp_path):
+def test_an_ensemble_gives_each_backbones_embedding_at_unit_rms(images, tmp_path):
     pixels = np.asarray(Image.open(images / "4/0.png").resize((16, 16)))
-    joined = learned(f"{DINO}+{SIGLIP}", images)
+    ensemble = learned(f"{DINO}+{SIGLIP}", images)
     parts = [embedding(learned(weights, images), pixels) for weights in (DINO, SIGLIP)]
     right = np.concatenate([own / np.linalg.norm(own) * len(own) ** 0.5 for own in parts])
-    np.testing.assert_allclose(embedding(joined, pixels), right, atol=1e-4)
-    joined.save(tmp_path / "model")
+    np.testing.assert_allclose(embedding(ensemble, pixels), right, atol=1e-4)
+    ensemble.save(tmp_path / "model")
     assert np.array_equal(
-        *(probabilities(m, images) for m in (joined, clvit.load(tmp_path / "model")))
+        *(probabilities(m, images) for m in (ensemble, clvit.load(tmp_path / "model")))
     )
 
 
 @pytest.mark.slow
-def test_joined_backbones_export_and_explain(images, tmp_path):
+def test_an_ensemble_exports_and_explains(images, tmp_path):
     model = learned(f"{DINO}+{SIGLIP}", images)
     model.export(tmp_path / "export")
     found = probabilities(clvit.load(tmp_path / "export"), images)
@@ -74,7 +74,7 @@ def test_joined_backbones_export_and_explain(images, tmp_path):
     assert model.explain(images / "4/0.png")[0].evidence.any()
 
 
-def test_joined_backbones_are_not_trained(images):
+def test_an_ensemble_is_not_trained(images):
     with pytest.raises(UserError, match="cannot be trained"):
         small_model(f"model.weights={DINO}+{SIGLIP}", "method=seq_ft").learn(images)
 
@@ -135,7 +135,7 @@ def test_learn_suggests_best_if_the_default_backbone_often_errs(
     assert bool(backbone_search.advice(config, scores)) == is_suggested
 
 
-def test_a_model_of_joined_backbones_stays_frozen_under_another_recipe(images):
+def test_an_ensemble_stays_frozen_under_another_recipe(images):
     model = learned(f"{DINO}+{SIGLIP}", images)._model
     assert recipes.choose(model, "auto", {}).method == "frozen"
     with pytest.raises(UserError, match="cannot be trained"):
