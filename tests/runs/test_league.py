@@ -7,6 +7,8 @@ from scipy import stats
 from clvit.config import loading
 from clvit.runs.reports import costs, league, page, runs
 from clvit.runs.sweeps.league import LEAGUE_METHODS, ON_FEATURES, SWEEPS
+from clvit.storage import files
+from tests.helpers import ROOT
 from tests.runs.test_report import write_run
 
 
@@ -88,3 +90,28 @@ def test_a_search_sees_no_test_image_or_seed_and_the_league_takes_one_of_its_val
             tried = {float(one.overrides[own.key]) for one in trials}
             taken = loading.load(row.config, row.overrides).config[own.key]
             assert len(tried) == 3 and taken in tried, row.name
+
+
+@pytest.mark.parametrize(
+    ("name", "folder"),
+    [
+        ("league:quick", "league_search_quick"),
+        ("league_frozen", "league_frozen_search"),
+        ("league_vit_b", "league_vit_b_search"),
+    ],
+)
+def test_a_sweep_and_its_kept_results_take_the_value_that_won_the_search(name, folder):
+    def value(run, key):
+        section, field = key.split(".")
+        return run["config"][section][field]
+
+    results, rows = ROOT / "results", {row.name: row for row in SWEEPS[name].rows}
+    searched = {path.name.partition("-")[0] for path in (results / folder).iterdir()}
+    assert searched
+    for method in searched:
+        row, key = rows[method], (LEAGUE_METHODS | ON_FEATURES)[method].search.key
+        trials = [*map(files.read_json, (results / folder).glob(f"{method}-*.json"))]
+        best = max(trials, key=lambda run: (run["last_accuracy"], run["average_accuracy"]))
+        kept = files.read_json(results / name.replace(":", "_") / f"{method}-seed0.json")
+        taken = loading.load(row.config, row.overrides).config[key]
+        assert len(trials) == 3 and taken == value(kept, key) == value(best, key), method
