@@ -220,11 +220,14 @@ _ON_QUICK = {
     "e2_lora": 1.7e-4,
     "arcl": 3.3e-5,
     "finetune": 6.7e-4,
+    "lwf": 9,
+    "icarl": 3,
 }
 _CHOSEN: Mapping[str, Mapping[str, float]] = {
     "league:quick": _ON_QUICK,
     "league:cpu": _ON_QUICK,
     "league_frozen": {"anacp": 300},
+    "league_vit_b": {"fecam": 9},
 }
 
 
