@@ -220,8 +220,10 @@ _ON_QUICK = {
     "e2_lora": 1.7e-4,
     "arcl": 3.3e-5,
     "finetune": 6.7e-4,
+    "ewc": 1e4,
     "lwf": 9,
     "icarl": 3,
+    "er_ace": 6.7e-4,
 }
 _CHOSEN: Mapping[str, Mapping[str, float]] = {
     "league:quick": _ON_QUICK,
