@@ -205,13 +205,12 @@ _RANPAC_VIT_B = {
     "data.class_order": ",".join(map(str, SEED_1993_LABELS)),
     "data.cache_joined": "false",
 }
-# What each sweep's search chose, if not the middle value. The configs keep their papers' values.
+# What each sweep's search chose, if not the config's own value, which stays its paper's.
 _ON_QUICK = {
     "fecam": 9,
     "anacp": 300,
     "heads_only": 3e-4,
     "prompts_control": 0.0019,
-    "seq_ft": 3.3e-5,
     "ranpac": 0.03,
     "l2p": 0.017,
     "dualprompt": 0.0056,
@@ -228,7 +227,7 @@ _ON_QUICK = {
 _CHOSEN: Mapping[str, Mapping[str, float]] = {
     "league:quick": _ON_QUICK,
     "league:cpu": _ON_QUICK,
-    "league_frozen": {"anacp": 300},
+    "league_frozen": {"fecam": 3, "fecam_joined": 3, "anacp": 300},
     "league_vit_b": {"fecam": 9},
 }
 
