@@ -52,7 +52,7 @@ def check(config: ConfigDict) -> None:
     if not config.model.weights:
         _check_convit(config)
     if joins_backbones(config):
-        check_joined_backbones(config)
+        check_ensemble(config)
 
 
 def _check_heads(config: ConfigDict) -> None:
@@ -86,8 +86,8 @@ def joins_backbones(config: ConfigDict) -> bool:
     return any(len(checkpoints_in(str(weights))) > 1 for weights in names)
 
 
-def check_joined_backbones(config: ConfigDict) -> None:
-    """Refuses to train them."""
+def check_ensemble(config: ConfigDict) -> None:
+    """Refuses to train an ensemble of backbones."""
     are_closed_form = all(kind.can("solve") for kind in kinds(config))
     if config.learner or config.method != "frozen" or not are_closed_form:
         raise UserError(

@@ -61,7 +61,7 @@ def choose(
     is_joined = bool(model.network.others) if model else conflicts.joins_backbones(config)
     if is_joined:
         config.method = "frozen" if config.method == _AUTO else config.method
-        conflicts.check_joined_backbones(config)
+        conflicts.check_ensemble(config)
     config.other_heads = ()  # Only a run scores them.
     config.measure.update(drift=False, pictures=False)
     checks.check(_with_method(config, "seq_ft") if config.method == _AUTO else config)

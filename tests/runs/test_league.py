@@ -2,6 +2,7 @@ import csv
 
 import numpy as np
 import pytest
+from ml_collections import ConfigDict
 from scipy import stats
 
 from clvit.config import loading
@@ -101,10 +102,6 @@ def test_a_search_sees_no_test_image_or_seed_and_the_league_takes_one_of_its_val
     ],
 )
 def test_a_sweep_and_its_kept_results_take_the_value_that_won_the_search(name, folder):
-    def value(run, key):
-        section, field = key.split(".")
-        return run["config"][section][field]
-
     results, rows = ROOT / "results", {row.name: row for row in SWEEPS[name].rows}
     searched = {path.name.partition("-")[0] for path in (results / folder).iterdir()}
     assert searched
@@ -114,4 +111,5 @@ def test_a_sweep_and_its_kept_results_take_the_value_that_won_the_search(name, f
         best = max(trials, key=lambda run: (run["last_accuracy"], run["average_accuracy"]))
         kept = files.read_json(results / name.replace(":", "_") / f"{method}-seed0.json")
         taken = loading.load(row.config, row.overrides).config[key]
-        assert len(trials) == 3 and taken == value(kept, key) == value(best, key), method
+        reported, won = (ConfigDict(run["config"])[key] for run in (kept, best))
+        assert len(trials) == 3 and taken == reported == won, method
